@@ -1,0 +1,190 @@
+"""The training settings and their presets, and how a dataclass becomes a command line.
+
+The defaults of TrainConfig are the paper's (Appendix A.3). A preset beats a default, and a flag
+beats the preset. Try `python train.py --help`.
+"""
+
+import argparse
+import math
+import os
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
+
+
+class InputError(ValueError):
+    """A fault that the user can mend. Scripts show it as one line, without a traceback."""
+
+
+def flag(default: Any, text: str, least: float | None = None, positional: bool = False) -> Any:
+    """A dataclass field with its help text and, for a number, its smallest value."""
+    return field(default=default, metadata={"help": text, "least": least, "positional": positional})
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    preset: Literal["paper", "demo", "laptop"] = flag("paper", "a named set of the flags below")
+    data: str = flag("cfg3f", "a built-in grammar, or a grammar file")
+    out: str | None = flag(None, "the run folder (default: runs/DATA-POS-PRESET-seedSEED)")
+    seed: int = flag(0, "fixes the initial weights and every batch", 0)
+    overwrite: bool = flag(False, "delete the run in the folder and start afresh")
+    # The model
+    pos: str = flag("rot", "the kind of attention: abs, rel, rot, pos or uni")
+    layers: int = flag(12, "transformer blocks", 1)
+    heads: int = flag(12, "attention heads; uni has 8 unless this is given", 1)
+    dim: int = flag(768, "the model's width; uni's default is 1024", 1)
+    context: int = flag(512, "the most tokens that the model sees at once", 2)
+    dropout: float = flag(0.0, "the dropout rate", 0)
+    block: Literal["gpt2", "modern"] = flag("gpt2", "GPT-2's block, or one that learns faster")
+    canon: bool = flag(False, "add Canon layers, short causal convolutions, to each block")
+    # The data
+    batch_size: int = flag(96, "rows in a step, over all processes", 1)
+    windows: Literal["random", "aligned"] = flag(
+        "random", "cut rows anywhere from a stream of strings, or give each string its own row"
+    )
+    targets: Literal["sampled", "exact"] = flag(
+        "sampled", "learn the next token, or the parser's distribution of it"
+    )
+    invalid_penalty: float = flag(
+        0.0, "add this times the probability given to impossible tokens to the loss", 0
+    )
+    train_tokens: int | None = flag(None, "reuse a training set of this size (default: fresh)", 1)
+    # The optimiser
+    steps: int = flag(100_000, "optimiser steps", 1)
+    optimizer: Literal["adamw", "soap"] = flag("adamw", "what updates the blocks' matrices")
+    lr: float = flag(3e-4, "the peak learning rate", 0)
+    weight_decay: float = flag(0.1, "decoupled weight decay, on the weight matrices", 0)
+    warmup: int = flag(0, "steps over which the learning rate rises", 0)
+    cooldown: float = flag(1.0, "the last share of the steps, over which the rate falls to 0", 0)
+    # Measuring and saving
+    eval_every: int = flag(1000, "steps between held-out evaluations", 1)
+    save_every: int = flag(1000, "steps between checkpoints", 1)
+    held_out: int | None = flag(None, "held-out strings (default: up to 200, by their cost)", 1)
+    samples: int | None = flag(None, "strings to generate at the end (default: up to 2000)", 1)
+    # The machine
+    device: str = flag("auto", "cpu, cuda, cuda:N or mps")
+    precision: Literal["auto", "float32", "bfloat16"] = flag(
+        "auto", "auto is bfloat16 on a GPU that has it"
+    )
+    micro_batch: int | None = flag(None, "rows in one forward pass (default: what fits)", 1)
+    compile: bool | None = flag(None, "use torch.compile (default: on CUDA)")
+
+    def __post_init__(self) -> None:
+        if self.targets == "exact" and self.train_tokens:
+            raise InputError(
+                "exact targets would tell the model more than a finite training set holds; "
+                "add --targets sampled"
+            )
+        if self.invalid_penalty and self.targets != "exact":
+            raise InputError("--invalid_penalty needs --targets exact")
+        if self.train_tokens and self.train_tokens <= self.context:
+            raise InputError(f"--train_tokens must exceed the context of {self.context}")
+        if self.dropout >= 1:
+            raise InputError("--dropout must be below 1")
+        if self.cooldown > 1:
+            raise InputError("--cooldown is a share of the steps, so it must be at most 1")
+
+
+# What may differ when a run is continued. None of it changes the weights, beyond rounding.
+MAY_CHANGE = ("out", "overwrite", "device", "micro_batch", "compile", "eval_every", "save_every")
+
+_QUICK = {
+    "block": "modern",
+    "canon": True,
+    "windows": "aligned",
+    "targets": "exact",
+    "optimizer": "soap",
+    "lr": 0.008,
+    "warmup": 40,
+    "cooldown": 0.9,
+    "heads": 4,
+    "layers": 3,
+    "dim": 64,
+}
+PRESETS: dict[str, dict[str, Any]] = {
+    "paper": {},
+    "demo": _QUICK
+    | {"data": "demo", "context": 128, "batch_size": 16}
+    | {"steps": 1000, "eval_every": 50, "save_every": 250},
+    "laptop": _QUICK
+    | {"data": "cfg3b", "batch_size": 6, "invalid_penalty": 3.0}
+    | {"steps": 7200, "eval_every": 500, "save_every": 500},
+}
+
+
+def train_config(flags: dict[str, Any]) -> TrainConfig:
+    """Lay the given flags over their preset, and the preset over the defaults."""
+    preset = PRESETS[flags.get("preset", "paper")]
+    if flags.get("pos") == "uni":  # with fewer than 8 heads, its long windows are lost
+        preset = {"dim": 1024} | preset | {"heads": 8}
+    if flags.get("targets") == "sampled":
+        preset = preset | {"invalid_penalty": 0.0}
+    return TrainConfig(**preset | flags)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}; see --help")
+
+
+def read_flags(cls: type, doc: str | None, argv: Sequence[str] | None = None) -> dict[str, Any]:
+    """The fields of the dataclass `cls` that the command line sets, by name."""
+    parser = _Parser(
+        description=doc,
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    hints = get_type_hints(cls)
+    for f in fields(cls):
+        hint, text = hints[f.name], f.metadata["help"]
+        if f.default not in (None, MISSING, ()):
+            text += f" (default: {f.default})"
+        options: dict[str, Any] = {"help": text.replace("%", "%%")}
+        kind = (get_args(hint) or [hint])[0]  # int, of `int`, `int | None` or `tuple[int, ...]`
+        if get_origin(hint) is Literal:
+            options["choices"] = get_args(hint)
+        elif kind is bool:
+            options["action"] = argparse.BooleanOptionalAction
+        elif kind is not str:
+            options["type"] = _number(kind, f.metadata["least"])
+        if get_origin(hint) is tuple:
+            options["nargs"] = "+"
+        elif f.metadata["positional"] and f.default is not MISSING:
+            options["nargs"] = "?"
+        spellings = dict.fromkeys([f"--{f.name}", f"--{f.name.replace('_', '-')}"])
+        parser.add_argument(*([f.name] if f.metadata["positional"] else spellings), **options)
+    given = vars(parser.parse_args(argv))
+    return {name: tuple(v) if isinstance(v, list) else v for name, v in given.items()}
+
+
+def _number(kind: type, least: float | None) -> Callable[[str], float]:
+    def read(text: str) -> float:
+        value = kind(text)
+        if not abs(value) < 2**63 or value < (-math.inf if least is None else least):
+            raise argparse.ArgumentTypeError(f"{text} is out of range (the least is {least})")
+        return value
+
+    read.__name__ = kind.__name__  # argparse names the type in its message
+    return read
+
+
+def notice(text: str) -> None:
+    """Notices go to stderr, so that stdout holds only results."""
+    print(text, file=sys.stderr, flush=True)
+
+
+def run_script(main: Callable[[], None]) -> None:
+    """Call a script's main(), and turn a user's fault into one line and a non-zero exit."""
+    try:
+        main()
+        sys.stdout.flush()
+    except BrokenPipeError:  # `| head` has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except InputError as error:
+        sys.exit(f"error: {error}")
+    except OSError as error:
+        sys.exit(f"error: {error.filename or 'the system'}: {error.strerror or error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,263 @@
+"""Exact answers about strings: membership, probability and the true next-token distribution.
+
+This is the paper's dynamic programme (section 5.3), with weights. The strings of a batch lie end
+to end, and each symbol has a chart: a sparse matrix whose entry (i, j) is the probability that the
+symbol derives the tokens between positions i and j. A rule is then a product of charts.
+
+    python grammar.py --data cfg3f --samples 3 | python parse.py --data cfg3f
+"""
+
+import itertools
+import json
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import grammar
+from config import InputError, flag, read_flags, run_script
+from grammar import Grammar
+
+Strings = Sequence[np.ndarray | Sequence[int]]
+_GAP = np.array([-1])
+_CHUNK_TOKENS = 25_000  # small enough for the charts to stay in the CPU's cache
+_MAX_SPANS = 10_000_000  # in one product of charts; about 0.7 GiB while they are merged
+
+
+def accepts(g: Grammar, xs: Strings) -> np.ndarray:
+    """Whether each string is in the language."""
+    return log_prob(g, xs) > -np.inf
+
+
+def log_prob(g: Grammar, xs: Strings) -> np.ndarray:
+    """The natural log of each string's probability, over all its parses; -inf if it has none."""
+    return np.array(list(_in_chunks(_log_prob, g, xs)), dtype=float)
+
+
+def next_token(g: Grammar, xs: Strings) -> list[np.ndarray]:
+    """For each string, a (len + 1, terminals + 1) table whose row i is P(next token | x[:i]).
+
+    The last column is "the string ends here". Rows after an impossible token are zero.
+    """
+    return list(_in_chunks(_next_token, g, xs))
+
+
+class _Numbers(NamedTuple):
+    """How probabilities are held. Plain ones are faster; logs take over if those underflow."""
+
+    plus: np.ufunc
+    times: np.ufunc
+    zero: float
+    of: Callable  # from a probability
+    log: Callable  # to its log
+
+
+_PLAIN = _Numbers(np.add, np.multiply, 0.0, float, np.log)
+_LOGS = _Numbers(np.logaddexp, np.add, -np.inf, np.log, np.asarray)
+
+
+@dataclass(frozen=True)
+class _Chart:
+    """A sparse matrix: spans from `start` to `end`, sorted by start, each with a weight."""
+
+    start: np.ndarray
+    end: np.ndarray
+    weight: np.ndarray
+    size: int  # positions in the batch
+
+    @cached_property
+    def rows(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """By position: whether spans start there, how many, and the index past the last of them."""
+        counts, past = np.bincount(self.start, minlength=self.size), np.empty(self.size, int)
+        past[self.start] = np.arange(1, len(self.start) + 1)  # of repeated indices, the last wins
+        return counts > 0, counts, past
+
+
+def _product(a: _Chart, b: _Chart, numbers: _Numbers) -> _Chart:
+    """Join each span (i, j) of a to each span (j, k) of b."""
+    occupied, counts, past = b.rows
+    left = occupied.take(a.end).nonzero()[0]
+    middle = a.end[left]
+    counts, right = counts[middle], past[middle] - 1
+    if (total := counts.sum()) > _MAX_SPANS:
+        raise MemoryError
+    if total > len(left):  # a span with three partners is listed thrice, beside each in turn
+        left, right = left.repeat(counts), (right + 1 - counts.cumsum()).repeat(counts)
+        right += np.arange(total)
+    return _Chart(
+        a.start[left], b.end[right], numbers.times(a.weight[left], b.weight[right]), a.size
+    )
+
+
+def _sum(terms: list[tuple[float, _Chart]], numbers: _Numbers) -> _Chart:
+    """Add charts, each times a probability, merging the entries for the same span."""
+    spans = np.concatenate([chart.start << 32 | chart.end for _, chart in terms])
+    weight = np.concatenate([numbers.times(chart.weight, numbers.of(p)) for p, chart in terms])
+    order = spans.argsort(kind="stable")
+    spans, weight = spans[order], weight[order]
+    repeats = (spans[1:] == spans[:-1]).nonzero()[0] + 1
+    if len(repeats):  # they are few, so add each to the entry that stays for its span
+        spans, extra, weight = (
+            np.delete(spans, repeats),
+            weight[repeats],
+            np.delete(weight, repeats),
+        )
+        numbers.plus.at(weight, repeats - np.arange(1, len(repeats) + 1), extra)
+    return _Chart(spans >> 32, spans & 2**32 - 1, weight, terms[0][1].size)
+
+
+def _inside(g: Grammar, tokens: np.ndarray, numbers: _Numbers) -> dict[tuple[int, ...], _Chart]:
+    """inside[symbols][i, j] = P(the symbols derive tokens[i:j]), from the terminals up.
+
+    It holds each single symbol, and each beginning of a right-hand side.
+    """
+
+    def points(start: np.ndarray, width: int) -> _Chart:
+        return _Chart(start, start + width, np.full(len(start), numbers.of(1)), len(tokens))
+
+    inside: dict[tuple[int, ...], _Chart] = {(): points(np.arange(len(tokens)), 0)}
+    inside |= {(t,): points((tokens == t).nonzero()[0], 1) for t in range(g.start)}
+    for a in g.bottom_up or ():
+        for _, rhs, _ in g.rules_of[a]:
+            for k in range(2, len(rhs) + 1):
+                if rhs[:k] not in inside:
+                    inside[rhs[:k]] = _product(inside[rhs[: k - 1]], inside[rhs[k - 1],], numbers)
+        inside[a,] = _sum([(prob, inside[rhs]) for _, rhs, prob in g.rules_of[a]], numbers)
+    return inside
+
+
+def _expect(g: Grammar, inside: dict, edges: np.ndarray, numbers: _Numbers) -> np.ndarray:
+    """expect[a, i] = P(a string begins as this one does up to i, and an a starts at i)."""
+    plus, times = numbers.plus, numbers.times
+    expect = np.full((len(g.symbols), edges[-1]), numbers.zero)
+    expect[g.start, edges[:-1]] = numbers.of(1)
+    for a in reversed(g.bottom_up or ()):
+        for (*before, b), prob in _beginnings(g, a).items():
+            if before:  # b starts where the symbols before it end
+                chart = inside[tuple(before)]
+                weight = times(expect[a].take(chart.start), chart.weight)
+                plus.at(expect[b], chart.end, times(weight, numbers.of(prob), out=weight))
+            else:
+                plus(expect[b], times(expect[a], numbers.of(prob)), out=expect[b])
+    return expect
+
+
+def _beginnings(g: Grammar, a: int) -> dict[tuple[int, ...], float]:
+    """For each way in which a's right-hand side can begin, the probability that it does."""
+    found: dict[tuple[int, ...], float] = defaultdict(float)
+    for _, rhs, prob in g.rules_of[a]:
+        for k in range(len(rhs)):
+            found[rhs[: k + 1]] += prob
+    return found
+
+
+def _whole(root: _Chart, edges: np.ndarray, numbers: _Numbers) -> np.ndarray:
+    """By position, the probability that the tokens before it are a whole string."""
+    weights, mine = np.full(root.size, numbers.zero), np.isin(root.start, edges, kind="table")
+    weights[root.end[mine]] = root.weight[mine]
+    return weights
+
+
+def _log_prob(g: Grammar, tokens: np.ndarray, edges: np.ndarray, numbers: _Numbers) -> np.ndarray:
+    whole = _whole(_inside(g, tokens, numbers)[g.start,], edges, numbers)
+    return numbers.log(whole[edges[1:] - 1])
+
+
+def _next_token(g: Grammar, tokens: np.ndarray, edges: np.ndarray, numbers: _Numbers) -> list:
+    inside = _inside(g, tokens, numbers)
+    table = _expect(g, inside, edges, numbers)[: g.eos + 1]
+    table[g.eos] = _whole(inside[g.start,], edges, numbers)
+    if numbers is _LOGS:
+        table = np.exp(table - table.max(0).clip(min=-1e300))  # the clip keeps dead rows at zero
+    totals = table.sum(0)
+    table = (table / np.where(totals > 0, totals, 1)).T
+    return [table[i:j] for i, j in itertools.pairwise(edges.tolist())]
+
+
+def _in_chunks(answer: Callable, g: Grammar, xs: Strings) -> Iterator[Any]:
+    """Answer a chunk of strings at a time, so that memory does not grow with their number."""
+    if g.bottom_up is None:
+        raise InputError(f"{g.name} is recursive, and the parser takes only grammars that are not")
+    ends = np.cumsum([0] + [len(x) + 1 for x in xs])
+    done, budget, numbers = 0, min(_CHUNK_TOKENS, _MAX_SPANS // len(g.symbols)), _PLAIN
+    while done < len(xs):
+        stop = max(done + 1, int(np.searchsorted(ends, ends[done] + budget, "right")) - 1)
+        # A -1 after each string matches no terminal, so no span reaches into the next string.
+        tokens = np.concatenate([part for x in xs[done:stop] for part in (x, _GAP)])
+        try:
+            with np.errstate(under="raise" if numbers is _PLAIN else "ignore", divide="ignore"):
+                answers = answer(g, tokens, ends[done : stop + 1] - ends[done], numbers)
+        except FloatingPointError:
+            numbers = _LOGS
+        except MemoryError:  # dense charts
+            if stop == done + 1:
+                raise InputError(
+                    f"a string of {len(xs[done]):,} tokens has too many partial parses under "
+                    f"{g.name} (the limit is {_MAX_SPANS:,} in one rule)"
+                ) from None
+            budget = len(tokens) // 4
+        else:
+            yield from answers
+            done = stop
+
+
+def first_error(x: np.ndarray | Sequence[int], table: np.ndarray) -> int | None:
+    """The index of the first token that cannot be right, given the string's next-token table.
+
+    It is len(x) if the string stops too early, and None if the string is valid.
+    """
+    end = table.shape[1] - 1
+    for i, token in enumerate(x):
+        if not 0 <= token < end or table[i, token] == 0:
+            return i
+    return None if table[-1, end] > 0 else len(x)
+
+
+@dataclass(frozen=True)
+class ParseConfig:
+    file: str | None = flag(None, "one string a line (default: stdin)", positional=True)
+    data: str = flag("cfg3f", "a built-in grammar, or a grammar file")
+    json: bool = flag(False, "print a JSON object for each line")
+    next_token: bool = flag(False, "add each string's next-token table")
+
+
+def _verdicts(g: Grammar, lines: list[str], with_tables: bool) -> Iterator[dict[str, Any]]:
+    xs = [g.encode(line) for line in lines]
+    for line, x, logp, table in zip(lines, xs, log_prob(g, xs), next_token(g, xs), strict=True):
+        valid = bool(logp > -np.inf)
+        verdict: dict[str, Any] = {"valid": valid, "log_prob": float(logp) if valid else None}
+        if not valid and (i := first_error(x, table)) is not None:
+            if i == len(x):
+                reason = "the string ends too early"
+            else:
+                word = g.split(line)[i]
+                reason = f"{word} " + ("is not in the grammar" if x[i] < 0 else "cannot come here")
+            verdict |= {"position": i + 1, "reason": reason}
+        yield verdict | ({"next_token": table.tolist()} if with_tables else {})
+
+
+def main() -> None:
+    config = ParseConfig(**read_flags(ParseConfig, __doc__))
+    g = grammar.load(config.data)
+    source = sys.stdin.fileno() if config.file in (None, "-") else config.file
+    with open(source, encoding="utf-8-sig", errors="replace") as file:
+        while lines := list(itertools.islice(file, 1 if file.isatty() else 1000)):
+            for v in _verdicts(g, lines, config.next_token):
+                if config.json:
+                    print(json.dumps(v, ensure_ascii=False))
+                    continue
+                if v["valid"]:
+                    print(f"valid    ln P = {v['log_prob']:.6f}")
+                else:
+                    print(f"invalid  at token {v['position']}: {v['reason']}")
+                for row in v.get("next_token", ()):
+                    options = zip([*g.terminals, "<eos>"], row, strict=True)
+                    print("   ", "  ".join(f"{word}: {p:.4f}" for word, p in options if p))
+
+
+if __name__ == "__main__":
+    run_script(main)

@@ -1,0 +1,85 @@
+import itertools
+import math
+import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+
+import grammar
+from model import GPT, ModelConfig
+
+ROOT = Path(__file__).parent.parent
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# A model small enough that starting Python is most of a run.
+TINY = (
+    "--data demo --layers 1 --heads 2 --dim 16 --context 80 --batch_size 4 --held_out 4 --samples 8"
+)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+def command(name, *args, processes=1):
+    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={processes}"]
+    words = [w for a in args for w in (a.split() if isinstance(a, str) else [str(a)])]
+    return [sys.executable, *launcher * (processes > 1), str(ROOT / f"{name}.py"), *words]
+
+
+def script(name, *args, processes=1, code=0, **options):
+    """Run a script as a user would, and check its exit code."""
+    line = command(name, *args, processes=processes)
+    done = subprocess.run(line, capture_output=True, text=True, timeout=240, **options)
+    assert done.returncode == code, done.stderr
+    return done
+
+
+def refusal(name, *args, **options):
+    """The one line with which a script turns its input down."""
+    done = script(name, *args, code=1, **options)
+    assert done.stdout == "" and done.stderr.count("\n") == 1, done.stderr
+    return done.stderr
+
+
+def random_model(**settings):
+    """A model with no zeros or ones left in its weights, so that no term can hide."""
+    torch.manual_seed(0)
+    defaults = {"vocab_size": 6, "layers": 2, "heads": 4, "dim": 64, "context": 24}
+    model = GPT(ModelConfig(**defaults | settings))
+    for p in model.parameters():
+        torch.nn.init.normal_(p, std=0.2)
+    return model.to(DEVICE).eval()
+
+
+def random_grammar(seed):
+    """Few enough strings to list: ambiguous, not layered, with empty, unary and long rules."""
+    rng, symbols, lines = np.random.default_rng(seed), ["'a'", "'b'"], []
+    for lhs in "CBS":
+        sides = [rng.choice(symbols, rng.integers(0, 4)) for _ in range(rng.integers(1, 3))]
+        options = [" ".join(side) for side in sides] + [symbols[-1]]
+        lines.append(f"{lhs} -> " + " | ".join(f"{o} [{rng.uniform(0.1, 1)}]" for o in options))
+        symbols.append(lhs)
+    return grammar.from_text("\n".join(reversed(lines)))
+
+
+def language(g, symbol=None):
+    """Every string of a symbol with its probability, by brute force."""
+    symbol = g.start if symbol is None else symbol
+    if symbol < g.start:
+        return {(symbol,): 1.0}
+    found = defaultdict(float)
+    for _, rhs, prob in g.rules_of[symbol]:
+        for parts in itertools.product(*(language(g, b).items() for b in rhs)):
+            found[sum((x for x, _ in parts), ())] += prob * math.prod(p for _, p in parts)
+    return dict(found)
+
+
+@pytest.fixture(scope="session")
+def tiny_run(tmp_path_factory):
+    """A finished run, and its output. Copy it before changing it."""
+    folder = tmp_path_factory.mktemp("runs") / "tiny"
+    return folder, script("train", TINY, "--steps 6 --eval_every 4 --out", folder)

@@ -1,0 +1,80 @@
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+
+import grammar
+import parse
+from batches import IGNORE, batches
+from config import InputError, TrainConfig
+
+G = grammar.load("demo")
+
+
+def take(n, first=0, **settings):
+    return list(
+        islice(batches(G, TrainConfig(**{"batch_size": 8, "context": 128} | settings), first), n)
+    )
+
+
+def whole_strings(row):
+    """Those between a BOS and the next EOS."""
+    pieces = np.split(row.numpy(), np.flatnonzero(row == G.bos))[1:]
+    return [piece[1:-1] for piece in pieces if piece[-1] == G.eos]
+
+
+@pytest.mark.parametrize("windows", ["random", "aligned"])
+@pytest.mark.parametrize("train_tokens", [None, 2000])
+def test_a_batch_depends_only_on_the_seed_and_the_step(windows, train_tokens):
+    same = {"windows": windows, "train_tokens": train_tokens}
+    unbroken = take(200, **same)
+    for a, b in zip(unbroken[95:], take(105, first=95, steps=7, **same), strict=True):
+        assert torch.equal(a.inputs, b.inputs) and torch.equal(a.targets, b.targets)
+    assert not torch.equal(unbroken[0].inputs, take(1, seed=1, **same)[0].inputs)
+    assert len({batch.inputs.numpy().tobytes() for batch in unbroken}) == 200
+
+
+def test_random_windows_hold_fresh_strings_and_start_anywhere():
+    rows = torch.cat([batch.inputs for batch in take(300)])
+    xs = [x for row in rows for x in whole_strings(row)]
+    assert parse.accepts(G, xs).all() and len({x.tobytes() for x in xs}) > 0.98 * len(xs)
+    assert (rows[:, 0] == G.bos).float().mean() == pytest.approx(1 / (G.mean_length + 2), rel=0.4)
+    (batch,) = take(1)
+    assert torch.equal(batch.inputs[:, 1:], batch.targets[:, :-1]) and batch.tokens == 8 * 128
+
+
+def test_aligned_rows_are_whole_strings():
+    (batch,) = take(1, windows="aligned")
+    assert (batch.inputs[:, 0] == G.bos).all() and batch.tokens == (batch.targets != IGNORE).sum()
+    for inputs, targets in zip(batch.inputs, batch.targets, strict=True):
+        *x, end = targets[targets != IGNORE].tolist()
+        assert end == G.eos and x == inputs[1 : len(x) + 1].tolist() and parse.accepts(G, [x])[0]
+    assert take(1, windows="aligned", context=10)[0].inputs.shape == (8, 10)
+
+
+@pytest.mark.parametrize("windows", ["random", "aligned"])
+def test_exact_targets_are_the_distribution_of_the_sampled_ones(windows):
+    pairs = zip(take(50, windows=windows), take(50, windows=windows, targets="exact"), strict=True)
+    drawn, expected = [], []
+    for sampled, exact in pairs:
+        real = sampled.targets != IGNORE
+        assert torch.equal(sampled.inputs, exact.inputs) and sampled.tokens == exact.tokens
+        torch.testing.assert_close(exact.targets.sum(2), real.float())
+        drawn.append(exact.targets[real].gather(1, sampled.targets[real][:, None])[:, 0])
+        expected.append(exact.targets[real].square().sum(1))
+    assert torch.cat(drawn).min() > 0
+    assert torch.cat(drawn).mean() == pytest.approx(torch.cat(expected).mean(), abs=0.005)
+
+
+def test_a_finite_training_set_is_reused():
+    xs = [
+        x
+        for batch in take(50, train_tokens=1000)
+        for row in batch.inputs
+        for x in whole_strings(row)
+    ]
+    distinct = {tuple(x) for x in xs}
+    assert 850 < sum(len(x) + 2 for x in distinct) < 1100
+    with pytest.raises(InputError, match="--targets sampled"):
+        TrainConfig(train_tokens=1000, targets="exact")

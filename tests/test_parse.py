@@ -1,0 +1,98 @@
+import json
+import math
+
+import numpy as np
+import pytest
+from conftest import language, random_grammar, refusal, script
+from hypothesis import given
+from hypothesis import strategies as st
+
+import grammar
+import parse
+from config import InputError
+
+
+def slow_next_token(strings, x, columns):
+    """Row i: list the strings that begin with x[:i], and see how they go on."""
+    table = np.zeros((len(x) + 1, columns))
+    for i, row in enumerate(table):
+        for y, p in strings.items():
+            if y[:i] == x[:i]:
+                row[y[i] if i < len(y) else -1] += p
+        row /= row.sum() or 1
+    return table
+
+
+@given(st.integers(0, 10**6), st.lists(st.lists(st.integers(-1, 2), max_size=5), max_size=4))
+def test_against_brute_force(seed, others):
+    g = random_grammar(seed)
+    strings = language(g)
+    xs = [tuple(x) for x in g.sample(3, np.random.default_rng(seed)) + others]
+    assert np.exp(parse.log_prob(g, xs)) == pytest.approx([strings.get(x, 0) for x in xs])
+    assert parse.accepts(g, xs).tolist() == [x in strings for x in xs]
+    for x, table in zip(xs, parse.next_token(g, xs), strict=True):
+        np.testing.assert_allclose(table, slow_next_token(strings, x, g.eos + 1), rtol=1e-10)
+        assert (parse.first_error(x, table) is None) == (x in strings)
+
+
+def test_rows_from_the_paper_authors_program():
+    g = grammar.load("cfg3b")
+    expected = [
+        [0.15625, 0.125, 0.71875, 0],
+        [0.5217391304, 0.4782608696, 0, 0],
+        [0, 0.625, 0.375, 0],
+        [0.3333333333, 0.2, 0.4666666667, 0],
+        [0.5714285714, 0.4285714286, 0, 0],
+    ]
+    np.testing.assert_allclose(parse.next_token(g, [g.encode("3123")])[0], expected, atol=1e-9)
+
+
+@pytest.mark.parametrize("name", grammar.BUILT_IN)
+def test_the_tables_multiply_to_the_probability(name):
+    g = grammar.load(name)
+    xs = g.sample(20, np.random.default_rng(0))
+    for x, table, logp in zip(xs, parse.next_token(g, xs), parse.log_prob(g, xs), strict=True):
+        assert np.log(table[np.arange(len(x) + 1), [*x, g.eos]]).sum() == pytest.approx(logp)
+
+
+def test_no_underflow():
+    g = grammar.from_text(
+        "S -> " + "W " * 400 + "\nW -> " + " | ".join(f"w{i}" for i in range(300))
+    )
+    xs = g.sample(2, np.random.default_rng(0))
+    assert parse.log_prob(g, xs) == pytest.approx([-400 * math.log(300)] * 2)
+    assert parse.next_token(g, xs)[1][399, :300] == pytest.approx(1 / 300)
+
+
+def test_chunks_change_nothing_and_bound_the_memory(monkeypatch):
+    g = grammar.load("cfg3f")
+    xs = g.sample(30, np.random.default_rng(0))
+    whole = np.concatenate(parse.next_token(g, xs))
+    monkeypatch.setattr(parse, "_MAX_SPANS", 1000)
+    np.testing.assert_allclose(np.concatenate(parse.next_token(g, xs)), whole)
+    monkeypatch.setattr(parse, "_MAX_SPANS", 5)
+    with pytest.raises(InputError, match="too many partial parses"):
+        parse.accepts(g, xs)
+
+
+def test_no_strings():
+    g = grammar.load("demo")
+    assert parse.accepts(g, []).shape == (0,) and parse.next_token(g, []) == []
+
+
+def test_script(tmp_path):
+    (path := tmp_path / "g.cfg").write_text("S -> A b\nA -> a | a a")
+    lines = "a b\naab\na x b\nb\na a\n\n"
+    answers = script("parse", "--json --data", path, input=lines).stdout.splitlines()
+    answers = [json.loads(line) for line in answers]
+    assert [a["log_prob"] for a in answers] == [math.log(0.5)] * 2 + [None] * 4
+    assert [a.get("position") for a in answers] == [None, None, 2, 1, 3, 1]
+    assert answers[2]["reason"] == "x is not in the grammar"
+
+    (strings := tmp_path / "strings.txt").write_bytes(b"\xef\xbb\xbfa b\r\n")
+    shown = script("parse", strings, "--next-token --data", path).stdout
+    assert shown.startswith("valid    ln P = -0.693147") and "a: 0.5000  b: 0.5000" in shown
+
+    assert "missing.txt" in refusal("parse", tmp_path / "missing.txt")
+    path.write_text("S -> a S | a")
+    assert "recursive" in refusal("parse", "--data", path, input="a\n")

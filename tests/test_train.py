@@ -1,0 +1,207 @@
+"""train.py as a real process: what it writes, and what survives when it is stopped."""
+
+import json
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import time
+from dataclasses import fields
+
+import pytest
+import torch
+from conftest import DEVICE, TINY, command, refusal, script
+from torch.distributed.run import get_args_parser
+
+import runs
+from config import InputError, TrainConfig, read_flags, train_config
+
+# Every part that has state or draws random numbers. On a CPU, runs repeat bit for bit.
+LONG = f"--preset demo {TINY} --steps 120 --dropout 0.1 --device cpu"
+
+
+def weights(folder):
+    return torch.load(folder / "last.pt", weights_only=True)["model"]
+
+
+def steps_logged(folder):
+    return [line["step"] for line in runs.read_log(folder)]
+
+
+def launch(folder, *args, processes=1, until="last.pt"):
+    """Start training, and return once it has written a file."""
+    line = command("train", *args, "--out", folder, processes=processes)
+    process = subprocess.Popen(line, stderr=subprocess.PIPE, text=True, start_new_session=True)
+    while not (folder / until).exists():
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.0005)
+    return process
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    script("train", LONG, "--out", folder := tmp_path_factory.mktemp("unbroken"))
+    return weights(folder)
+
+
+def test_what_a_run_writes(tiny_run):
+    folder, done = tiny_run
+    log = runs.read_log(folder)
+    assert [(line["step"], line["tokens"]) for line in log] == [(4, 1280), (6, 1920)]
+    assert all(0 < line["kl"] < line["loss"] for line in log)
+    assert runs.load(folder).step == min(log, key=lambda line: line["loss"])["step"]
+    assert "accuracy: 0.00% of 8 strings (95% interval" in done.stdout
+    assert "KL" in done.stderr and "parameters" in done.stderr and DEVICE in done.stderr
+    assert (folder / "curve.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_it_learns(tmp_path):
+    (tmp_path / "g.cfg").write_text("S -> A B | B A\nA -> a b | b b a\nB -> b a | a a")
+    script("train", "--preset demo --data g.cfg --steps 150 --samples 200", cwd=tmp_path)
+    result = json.loads((tmp_path / "runs/g-rot-demo-seed0/train.json").read_text())
+    assert result["accuracy"] > 0.97 and result["kl"] < 0.003
+
+
+def test_the_same_command_shows_the_results_and_another_is_refused(tiny_run, tmp_path):
+    folder = shutil.copytree(tiny_run[0], tmp_path / "moved")
+    again = script("train", TINY, "--steps 6 --eval-every 2 --micro_batch 1 --out", folder)
+    assert again.stdout == tiny_run[1].stdout and steps_logged(folder) == [4, 6]
+    message = refusal("train", TINY, "--steps 7 --data cfg3b --out", folder)
+    assert "--steps 6 (not 7)" in message and "--data demo" in message
+
+
+def test_overwrite_keeps_the_users_files(tiny_run, tmp_path):
+    folder = shutil.copytree(tiny_run[0], tmp_path / "run")
+    (folder / "notes.txt").write_text("mine")
+    script("train", TINY, "--steps 2 --overwrite --out", folder)
+    assert (folder / "notes.txt").read_text() == "mine" and steps_logged(folder) == [2]
+    (tmp_path / "config.json").write_text("{}")
+    assert "config.json is not part of a run" in refusal(
+        "train", TINY, "--overwrite --out", tmp_path
+    )
+    assert (tmp_path / "config.json").read_text() == "{}"
+
+
+def test_killed_during_a_save(unbroken, tmp_path):
+    process = launch(tmp_path, LONG, "--eval_every 2 --save_every 5")
+    while not (tmp_path / ".last.pt.partial").exists():
+        assert process.poll() is None
+    process.kill()
+    process.communicate()
+    done = script("train", LONG, "--eval_every 2 --save_every 50 --out", tmp_path)
+    assert "resuming at step" in done.stderr and steps_logged(tmp_path) == list(range(2, 121, 2))
+    # The unbroken run also evaluated far less often.
+    torch.testing.assert_close(weights(tmp_path), unbroken, rtol=0, atol=0)
+
+
+def test_ctrl_c_saves_and_a_second_trainer_is_refused(unbroken, tmp_path):
+    process = launch(tmp_path, LONG, "--eval_every 3", until="best.pt")
+    process.send_signal(signal.SIGSTOP)
+    try:
+        assert "in use by another" in refusal("train", LONG, "--overwrite --out", tmp_path)
+    finally:
+        process.send_signal(signal.SIGINT)
+        process.send_signal(signal.SIGCONT)
+    assert "run the same command to continue" in process.communicate()[1]
+    assert process.returncode == 130
+    assert "resuming at step" in script("train", LONG, "--out", tmp_path).stderr
+    torch.testing.assert_close(weights(tmp_path), unbroken, rtol=0, atol=0)
+
+
+def test_processes_and_micro_batches_change_nothing_and_sigterm_saves(tmp_path):
+    flags = f"{TINY} --pos rel --windows aligned --steps 150 --eval_every 5 --device cpu"
+    one, two = tmp_path / "one", tmp_path / "two"
+    script("train", flags, "--out", one)
+    process = launch(two, flags, "--micro_batch 1", processes=2, until="best.pt")
+    process.terminate()
+    # The pipe closes only when every process that shares it has ended.
+    assert process.communicate(timeout=60)[1].count("stopped and saved at step") == 1
+    done = script("train", flags, "--micro_batch 1 --out", two, processes=2)
+    assert done.stderr.count("resuming at step") == done.stdout.count("accuracy") == 1
+    torch.testing.assert_close(weights(two), weights(one), rtol=0, atol=2e-4)
+    for a, b in zip(runs.read_log(one), runs.read_log(two), strict=True):
+        assert a == pytest.approx(b, rel=1e-4)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "soap"])
+def test_a_nan_loss_stops_and_keeps_the_last_good_checkpoint(tmp_path, optimizer):
+    done = script(
+        "train", TINY, "--lr 1e7 --save_every 1 --optimizer", optimizer, "--out", tmp_path, code=1
+    )
+    assert done.stderr.splitlines()[-1].startswith("error: training diverged")
+    assert all(p.isfinite().all() for p in weights(tmp_path).values())
+
+
+def test_a_full_disk_stops_and_keeps_the_last_good_checkpoint(tiny_run, tmp_path):
+    folder = shutil.copytree(tiny_run[0], tmp_path / "run")
+    torch.save(torch.load(folder / "last.pt") | {"step": 3}, folder / "last.pt")
+    before = (folder / "last.pt").read_bytes()
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2,) * 2)
+
+    done = script("train", TINY, "--steps 6 --out", folder, code=1, preexec_fn=limit)
+    assert (
+        done.stderr.splitlines()[-1] == f"error: could not write {folder}/last.pt: File too large"
+    )
+    assert (folder / "last.pt").read_bytes() == before and not list(folder.glob(".*"))
+
+
+@pytest.mark.parametrize("name", ["best.pt", "config.json", "grammar.json"])
+def test_a_damaged_or_foreign_file_is_named(tiny_run, tmp_path, name):
+    path = shutil.copytree(tiny_run[0], tmp_path / "run") / name
+    whole = path.read_bytes()
+    torch.save({"model": torch.zeros(1)}, path)
+    for content in (path.read_bytes(), whole[: len(whole) // 2], b"", b"[1]"):
+        path.write_bytes(content)
+        with pytest.raises(InputError, match=f"{name} is damaged"):
+            runs.load(path.parent)
+
+
+def test_a_newer_format_is_refused(tiny_run, tmp_path):
+    path = shutil.copytree(tiny_run[0], tmp_path / "run") / "best.pt"
+    torch.save(torch.load(path) | {"cfglab_format": 99}, path)
+    assert "best.pt has format 99; update" in refusal("evaluate", path.parent)
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        ("--dim 100 --heads 12", "12 heads do not divide a width of 100"),
+        ("--data cfg3z", "cfg3z is neither a file nor a built-in grammar"),
+        ("--preset demo --device cuda:99", "no device cuda:99"),
+    ],
+)
+def test_usage_errors_come_before_any_work(tmp_path, flags, message):
+    assert message in refusal("train", flags, cwd=tmp_path) and not list(tmp_path.iterdir())
+
+
+def test_without_a_compiler_it_warns_and_trains(tmp_path):
+    env = os.environ | {
+        "CXX": "no-such-compiler",
+        "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache"),
+    }
+    flags = "--steps 2 --compile --device cpu --context 40 --out"
+    done = script("train", TINY, flags, tmp_path, env=env)
+    assert "torch.compile does not work here" in done.stderr and steps_logged(tmp_path) == [2]
+    assert "of demo's strings overrun --context 40" in done.stderr
+
+
+def test_a_flag_beats_the_preset_and_the_preset_the_default():
+    def config(line):
+        return train_config(read_flags(TrainConfig, None, line.split()))
+
+    c = config("--preset demo --batch-size 3 --no-canon")
+    assert (c.batch_size, c.canon, c.data, c.seed) == (3, False, "demo", 0)
+    shapes = [config(f"--pos uni {more}") for more in ("", "--preset demo", "--heads 4 --dim 840")]
+    assert [(c.heads, c.dim) for c in shapes] == [(8, 1024), (8, 64), (4, 840)]
+    for bad in ("--steps 0", "--lr nan", "--steps many", "--step 3", "--preset big", "--dropout 1"):
+        with pytest.raises(InputError):
+            config(bad)
+
+
+def test_torchrun_passes_every_flag_on():
+    for f in fields(TrainConfig):
+        for flag in (f"--{f.name}", f"--{f.name.replace('_', '-')}", f"--no-{f.name}"):
+            assert get_args_parser().parse_args(["train.py", flag]).training_script_args == [flag]
