@@ -5,7 +5,7 @@ that stream. The options: a row for each string, the parser's distribution as th
 finite training set.
 """
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -28,7 +28,7 @@ class Batch(NamedTuple):
     tokens: int  # how many targets count
 
 
-def batches(g: Grammar, config: TrainConfig, first: int = 0) -> Iterator[Batch]:
+def batches(g: Grammar, config: TrainConfig, first: int = 0) -> Generator[Batch, None, None]:
     """The batches of steps first, first + 1, and so on. A thread works one chunk ahead."""
     corpus = _corpus(g, config) if config.train_tokens else None
     size = max(1, _CHUNK_TOKENS // (config.batch_size * config.context))  # steps in a chunk

@@ -109,7 +109,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     | {"steps": 1000, "eval_every": 50, "save_every": 250},
     "laptop": _QUICK
     | {"data": "cfg3b", "batch_size": 6, "invalid_penalty": 3.0}
-    | {"steps": 7200, "eval_every": 500, "save_every": 500},
+    | {"steps": 6600, "eval_every": 600, "save_every": 600},
 }
 
 
@@ -172,7 +172,13 @@ def _number(kind: type, least: float | None) -> Callable[[str], float]:
 
 def notice(text: str) -> None:
     """Notices go to stderr, so that stdout holds only results."""
-    print(text, file=sys.stderr, flush=True)
+    if _speaks():
+        print(text, file=sys.stderr, flush=True)
+
+
+def _speaks() -> bool:
+    """Under torchrun, one process on each machine says what all of them would."""
+    return os.environ.get("LOCAL_RANK", "0") == "0"
 
 
 def run_script(main: Callable[[], None]) -> None:
@@ -183,7 +189,7 @@ def run_script(main: Callable[[], None]) -> None:
     except BrokenPipeError:  # `| head` has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except InputError as error:
-        sys.exit(f"error: {error}")
+        sys.exit(f"error: {error}" if _speaks() else 0)
     except OSError as error:
         sys.exit(f"error: {error.filename or 'the system'}: {error.strerror or error}")
     except KeyboardInterrupt:

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from config import InputError, notice
+from config import InputError
 
 T = TypeVar("T")
 
@@ -52,10 +52,6 @@ class Machine:
         """torchrun gives each process one thread. The last one at work may have more."""
         if self.size > 1:
             torch.set_num_threads(min(self.size * torch.get_num_threads(), os.cpu_count() or 1))
-
-    def say(self, text: str) -> None:
-        if self.first:
-            notice(text)
 
     def on_first(self, work: Callable[[], T]) -> T:
         """Do the work in the first process and give all its result. If it fails, all stop."""
@@ -111,7 +107,7 @@ def start(device_name: str, precision: str) -> Iterator[Machine]:
 def _tune_cpu() -> None:
     torch.set_flush_denormal(True)  # a confident model's tiny numbers slow a CPU down manyfold
     if platform.libc_ver()[0] == "glibc":
-        # Keep freed memory. By default it goes back to the system, to be faulted in again each step.
+        # Keep freed memory, or it goes back to the system and is faulted in again each step.
         libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
         libc.mallopt(trim_threshold, 2**30)
         libc.mallopt(mmap_threshold, 2**25)

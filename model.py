@@ -6,7 +6,10 @@
     pos   scores that depend on the distance alone
     uni   no scores: head h averages the last 2^h - 1 tokens
 
-A kind is one class, built from (dim, heads, context, dropout) and called as (x, cache, weights).
+A kind is one class, built from (dim, heads, context, dropout) and called as (x, cache, weights):
+it keeps its generation state in `cache`, and appends its attention pattern to the list `weights`.
+Two options that the paper lacks, the "modern" block and Canon layers, make small models learn fast.
+
 Shapes: B rows, T new tokens, S tokens so far, C channels, H heads of D channels each.
 
     model = GPT(ModelConfig(vocab_size=6, pos="rot", layers=2, heads=4, dim=64))
@@ -49,7 +52,7 @@ class ModelConfig:
 
 
 class Cache:
-    """What one layer remembers while generating: tensors by name, each with the batch first."""
+    """What one block remembers while generating: tensors by name, each with the batch first."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -153,14 +156,11 @@ class RelativeAttention(nn.Module):
         if cache:
             k, v = cache.extend("k", k), cache.extend("v", v)
             kr, qr = cache.extend("kr", kr), cache.extend("qr", qr)
-        S, scale = start + T, (3 * q.size(3)) ** -0.5
-        q, qr = q * scale, qr * scale
-        distance = torch.arange(start, S, device=x.device)[:, None] - torch.arange(
-            S, device=x.device
-        )
+        j, scale = torch.arange(start + T, device=x.device), (3 * q.size(3)) ** -0.5
+        q, qr, distance = q * scale, qr * scale, j[start:, None] - j
         if start:  # a few new queries: look their distances up
             r = distance.clamp(min=0)
-            bias = torch.einsum("bhtd,hsd->bhts", q, kr[0]).gather(3, r.expand(*q.shape[:2], T, S))
+            bias = torch.einsum("bhtd,hsd->bhts", q, kr[0]).take_along_dim(r[None, None], 3)
             bias = bias + torch.stack([(k * qr[:, :, row]).sum(3) for row in r], 2)
         else:
             # A table by (token, distance) becomes one by (token, token) when each row slides one
@@ -195,17 +195,14 @@ class PositionAttention(nn.Module):
             v = cache.extend("v", v)  # (B, H, S, D)
         j = torch.arange(v.size(2), device=x.device)
         distance = j[-x.size(1) :, None] - j  # (T, S)
-        attention = self.scores[:, distance.abs()].where(distance >= 0, -torch.inf).softmax(2)
+        scores = self.scores.index_select(1, distance.abs().flatten()).view(-1, *distance.shape)
+        attention = scores.where(distance >= 0, -torch.inf).softmax(2)  # (H, T, S)
         if weights is not None:
             weights.append(attention.expand(len(x), -1, -1, -1))
         attention = F.dropout(attention, self.dropout, self.training).type_as(v)
-        # One pattern serves all rows, so in training the batch folds into one product a head.
-        y = (
-            (attention @ v).transpose(1, 2)
-            if cache
-            else torch.einsum("hts,bhsd->bthd", attention, v)
-        )
-        return self.out(y.flatten(2))  # (B, T, C)
+        # One pattern serves all rows, so einsum can fold the batch into one product a head.
+        y = attention @ v if cache else torch.einsum("hts,bhsd->bhtd", attention, v)
+        return self.out(y.transpose(1, 2).flatten(2))  # (B, T, C)
 
 
 class UniformAttention(nn.Module):
@@ -221,9 +218,8 @@ class UniformAttention(nn.Module):
         T, start = x.size(1), cache.length if cache else 0
         sums = v.float().cumsum(2)  # in bfloat16 a long sum would swallow its last terms
         if cache:
-            sums = cache.extend(
-                "sums", sums + cache.state["sums"][:, :, [start - 1]] if start else sums
-            )
+            earlier = cache.state["sums"][:, :, start - 1 : start] if start else 0
+            sums = cache.extend("sums", earlier + sums)  # (B, H, S, D)
         i = torch.arange(start, start + T, device=x.device)[:, None]  # (T, 1)
         means = []
         for head, window in zip(sums.unbind(1), self.windows, strict=True):  # (B, S, D)

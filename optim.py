@@ -27,7 +27,7 @@ def create(model: GPT, config: TrainConfig) -> list[Optimizer]:
     rest = [p for p in model.parameters() if not any(p is m for m in matrices)]
     adamw: dict[str, Any] = {"betas": (0.9, 0.98), "weight_decay": 0.0, "fused": True}
     if config.optimizer == "soap":
-        return [Soap(matrices, lr, decay), AdamW(rest, 2.5 * lr, **adamw)]
+        return [Soap(matrices, lr, decay), AdamW(rest, 2.5 * lr, **adamw)]  # tuned on cfg3b
     return [AdamW([{"params": matrices, "weight_decay": decay}, {"params": rest}], lr, **adamw)]
 
 
@@ -44,6 +44,16 @@ def step(optimizers: list[Optimizer], config: TrainConfig, step: int) -> None:
             group["lr"] = optimizer.defaults["lr"] * schedule(config, step)
         optimizer.step()
         optimizer.zero_grad()
+
+
+def state(optimizers: list[Optimizer]) -> list[dict]:
+    """What a checkpoint needs. The settings come from the config, and are left out."""
+    return [optimizer.state_dict()["state"] for optimizer in optimizers]
+
+
+def load_state(optimizers: list[Optimizer], states: list[dict]) -> None:
+    for optimizer, saved in zip(optimizers, states, strict=True):
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": saved})
 
 
 class Soap(Optimizer):
@@ -91,5 +101,7 @@ def _soap_update(
             pushed += (1e-5 * pushed.norm(dim=(1, 2), keepdim=True) + 1e-20) * basis
             order = (basis * pushed).sum(1).argsort(dim=1, descending=True, stable=True)
             s["square"] = s["square"].take_along_dim(order.unsqueeze(3 - axis), axis)
-            s[f"{side}_basis"] = torch.linalg.qr(pushed.take_along_dim(order[:, None], 2)).Q
+            pushed = pushed.take_along_dim(order[:, None], 2)
+            turned = torch.linalg.qr(pushed.cpu() if pushed.is_mps else pushed).Q  # MPS has no QR
+            s[f"{side}_basis"] = turned.to(grad.device)
     return update

@@ -38,35 +38,26 @@ from model import GPT
 
 def train(config: TrainConfig, g: Grammar, folder: Path, model: GPT, here: Machine) -> None:
     """Train to the last step, from the folder's last checkpoint if it has one."""
-    optimizers = optim.create(model, config)
-    step, tokens = 0, 0
-    if saved := here.on_first(partial(_resume, folder, model, config.steps)):  # DDP shares weights
+    optimizers, step, tokens = optim.create(model, config), 0, 0
+    if saved := here.on_first(partial(_resume, folder, model, config.steps)):
         step, tokens = saved["step"], saved["tokens"]
-        for optimizer, state in zip(optimizers, saved["optimizers"], strict=True):
-            # Only the state: settings such as `fused` belong to this device, not to the last one.
-            optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+        optim.load_state(optimizers, saved.pop("optimizers"))
     if step == config.steps:
         return
-    network = _network(model, config, here)
-    rows = here.on_first(partial(_rows_that_fit, model, here.device))  # the same for all
-    config = replace(config, micro_batch=config.micro_batch or rows)
+    network = _network(model, config, here)  # DDP copies the first process's weights to the others
+    rows = config.micro_batch or here.on_first(partial(_rows_that_fit, model, here.device))
+    config = replace(config, micro_batch=rows)
 
     def save() -> None:
-        _check_finite(
-            torch.stack([p.detach().sum() for p in model.parameters()]).sum().item(), step
-        )
-        states = [optimizer.state_dict()["state"] for optimizer in optimizers]
-        runs.save(folder / "last.pt", model, {"step": step, "tokens": tokens, "optimizers": states})
+        _check_finite(sum(p.detach().sum().item() for p in model.parameters()), step)
+        state = {"step": step, "tokens": tokens, "optimizers": optim.state(optimizers)}
+        runs.save(folder / "last.pt", model, state)
 
-    bar = tqdm(
-        total=config.steps,
-        initial=step,
-        unit="step",
-        disable=not here.first,
-        smoothing=0.05,
-        mininterval=0.2 if sys.stderr.isatty() else 10,
-    )
-    with machine.stop_signals() as signals, closing(batches(g, config, step)) as data, bar:
+    with (
+        machine.stop_signals() as signals,
+        closing(batches(g, config, step)) as data,
+        _progress(here, total=config.steps, initial=step, unit="step") as bar,
+    ):
         while step < config.steps:
             if config.dropout:  # seeded by the step, so that a restart draws the same masks
                 torch.manual_seed(hash((config.seed, step, here.rank)))
@@ -74,10 +65,7 @@ def train(config: TrainConfig, g: Grammar, folder: Path, model: GPT, here: Machi
             loss = backward(network, batch, config, here, lambda: here.total(len(signals)) > 0)
             if loss is None:
                 here.on_first(save)
-                bar.close()
-                again = "the same command" + " without --overwrite" * config.overwrite
-                here.say(f"stopped and saved at step {step}; run {again} to continue")
-                sys.exit(130 if here.first else 0)
+                break
             optim.step(optimizers, config, step)
             step, tokens = step + 1, tokens + batch.tokens
             bar.update()
@@ -87,9 +75,13 @@ def train(config: TrainConfig, g: Grammar, folder: Path, model: GPT, here: Machi
             if step % config.eval_every == 0 or step == config.steps:
                 line = {"step": step, "tokens": tokens, "train_loss": here.total(loss.item())}
                 kl = here.on_first(partial(_evaluate, config, g, folder, model, line))
-                bar.set_postfix_str(f"KL {kl:.5f}")
+                bar.set_postfix_str(f"KL {kl:.5f}", refresh=False)
             if step % config.save_every == 0 or step == config.steps:
                 here.on_first(save)
+    if here.total(len(signals)):
+        again = "the same command" + " without --overwrite" * config.overwrite
+        notice(f"stopped and saved at step {step}; run {again} to continue")
+        sys.exit(130 if here.first else 0)  # torchrun would kill the first if another failed sooner
 
 
 def backward(
@@ -106,7 +98,9 @@ def backward(
     mine = [here.send(t.chunk(here.size)[here.rank]) for t in (batch.inputs, batch.targets)]
     pieces = list(zip(*(t.split(config.micro_batch or len(t)) for t in mine), strict=True))
     total = torch.zeros((), device=here.device)
-    for i, (inputs, targets) in enumerate(pieces, 1):
+    for i, (inputs, targets) in enumerate(
+        _progress(here, iterable=pieces, leave=False, delay=5), 1
+    ):
         if stop():
             return None
         with ExitStack() as context:
@@ -137,7 +131,7 @@ def _network(model: GPT, config: TrainConfig, here: Machine) -> nn.Module:
         if machine.can_compile(here.device):
             network = torch.compile(model, dynamic=config.windows == "aligned")
         else:
-            here.say("torch.compile does not work here (is a compiler missing?); going without it")
+            notice("torch.compile does not work here (is a compiler missing?); going without it")
     if here.size > 1:
         network = DistributedDataParallel(
             network, broadcast_buffers=False, gradient_as_bucket_view=True
@@ -152,6 +146,11 @@ def _rows_that_fit(model: GPT, device: torch.device) -> int:
     row = 4 * c.layers * c.context * (24 * c.dim + scores) + 16 * c.context * c.vocab_size
     memory = torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else 2**30
     return max(1, memory // row)
+
+
+def _progress(here: Machine, **options: Any) -> tqdm:
+    pause = 0.2 if sys.stderr.isatty() else 10  # a log file keeps every refresh
+    return tqdm(disable=not here.first, mininterval=pause, smoothing=0.05, **options)
 
 
 def _check_finite(value: float, step: int) -> None:

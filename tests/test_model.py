@@ -30,7 +30,7 @@ def on_the_device():
 
 
 def attention_of(pos, **settings):
-    return random_model(pos=pos, **settings).blocks[0].attention, torch.randn(B, T, C)
+    return random_model(pos=pos, **settings).blocks[-1].attention, torch.randn(B, T, C)
 
 
 def by_head(fused):
@@ -43,8 +43,8 @@ def test_abs_is_gpt2():
     config = GPT2Config(vocab_size=6, n_positions=24, n_embd=C, n_layer=2, n_head=H)
     theirs = GPT2LMHeadModel._from_config(config, attn_implementation="eager").eval()
     names = {
-        "tokens": "transformer.wte", "positions": "transformer.wpe", "norms.0": "ln_1",
-        "norms.1": "ln_2", "norm.": "transformer.ln_f.", "blocks": "transformer.h",
+        "tokens": "transformer.wte", "positions": "transformer.wpe", "norms.attention": "ln_1",
+        "norms.mlp": "ln_2", "norm.": "transformer.ln_f.", "blocks": "transformer.h",
         "attention.qkv": "attn.c_attn", "attention.out": "attn.c_proj", "up": "mlp.c_fc",
         "down": "mlp.c_proj", "head": "lm_head",
     }  # fmt: skip
@@ -141,7 +141,7 @@ def test_modern_attention_is_plain_loops():
     back, y = [turn(r) for r in range(T)], []
     for i in range(T):
         scores = [
-            ((q[i] * (k[j] @ back[i - j])).sum(1) / D**0.5).exp() / (1 + i - j)
+            ((q[i] * (k[j] @ back[i - j])).sum(1) * 1.5 / D**0.5).exp() / (1 + i - j)
             for j in range(i + 1)
         ]
         y.append(
@@ -152,7 +152,7 @@ def test_modern_attention_is_plain_loops():
 
 
 def test_canon_is_a_causal_convolution():
-    canon, x = random_model(canon=True).blocks[0].canons[0], torch.randn(B, T, C)
+    canon, x = random_model(canon=True).blocks[0].canons["mlp"], torch.randn(B, T, C)
     for i in range(T):
         mix = sum(canon.kernel[:, 0, 0, 3 - r] * x[:, i - r] for r in range(min(i + 1, 4)))
         assert_close(canon(x)[:, i], x[:, i] + mix, **CLOSE)

@@ -1,9 +1,12 @@
+import math
+
 import pytest
 import torch
 from conftest import random_model
 
 import optim
 from config import TrainConfig
+from train import summed_loss
 
 
 def test_the_default_is_the_papers_recipe():
@@ -14,6 +17,15 @@ def test_the_default_is_the_papers_recipe():
     assert decays == {p: 0.1 * (p.dim() == 2) for p in model.parameters()}
     assert [optim.schedule(config, s) for s in (0, 25_000, 99_999)] == [1, 0.75, 1e-5]
     assert (config.batch_size, config.context, config.windows) == (96, 512, "random")
+
+
+def test_the_truth_minimises_the_loss_with_its_penalty():
+    targets = torch.tensor([[[0.25, 0.75, 0], [0, 0, 0]]])  # a token, and padding
+    logits = torch.tensor([[[0.25, 0.75, 1e-20], [0.2, 0.3, 0.5]]]).log().requires_grad_()
+    summed_loss(logits, targets, 3).backward()
+    assert logits.grad.abs().max() < 1e-6
+    even = torch.zeros(1, 2, 3)
+    assert summed_loss(even, targets, 3) == pytest.approx(math.log(3) + 3 * 1 / 3)
 
 
 def test_warm_up_and_cool_down():

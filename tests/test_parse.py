@@ -55,6 +55,16 @@ def test_the_tables_multiply_to_the_probability(name):
         assert np.log(table[np.arange(len(x) + 1), [*x, g.eos]]).sum() == pytest.approx(logp)
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_logs_give_the_answers_of_plain_numbers(seed, monkeypatch):
+    g = random_grammar(seed)
+    xs = [*g.sample(5, np.random.default_rng(0)), [1, 0, 0, 1, 1, 1, 0], []]
+    plain = np.concatenate(parse.next_token(g, xs)), parse.log_prob(g, xs)
+    monkeypatch.setattr(parse, "_PLAIN", parse._LOGS)
+    np.testing.assert_allclose(np.concatenate(parse.next_token(g, xs)), plain[0])
+    np.testing.assert_allclose(parse.log_prob(g, xs), plain[1], atol=1e-12)
+
+
 def test_no_underflow():
     g = grammar.from_text(
         "S -> " + "W " * 400 + "\nW -> " + " | ".join(f"w{i}" for i in range(300))

@@ -1,0 +1,233 @@
+"""Speed beside the peers. Each ratio is measured in one run, so run it on an idle machine.
+
+It needs the peers: pip install ".[bench]"
+
+    python bench.py
+    python bench.py --only step generate --device cuda
+"""
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+import grammar
+import machine
+import optim
+import parse
+import runs
+import train
+from batches import Batch, batches
+from config import InputError, TrainConfig, flag, notice, read_flags, run_script, train_config
+from generate import generate
+from machine import Machine
+from model import GPT, ModelConfig
+
+
+@dataclass(frozen=True)
+class BenchConfig:
+    only: tuple[str, ...] = flag((), "some of: parser, data, step, generate (default: all)")
+    layers: int = flag(2, "blocks in the compared models; the paper has 12", 1)
+    dim: int = flag(768, "their width, in heads of 64", 64)
+    batch_size: int = flag(4, "rows of 512 tokens in a training step", 1)
+    repeats: int = flag(5, "timings of each side, of which the median counts", 1)
+    device: str = flag("auto", "cpu, cuda, cuda:N or mps")
+    json: bool = flag(False, "print a JSON object for each row")
+
+
+class Row(NamedTuple):
+    task: str
+    ms: float
+    against: str
+    against_ms: float
+
+
+def race(repeats: int, *sides: Callable[[], object]) -> list[float]:
+    """Each side's median milliseconds. They take turns, so a busy moment hurts all alike."""
+    times = np.zeros((repeats + 1, len(sides)))
+    for turn in tqdm(times, leave=False, delay=2):
+        for i, side in enumerate(sides):
+            began = time.perf_counter()
+            side()
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+            turn[i] = time.perf_counter() - began
+    return list(1000 * np.median(times[1:], axis=0))  # the first turn warms up
+
+
+def parser_rows(config: BenchConfig, here: Machine) -> Iterator[Row]:
+    """Whole next-token tables for cfg3f. Both sides use one core."""
+    from genlm.grammar import CFG, EOS, EarleyLM, Float
+
+    g = grammar.load("cfg3f")
+    xs = g.sample(2000, np.random.default_rng(0))
+    few, symbols = xs[:10], g.symbols
+    rules = CFG(Float, symbols[g.start], set(g.terminals))
+    for lhs, rhs, prob in g.rules:
+        rules.add(prob, symbols[lhs], *(symbols[b] for b in rhs))
+    peer = EarleyLM(rules)
+
+    def peer_table(x: np.ndarray) -> list[list[float]]:
+        peer.clear_cache()
+        words = tuple(symbols[t] for t in x)
+        rows = (peer.p_next(words[:i]) for i in range(len(x) + 1))
+        return [[row[word] for word in (*g.terminals, EOS)] for row in rows]
+
+    np.testing.assert_allclose(peer_table(xs[0]), parse.next_token(g, xs[:1])[0], atol=1e-9)
+    ours, theirs = race(
+        config.repeats, lambda: parse.next_token(g, xs), lambda: [*map(peer_table, few)]
+    )
+    per_string = [(g.mean_length + 1) / sum(len(x) + 1 for x in part) for part in (xs, few)]
+    yield Row(
+        "next-token table, a cfg3f string",
+        ours * per_string[0],
+        "genlm-grammar",
+        theirs * per_string[1],
+    )
+
+
+def data_rows(config: BenchConfig, here: Machine) -> Iterator[Row]:
+    """Making batches with exact targets, beside training on them, for the two quick presets."""
+    for preset in ("demo", "laptop"):
+        c = train_config({"preset": preset})
+        g = grammar.load(c.data)
+        model = GPT(runs.model_config(c, g)).to(here.device)
+        data, optimizers = batches(g, c), optim.create(model, c)
+        some = _take(data, 20)
+        (stepping,) = race(config.repeats, partial(_train_on, some, model, optimizers, c, here))
+        (making,) = race(config.repeats, partial(_take, data, 480))
+        yield Row(
+            f"a batch with exact targets, {preset}",
+            making / 480,
+            "its training step",
+            stepping / 20,
+        )
+
+
+def step_rows(config: BenchConfig, here: Machine) -> Iterator[Row]:
+    """Forward, backward and the same fused AdamW, uncompiled, on rows of 512 tokens."""
+    c = TrainConfig(batch_size=config.batch_size)
+    batch = next(batches(grammar.load("cfg3f"), c))
+
+    def stepper(network: nn.Module) -> Callable[[], None]:
+        adamw = torch.optim.AdamW(network.to(here.device).train().parameters(), fused=True)
+        return partial(_train_on, [batch], network, [adamw], c, here)
+
+    for pos, name in (("abs", "GPT-2"), ("rot", "GPT-NeoX"), ("rel", "DeBERTa")):
+        ours, theirs = race(
+            config.repeats, stepper(_ours(pos, config)), stepper(_Peer(pos, config))
+        )
+        yield Row(f"training step, {pos}", ours, f"transformers' {name}", theirs)
+    mixer = _ours("uni", config, context=4096).get_submodule("blocks.0.attention").to(here.device)
+    xs = [torch.randn(4096 // T, T, config.dim, device=here.device) for T in (4096, 512)]
+    long, short = race(config.repeats, *(partial(_pass_through, mixer, x) for x in xs))
+    yield Row("uni attention, 1 row of 4,096", long, "8 rows of 512", short)
+
+
+def generate_rows(config: BenchConfig, here: Machine) -> Iterator[Row]:
+    """64 rows of 256 tokens. No row ends early, so dropping finished rows gains us nothing."""
+    prompts = torch.zeros(64, 1, dtype=torch.long, device=here.device)
+    ours, peer = _ours("rot", config).to(here.device).eval(), _Peer("rot", config).to(here.device)
+    options = {"do_sample": True, "top_k": 0, "max_new_tokens": 256, "eos_token_id": None}
+    sides = race(
+        config.repeats,
+        partial(generate, ours, prompts, eos=-1, context=256),
+        partial(peer.eval().model.generate, prompts, attention_mask=prompts + 1, **options),
+    )
+    yield Row("generating 64 x 256 tokens, rot", sides[0], "transformers' generate", sides[1])
+
+
+def _ours(pos: str, config: BenchConfig, context: int = 512) -> GPT:
+    heads = 8 if pos == "uni" else config.dim // 64
+    return GPT(ModelConfig(6, pos, config.layers, heads, config.dim, context))
+
+
+class _Peer(nn.Module):
+    """transformers' model for a kind of attention, at our size, without dropout: ids to logits."""
+
+    def __init__(self, pos: str, config: BenchConfig) -> None:
+        import transformers as hf
+
+        super().__init__()
+        size = {"vocab_size": 6, "hidden_size": config.dim, "num_hidden_layers": config.layers}
+        size |= {"num_attention_heads": config.dim // 64, "max_position_embeddings": 512}
+        size |= {"bos_token_id": 4, "eos_token_id": 3}
+        mlp = {"intermediate_size": 4 * config.dim}
+        if pos == "abs":
+            self.model = hf.GPT2LMHeadModel(
+                hf.GPT2Config(**size, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
+            )
+        elif pos == "rot":
+            self.model = hf.GPTNeoXForCausalLM(hf.GPTNeoXConfig(**size, **mlp))
+        else:
+            relative = {"relative_attention": True, "pos_att_type": ["c2p", "p2c"]}
+            plain = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+            self.model = hf.DebertaModel(
+                hf.DebertaConfig(**size, **mlp, **relative, **plain, position_biased_input=False)
+            )
+        self.head = nn.Linear(config.dim, 6) if pos == "rel" else None
+
+    def forward(self, ids: Tensor) -> Tensor:
+        if self.head is None:
+            return self.model(ids, use_cache=False).logits
+        causal = ids.new_ones(len(ids), ids.size(1), ids.size(1)).tril()
+        return self.head(self.model.encoder(self.model.embeddings(ids), causal).last_hidden_state)
+
+
+def _train_on(
+    some: list[Batch], network: nn.Module, optimizers: list, c: TrainConfig, here: Machine
+) -> None:
+    for batch in some:
+        train.backward(network, batch, c, here)
+        optim.step(optimizers, c, 0)
+
+
+def _take(data: Iterator[Batch], n: int) -> list[Batch]:
+    return [next(data) for _ in range(n)]
+
+
+def _pass_through(layer: nn.Module, x: Tensor) -> None:
+    layer(x).sum().backward()
+
+
+def main() -> None:
+    config = BenchConfig(**read_flags(BenchConfig, __doc__))
+    parts = {"parser": parser_rows, "data": data_rows, "step": step_rows, "generate": generate_rows}
+    peers = {"parser": "genlm", "data": "torch", "step": "transformers", "generate": "transformers"}
+    for name in config.only or parts:
+        if name not in parts:
+            raise InputError(f"there is no benchmark {name}; choose from {', '.join(parts)}")
+        if not find_spec(peers[name]):
+            raise InputError(f'the {name} benchmark needs {peers[name]}: pip install ".[bench]"')
+    if config.dim % 64:
+        raise InputError("--dim must be a multiple of 64")
+    with machine.start(config.device, "auto") as here:
+        notice(
+            f"torch {torch.__version__} on {here.device.type}, {torch.get_num_threads()} threads"
+        )
+        if not config.json:
+            print("| task | cfglab, ms | against | its ms | ratio |\n|---|--:|---|--:|--:|")
+        for name in config.only or parts:
+            for row in parts[name](config, here):
+                ratio = row.against_ms / row.ms
+                cells = [
+                    row.task,
+                    f"{row.ms:.4g}",
+                    row.against,
+                    f"{row.against_ms:.5g}",
+                    f"{ratio:,.2f}",
+                ]
+                as_json = json.dumps(row._asdict() | {"ratio": ratio})
+                print(as_json if config.json else f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    run_script(main)
