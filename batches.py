@@ -116,7 +116,7 @@ def _corpus(g: Grammar, config: TrainConfig) -> np.ndarray:
         while left > 0:
             part = _join(g, _sample_tokens(g, min(left, 1_000_000), rng))
             ends = np.flatnonzero(part == g.eos) + 1
-            part = part[: ends[min(np.searchsorted(ends, left), len(ends) - 1)]]  # whole strings
+            part = part[: ends[np.searchsorted(ends[:-1], left)]]  # whole strings
             parts.append(part.astype(np.min_scalar_type(g.vocab_size)))
             left -= len(part)
             bar.update(len(part))

@@ -28,7 +28,8 @@ def create(model: GPT, config: TrainConfig) -> list[Optimizer]:
     adamw: dict[str, Any] = {"betas": (0.9, 0.98), "weight_decay": 0.0, "fused": True}
     if config.optimizer == "soap":
         return [Soap(matrices, lr, decay), AdamW(rest, 2.5 * lr, **adamw)]  # tuned on cfg3b
-    return [AdamW([{"params": matrices, "weight_decay": decay}, {"params": rest}], lr, **adamw)]
+    groups: list[dict] = [{"params": matrices, "weight_decay": decay}, {"params": rest}]
+    return [AdamW(groups, lr, **adamw)]
 
 
 def schedule(config: TrainConfig, step: int) -> float:

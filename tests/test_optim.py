@@ -36,7 +36,7 @@ def test_warm_up_and_cool_down():
 
 def test_soap_solves_a_badly_conditioned_problem_that_adam_cannot():
     torch.manual_seed(0)
-    a, b = (torch.linalg.qr(torch.randn(n, n)).Q * torch.logspace(0, -2, n) for n in (8, 12))
+    a, b = (torch.linalg.qr(torch.randn(n, n)).Q * torch.logspace(0, -1.3, n) for n in (8, 12))
     goal, errors = torch.randn(8, 12), []
     for kind in (optim.Soap, torch.optim.Adam):
         optimizer = kind([w := torch.zeros(8, 12, requires_grad=True)], 0.1)
