@@ -26,6 +26,9 @@ class Batch(NamedTuple):
     inputs: Tensor  # (B, T) ids
     targets: Tensor  # (B, T) ids, or (B, T, vocabulary) probabilities that are all zero on padding
     tokens: int  # how many targets count
+    # What the summed loss is divided by. If batches are grouped by length, it must not be their own
+    # count: short strings would weigh more, and the model would learn to prefer them.
+    divisor: float
 
 
 def batches(g: Grammar, config: TrainConfig, first: int = 0) -> Generator[Batch, None, None]:
@@ -60,7 +63,7 @@ def _random_windows(
         stream, starts = corpus, rng.integers(len(corpus) - T, size=rows)
     places = (starts[:, None] + np.arange(T)).reshape(steps, config.batch_size, T)
     targets = _truth(g, xs) if config.targets == "exact" else stream[1:]
-    return [Batch(_tensor(stream[p]), _tensor(targets[p]), p.size) for p in places]
+    return [Batch(_tensor(stream[p]), _tensor(targets[p]), p.size, p.size) for p in places]
 
 
 def _aligned(
@@ -75,14 +78,14 @@ def _aligned(
     xs.sort(key=len)  # strings of like length share a batch, so little of it is padding
     stream, sizes = _join(g, xs), np.array([len(x) + 2 for x in xs])
     targets = _truth(g, xs) if config.targets == "exact" else stream[1:]
-    made = []
+    made, divisor = [], float((sizes - 1).clip(max=config.context).sum() / steps)
     for chosen in rng.permutation(np.arange(rows).reshape(steps, -1)):
         columns = np.arange(min(sizes[chosen].max() - 1, config.context))
         real = columns < sizes[chosen, None] - 1  # (B, T)
         places = ((sizes.cumsum() - sizes)[chosen, None] + columns) * real
         wanted = _tensor(targets[places])
         wanted[torch.from_numpy(~real)] = 0 if config.targets == "exact" else IGNORE
-        made.append(Batch(_tensor(stream[places]), wanted, int(real.sum())))
+        made.append(Batch(_tensor(stream[places]), wanted, int(real.sum()), divisor))
     return made
 
 

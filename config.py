@@ -31,12 +31,12 @@ class TrainConfig:
     overwrite: bool = flag(False, "delete the run in the folder and start afresh")
     # The model
     pos: str = flag("rot", "the kind of attention: abs, rel, rot, pos or uni")
-    layers: int = flag(12, "transformer blocks", 1)
+    layers: int = flag(12, "blocks with attention", 1)
     heads: int = flag(12, "attention heads; uni has 8 unless this is given", 1)
     dim: int = flag(768, "the model's width; uni's default is 1024", 1)
     context: int = flag(512, "the most tokens that the model sees at once", 2)
     dropout: float = flag(0.0, "the dropout rate", 0)
-    block: Literal["gpt2", "modern"] = flag("gpt2", "GPT-2's block, or one that learns faster")
+    block: Literal["gpt2", "modern"] = flag("gpt2", "modern learns faster; see docs/speed.md")
     canon: bool = flag(False, "add Canon layers, short causal convolutions, to each block")
     # The data
     batch_size: int = flag(96, "rows in a step, over all processes", 1)
@@ -76,8 +76,9 @@ class TrainConfig:
                 "exact targets would tell the model more than a finite training set holds; "
                 "add --targets sampled"
             )
-        if self.invalid_penalty and self.targets != "exact":
-            raise InputError("--invalid_penalty needs --targets exact")
+        if self.invalid_penalty and (self.targets, self.windows) != ("exact", "aligned"):
+            # In a random window, what is impossible may depend on tokens the model cannot see.
+            raise InputError("--invalid_penalty needs --targets exact and --windows aligned")
         if self.train_tokens and self.train_tokens <= self.context:
             raise InputError(f"--train_tokens must exceed the context of {self.context}")
         if self.dropout >= 1:
@@ -98,6 +99,7 @@ _QUICK = {
     "lr": 0.008,
     "warmup": 40,
     "cooldown": 0.9,
+    "compile": False,
     "heads": 4,
     "layers": 3,
     "dim": 64,
@@ -118,7 +120,7 @@ def train_config(flags: dict[str, Any]) -> TrainConfig:
     preset = PRESETS[flags.get("preset", "paper")]
     if flags.get("pos") == "uni":  # with fewer than 8 heads, its long windows are lost
         preset = {"dim": 1024} | preset | {"heads": 8}
-    if flags.get("targets") == "sampled":
+    if flags.get("targets") == "sampled" or flags.get("windows") == "random":
         preset = preset | {"invalid_penalty": 0.0}
     return TrainConfig(**preset | flags)
 

@@ -36,7 +36,9 @@ Interval = tuple[float, float]
 
 @dataclass(frozen=True)
 class EvaluateConfig:
-    runs: tuple[str, ...] = flag((), "run folders; several are compared", positional=True)
+    runs: tuple[str, ...] = flag(
+        (), "run folders, before any flag; several are compared", positional=True
+    )
     samples: int | None = flag(None, "strings for each figure (default: up to 2000, by cost)", 1)
     cut: int | None = flag(None, "the length of the prompts (default: the grammar's own)", 0)
     temperature: tuple[float, ...] = flag((), "temperatures to try beside 1; 0 is greedy", 0)
@@ -191,14 +193,14 @@ def setup_for(model: GPT) -> Setup:
     c, device = model.config, next(model.parameters()).device
     row = 2 * c.layers * c.context * c.dim * 4
     rows = (2**32 if device.type == "cuda" else 2**28) // row
-    return Setup(c.context, min(max(rows, 16), 1024), device)
+    return Setup(c.context, min(max(rows, 32), 1024), device)
 
 
-def affordable(model: GPT, g: Grammar, most: int, operations: float) -> int:
+def affordable(model: GPT, most: int, operations: float) -> int:
     """How many strings, up to `most`, a CPU passes through the model in so many operations."""
     if next(model.parameters()).is_cuda:
         return most
-    each = 2 * model.size * min(g.mean_length + 1, model.config.context)
+    each = 2 * model.size * model.config.context  # at worst, a string fills the context
     return min(max(int(operations / each), 4), most)
 
 
@@ -209,11 +211,12 @@ def rate_text(summary: dict[str, Any]) -> str:
     return text + (f"; {summary['unfinished']:,} did not end" if summary["unfinished"] else "")
 
 
+def _label(test: dict[str, Any]) -> str:
+    return f"accuracy, cut {test['cut']}, temperature {test['temperature']:g}"
+
+
 def _show_one(r: dict[str, Any]) -> None:
-    rows = {
-        f"accuracy, cut {test['cut']}, temperature {test['temperature']:g}": rate_text(test)
-        for test in r["completions"]
-    }
+    rows = {_label(test): rate_text(test) for test in r["completions"]}
     for key, label, style in [
         ("kl", "KL, nats a token", ".6f"),
         ("entropy_bits", "the model's entropy, bits", ".1f"),
@@ -245,6 +248,8 @@ def _show_many(results: list[dict[str, Any]], configs: list[dict[str, Any]]) -> 
                 f"{r['run']:<{width}}  {r['pos']}  {r['parameters']:>10,}  {r['kl']:.6f}"
                 f"  {entropy:>14}  {rate_text(r)}"
             )
+            for test in r["completions"][1:]:
+                print(f"  {_label(test)}: {rate_text(test)}")
         if len(group) > 1:
             a, k = (
                 np.percentile([r[key] for r in group], [50, 0, 100]) for key in ("accuracy", "kl")
@@ -258,12 +263,13 @@ def _show_many(results: list[dict[str, Any]], configs: list[dict[str, Any]]) -> 
 def main() -> None:
     config = EvaluateConfig(**read_flags(EvaluateConfig, __doc__))
     device = pick_device(config.device)
-    configs = [asdict(runs.read_config(Path(folder))) for folder in config.runs]
+    folders = {Path(folder).resolve(): folder for folder in config.runs}.values()  # each once
+    configs = [asdict(runs.read_config(Path(folder))) for folder in folders]
     results = []
-    for folder in config.runs:
+    for folder in folders:
         run = runs.load(folder, device)
         g, model = run.grammar, run.model
-        samples = config.samples or affordable(model, g, 2000, 3e12)
+        samples = config.samples or affordable(model, 2000, 2e12)
         if not config.samples and samples < 2000:
             notice(f"only {samples:,} strings, since this model is slow here; --samples sets more")
         result, strings = score(

@@ -289,7 +289,7 @@ class Canon(nn.Module):
     def __init__(self, dim: int, span: int, name: str) -> None:
         super().__init__()
         self.span, self.name = span, name  # the name is its key in the block's cache
-        self.kernel = nn.Parameter(torch.empty(dim, 1, 1, span).uniform_(-0.5, 0.5))
+        self.kernel = nn.Parameter(torch.empty(dim, span).uniform_(-0.5, 0.5))
 
     def forward(self, x: Tensor, cache: Cache | None = None) -> Tensor:
         B, T, C = x.shape
@@ -300,7 +300,8 @@ class Canon(nn.Module):
         if cache:
             cache.state[self.name] = padded[:, T:].clone()
         image = padded[:, None].permute(0, 3, 1, 2)  # conv2d reads this layout without a copy
-        return x + F.conv2d(image, self.kernel, groups=C).permute(0, 2, 3, 1).squeeze(1)
+        mix = F.conv2d(image, self.kernel[:, None, None], groups=C)  # (B, C, 1, T)
+        return x + mix.permute(0, 2, 3, 1).squeeze(1)
 
 
 class Block(nn.Module):

@@ -27,7 +27,7 @@ class PlainRule(NamedTuple):
 
 _TOKEN = re.compile(
     r"""(?P<comment>\#.*) | (?P<arrow>->) | (?P<bar>\|) | \[(?P<weight>[^\]]*)\]
-    | (?P<quoted>'[^']*'|"[^"]*") | (?P<bare>[^\s|\['"](?:(?!->)[^\s|\[])*) | (?P<stray>\S)""",
+    | (?P<quoted>'[^']*'|"[^"]*") | (?P<bare>[^\s|\['"](?:(?!->)[^\s|\[\#])*) | (?P<stray>\S)""",
     re.VERBOSE,
 )
 

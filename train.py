@@ -39,7 +39,7 @@ from model import GPT
 def train(config: TrainConfig, g: Grammar, folder: Path, model: GPT, here: Machine) -> None:
     """Train to the last step, from the folder's last checkpoint if it has one."""
     optimizers, step, tokens = optim.create(model, config), 0, 0
-    if saved := here.on_first(partial(_resume, folder, model, config.steps)):
+    if saved := here.on_first(partial(_resume, folder, model)):
         step, tokens = saved["step"], saved["tokens"]
         optim.load_state(optimizers, saved.pop("optimizers"))
     if step == config.steps:
@@ -108,10 +108,11 @@ def backward(
                 context.enter_context(network.no_sync())  # share gradients once, at the end
             with torch.autocast(here.device.type, torch.bfloat16, enabled=here.bfloat16):
                 logits = network(inputs)
-            # Over the whole batch's targets, so that how it is split does not matter.
-            loss = summed_loss(logits.float(), targets, config.invalid_penalty) / batch.tokens
-            (loss * here.size).backward()  # DDP averages over processes, and we want their sum
-        total += loss.detach()
+            loss = summed_loss(logits.float(), targets, config.invalid_penalty)
+            # One divisor for the whole batch, so how it is split does not matter. DDP averages
+            # over processes, where we want their sum.
+            (loss * (here.size / batch.divisor)).backward()
+        total += loss.detach() / batch.tokens
     return total
 
 
@@ -129,13 +130,12 @@ def _network(model: GPT, config: TrainConfig, here: Machine) -> nn.Module:
     network: Any = model
     if config.compile or (config.compile is None and here.device.type == "cuda"):
         if machine.can_compile(here.device):
+            notice("compiling, so the first steps will be slow")
             network = torch.compile(model, dynamic=config.windows == "aligned")
         else:
             notice("torch.compile does not work here (is a compiler missing?); going without it")
     if here.size > 1:
-        network = DistributedDataParallel(
-            network, broadcast_buffers=False, gradient_as_bucket_view=True
-        )
+        network = DistributedDataParallel(network, gradient_as_bucket_view=True)
     return network
 
 
@@ -175,22 +175,20 @@ def _evaluate(config: TrainConfig, g: Grammar, folder: Path, model: GPT, line: d
     return line["kl"]
 
 
-def _resume(folder: Path, model: GPT, steps: int) -> dict[str, Any] | None:
+def _resume(folder: Path, model: GPT) -> dict[str, Any] | None:
     """Load the last checkpoint, and drop the log lines that will now be written again."""
     saved = runs.restore(folder / "last.pt", model) if (folder / "last.pt").exists() else None
     step = saved["step"] if saved else 0
     runs.write_log(folder, [line for line in runs.read_log(folder) if line["step"] <= step])
-    if saved:
-        notice(f"resuming at step {step}" if step < steps else "this run has finished")
+    if saved or runs.is_started(folder):
+        notice(f"resuming at step {step}")
     return saved
 
 
 def _open_run(config: TrainConfig, g: Grammar, folder: Path, model: GPT) -> TrainConfig:
     """Begin a run, or check that the folder holds this very one. Returns the config as saved."""
     if config.overwrite or not runs.is_started(folder):
-        config = replace(
-            config, held_out=config.held_out or evaluate.affordable(model, g, 200, 2e11)
-        )
+        config = replace(config, held_out=config.held_out or evaluate.affordable(model, 200, 2e11))
         runs.create(folder, config, g)
         return config
     saved = runs.read_config(folder)
@@ -233,7 +231,7 @@ def _conclude(config: TrainConfig, folder: Path, device: torch.device) -> None:
     path, log = folder / "train.json", runs.read_log(folder)
     if not path.exists():
         run = runs.load(folder, device)
-        n = config.samples or evaluate.affordable(run.model, run.grammar, 2000, 3e12)
+        n = config.samples or evaluate.affordable(run.model, 2000, 2e12)
         prompts, rng = np.zeros((n, 0), int), np.random.default_rng([config.seed, 4])
         setup = evaluate.setup_for(run.model)
         summary = evaluate.complete(run.model, run.grammar, prompts, rng, 1.0, setup).summary()
@@ -259,7 +257,7 @@ def _conclude(config: TrainConfig, folder: Path, device: torch.device) -> None:
 def main() -> None:
     config = train_config(read_flags(TrainConfig, __doc__))
     g = grammar.load(config.data)
-    parse.accepts(g, g.sample(1, np.random.default_rng(0)))  # refuse now what would fail later
+    parse.accepts(g, [[]])  # a grammar that the parser cannot take is refused before any work
     folder = Path(config.out or f"runs/{g.name}-{config.pos}-{config.preset}-seed{config.seed}")
     torch.manual_seed(config.seed)
     model = GPT(runs.model_config(config, g))
@@ -273,7 +271,8 @@ def main() -> None:
             here.on_first(lambda: held.enter_context(runs.lock(folder)))
             config = here.on_first(partial(_open_run, config, g, folder, model))
             here.on_first(partial(_introduce, config, g, folder, model, here))
-            train(config, g, folder, model, here)
+            if not here.on_first((folder / "train.json").exists):  # or else it has finished
+                train(config, g, folder, model, here)
         if here.first:
             here.take_all_cores()
             _conclude(config, folder, here.device)

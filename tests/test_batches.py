@@ -78,3 +78,10 @@ def test_a_finite_training_set_is_reused():
     assert 850 < sum(len(x) + 2 for x in distinct) < 1100
     with pytest.raises(InputError, match="--targets sampled"):
         TrainConfig(train_tokens=1000, targets="exact")
+
+
+def test_grouping_by_length_gives_short_strings_no_extra_weight():
+    g, weights = grammar.from_text("S -> a | b b b b b b b b b"), np.zeros(2)
+    for batch in islice(batches(g, TrainConfig(batch_size=8, context=128, windows="aligned")), 970):
+        weights += np.bincount(batch.targets[:, 0], minlength=2) / batch.divisor
+    assert weights[0] / weights.sum() == pytest.approx(0.5, abs=0.02)

@@ -82,6 +82,6 @@ def test_script_on_moved_runs(tiny_run, tmp_path):
     assert printed["kl"] > 0.3 and printed["entropy_bits"] > 0 and printed["accuracy"] == 0
 
     script("train", TINY, "--steps 6 --seed 1 --out", b)
-    table = script("evaluate", a, b, "--samples 20").stdout
-    assert str(a) in table and str(b) in table and "over 2 seeds" in table
+    table = script("evaluate", a, b, a / "../a", "--samples 20").stdout
+    assert str(b) in table and table.count("cut 15") == 2 and "over 2 seeds" in table
     assert "missing is not a run folder" in refusal("evaluate", a, tmp_path / "missing")

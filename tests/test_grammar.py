@@ -92,6 +92,7 @@ def test_notation():
     expected = {"": 0.25, "# A": 0.375, "'s | A": 0.375}
     assert {g.decode(x): p for x, p in language(g).items()} == expected
     assert grammar.from_text(g.to_text()) == g
+    assert grammar.from_text("S -> a b# c").terminals == ("a", "b")
 
 
 def test_text_and_ids():

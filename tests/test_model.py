@@ -154,7 +154,7 @@ def test_modern_attention_is_plain_loops():
 def test_canon_is_a_causal_convolution():
     canon, x = random_model(canon=True).blocks[0].canons["mlp"], torch.randn(B, T, C)
     for i in range(T):
-        mix = sum(canon.kernel[:, 0, 0, 3 - r] * x[:, i - r] for r in range(min(i + 1, 4)))
+        mix = sum(canon.kernel[:, 3 - r] * x[:, i - r] for r in range(min(i + 1, 4)))
         assert_close(canon(x)[:, i], x[:, i] + mix, **CLOSE)
 
 

@@ -65,6 +65,7 @@ def test_it_learns(tmp_path):
 
 def test_the_same_command_shows_the_results_and_another_is_refused(tiny_run, tmp_path):
     folder = shutil.copytree(tiny_run[0], tmp_path / "moved")
+    (folder / "last.pt").unlink()  # a finished run does not need it
     again = script("train", TINY, "--steps 6 --eval-every 2 --micro_batch 1 --out", folder)
     assert again.stdout == tiny_run[1].stdout and steps_logged(folder) == [4, 6]
     message = refusal("train", TINY, "--steps 7 --data cfg3b --out", folder)
@@ -136,6 +137,7 @@ def test_a_nan_loss_stops_and_keeps_the_last_good_checkpoint(tmp_path, optimizer
 def test_a_full_disk_stops_and_keeps_the_last_good_checkpoint(tiny_run, tmp_path):
     folder = shutil.copytree(tiny_run[0], tmp_path / "run")
     torch.save(torch.load(folder / "last.pt") | {"step": 3}, folder / "last.pt")
+    (folder / "train.json").unlink()
     before = (folder / "last.pt").read_bytes()
 
     def limit():
@@ -194,6 +196,7 @@ def test_a_flag_beats_the_preset_and_the_preset_the_default():
 
     c = config("--preset demo --batch-size 3 --no-canon")
     assert (c.batch_size, c.canon, c.data, c.seed) == (3, False, "demo", 0)
+    assert config("--preset laptop --windows random").invalid_penalty == 0
     shapes = [config(f"--pos uni {more}") for more in ("", "--preset demo", "--heads 4 --dim 840")]
     assert [(c.heads, c.dim) for c in shapes] == [(8, 1024), (8, 64), (4, 840)]
     for bad in ("--steps 0", "--lr nan", "--steps many", "--step 3", "--preset big", "--dropout 1"):
