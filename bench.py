@@ -133,16 +133,35 @@ def step_rows(config: BenchConfig, here: Machine) -> Iterator[Row]:
 
 
 def generate_rows(config: BenchConfig, here: Machine) -> Iterator[Row]:
-    """64 rows of 256 tokens. No row ends early, so dropping finished rows gains us nothing."""
-    prompts = torch.zeros(64, 1, dtype=torch.long, device=here.device)
-    ours, peer = _ours("rot", config).to(here.device).eval(), _Peer("rot", config).to(here.device)
-    options = {"do_sample": True, "top_k": 0, "max_new_tokens": 256, "eos_token_id": None}
-    sides = race(
-        config.repeats,
-        partial(generate, ours, prompts, eos=-1, context=256),
-        partial(peer.eval().model.generate, prompts, attention_mask=prompts + 1, **options),
-    )
-    yield Row("generating 64 x 256 tokens, rot", sides[0], "transformers' generate", sides[1])
+    """64 strings that end as cfg3f's do; then 64 of one length, where none can be dropped early."""
+    g = grammar.load("cfg3f")
+    prompts = torch.full((64, 1), g.bos, device=here.device)
+    ours, peer = (m.to(here.device).eval() for m in (_ours("rot", config), _Peer("rot", config)))
+    options = {"do_sample": True, "top_k": 0, "max_new_tokens": 511, "pad_token_id": g.eos}
+    sides = {
+        ours.head: partial(generate, ours, prompts, g.eos, 512),
+        peer.model.get_output_embeddings(): partial(
+            peer.model.generate, prompts, attention_mask=torch.ones_like(prompts), **options
+        ),
+    }
+    true_lengths = [len(x) for x in g.sample(20_000, np.random.default_rng(0))]
+    for name, lengths in (("cfg3f's lengths", true_lengths), ("250 tokens", [250])):
+        steered = [partial(_with_lengths, lengths, head, run) for head, run in sides.items()]
+        ms = race(config.repeats, *steered)
+        yield Row(f"generating 64 strings of {name}, rot", ms[0], "transformers' generate", ms[1])
+
+
+def _with_lengths(lengths: list[int], head: nn.Module, run: Callable[[], object]) -> None:
+    """Generate, with logits that end strings at these lengths, as a trained model's would."""
+    counts = np.bincount(lengths)
+    chances = iter(counts / counts[::-1].cumsum()[::-1])  # of ending now, having come this far
+
+    def steer(module: nn.Module, inputs: object, logits: Tensor) -> Tensor:
+        end = next(chances)
+        return logits.new_tensor([1 - end, 0, 0, end, 0, 0]).log().expand_as(logits)
+
+    with head.register_forward_hook(steer):
+        run()
 
 
 def _ours(pos: str, config: BenchConfig, context: int = 512) -> GPT:

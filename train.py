@@ -245,8 +245,8 @@ def _conclude(config: TrainConfig, folder: Path, device: torch.device) -> None:
         notice(f"only {result['samples']} strings, to save time; evaluate.py --samples scores more")
     plots.lines(
         folder / "curve.png",
-        f"{Path(config.data).stem}, {config.pos} attention: KL reaches {result['kl']:.2g}, "
-        f"and {result['accuracy']:.1%} of generated strings are valid",
+        f"{Path(config.data).stem}, {config.pos} attention: {result['accuracy']:.2%} of the best "
+        "model's strings are valid",
         {"KL": ([line["tokens"] / 1e6 for line in log], [line["kl"] for line in log])},
         x="training tokens, millions",
         y="KL to the grammar, nats a token",

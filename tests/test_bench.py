@@ -12,6 +12,7 @@ def test_the_benchmark_runs_beside_its_peers():
         "DeBERTa",
         "512",
         "generate",
+        "generate",
     ]
     assert all(row["ratio"] == row["against_ms"] / row["ms"] for row in rows)
     assert "no benchmark fly" in refusal("bench", "--only fly")
