@@ -57,6 +57,7 @@ class TrainConfig:
     weight_decay: float = flag(0.1, "decoupled weight decay, on the weight matrices", 0)
     warmup: int = flag(0, "steps over which the learning rate rises", 0)
     cooldown: float = flag(1.0, "the last share of the steps, over which the rate falls to 0", 0)
+    cooldown_power: float = flag(1.0, "1 falls in a line; 2 spends longer at low rates", 0)
     # Measuring and saving
     eval_every: int = flag(1000, "steps between held-out evaluations", 1)
     save_every: int = flag(1000, "steps between checkpoints", 1)
@@ -99,6 +100,7 @@ _QUICK = {
     "lr": 0.008,
     "warmup": 40,
     "cooldown": 0.9,
+    "cooldown_power": 2.0,
     "compile": False,
     "heads": 4,
     "layers": 3,

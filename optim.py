@@ -33,9 +33,9 @@ def create(model: GPT, config: TrainConfig) -> list[Optimizer]:
 
 
 def schedule(config: TrainConfig, step: int) -> float:
-    """The share of the peak rate: it rises over the warm-up, stays, and falls in a line to 0."""
+    """The share of the peak rate: it rises over the warm-up, stays, and falls to 0."""
     falling = (config.steps - step) / max(config.cooldown * config.steps, 1)
-    return min(1.0, (step + 1) / (config.warmup + 1), falling)
+    return min((step + 1) / (config.warmup + 1), min(falling, 1) ** config.cooldown_power)
 
 
 def step(optimizers: list[Optimizer], config: TrainConfig, step: int) -> None:

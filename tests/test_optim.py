@@ -32,6 +32,7 @@ def test_warm_up_and_cool_down():
     config = TrainConfig(steps=10, warmup=3, cooldown=0.4)
     expected = [0.25, 0.5, 0.75, 1, 1, 1, 1, 0.75, 0.5, 0.25]
     assert [optim.schedule(config, s) for s in range(10)] == pytest.approx(expected)
+    assert optim.schedule(TrainConfig(steps=10, cooldown_power=2), 5) == 0.25
 
 
 def test_soap_solves_a_badly_conditioned_problem_that_adam_cannot():
