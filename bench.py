@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -43,14 +43,14 @@ class BenchConfig:
     json: bool = flag(False, "print a JSON object for each row")
 
 
-class Row(NamedTuple):
+class _Row(NamedTuple):
     task: str
     ms: float
     against: str
     against_ms: float
 
 
-def race(repeats: int, *sides: Callable[[], object]) -> list[float]:
+def _race(repeats: int, *sides: Callable[[], object]) -> list[float]:
     """Each side's median milliseconds. They take turns, so a busy moment hurts all alike."""
     times = np.zeros((repeats + 1, len(sides)))
     for turn in tqdm(times, leave=False, delay=2):
@@ -63,7 +63,7 @@ def race(repeats: int, *sides: Callable[[], object]) -> list[float]:
     return list(1000 * np.median(times[1:], axis=0))  # the first turn warms up
 
 
-def parser_rows(config: BenchConfig, here: Machine) -> Iterator[Row]:
+def _parser_rows(config: BenchConfig, here: Machine) -> Iterator[_Row]:
     """Whole next-token tables for cfg3f. Both sides use one core."""
     from genlm.grammar import CFG, EOS, EarleyLM, Float
 
@@ -82,11 +82,11 @@ def parser_rows(config: BenchConfig, here: Machine) -> Iterator[Row]:
         return [[row[word] for word in (*g.terminals, EOS)] for row in rows]
 
     np.testing.assert_allclose(peer_table(xs[0]), parse.next_token(g, xs[:1])[0], atol=1e-9)
-    ours, theirs = race(
+    ours, theirs = _race(
         config.repeats, lambda: parse.next_token(g, xs), lambda: [*map(peer_table, few)]
     )
     per_string = [(g.mean_length + 1) / sum(len(x) + 1 for x in part) for part in (xs, few)]
-    yield Row(
+    yield _Row(
         "next-token table, a cfg3f string",
         ours * per_string[0],
         "genlm-grammar",
@@ -94,7 +94,7 @@ def parser_rows(config: BenchConfig, here: Machine) -> Iterator[Row]:
     )
 
 
-def data_rows(config: BenchConfig, here: Machine) -> Iterator[Row]:
+def _data_rows(config: BenchConfig, here: Machine) -> Iterator[_Row]:
     """Making batches with exact targets, beside training on them, for the two quick presets."""
     for preset in ("demo", "laptop"):
         c = train_config({"preset": preset})
@@ -102,9 +102,9 @@ def data_rows(config: BenchConfig, here: Machine) -> Iterator[Row]:
         model = GPT(runs.model_config(c, g)).to(here.device)
         data, optimizers = batches(g, c), optim.create(model, c)
         some = _take(data, 20)
-        (stepping,) = race(config.repeats, partial(_train_on, some, model, optimizers, c, here))
-        (making,) = race(config.repeats, partial(_take, data, 480))
-        yield Row(
+        (stepping,) = _race(config.repeats, partial(_train_on, some, model, optimizers, c, here))
+        (making,) = _race(config.repeats, partial(_take, data, 480))
+        yield _Row(
             f"a batch with exact targets, {preset}",
             making / 480,
             "its training step",
@@ -112,7 +112,7 @@ def data_rows(config: BenchConfig, here: Machine) -> Iterator[Row]:
         )
 
 
-def step_rows(config: BenchConfig, here: Machine) -> Iterator[Row]:
+def _step_rows(config: BenchConfig, here: Machine) -> Iterator[_Row]:
     """Forward, backward and the same fused AdamW, uncompiled, on rows of 512 tokens."""
     c = TrainConfig(batch_size=config.batch_size)
     batch = next(batches(grammar.load("cfg3f"), c))
@@ -122,17 +122,17 @@ def step_rows(config: BenchConfig, here: Machine) -> Iterator[Row]:
         return partial(_train_on, [batch], network, [adamw], c, here)
 
     for pos, name in (("abs", "GPT-2"), ("rot", "GPT-NeoX"), ("rel", "DeBERTa")):
-        ours, theirs = race(
+        ours, theirs = _race(
             config.repeats, stepper(_ours(pos, config)), stepper(_Peer(pos, config))
         )
-        yield Row(f"training step, {pos}", ours, f"transformers' {name}", theirs)
+        yield _Row(f"training step, {pos}", ours, f"transformers' {name}", theirs)
     mixer = _ours("uni", config, context=4096).get_submodule("blocks.0.attention").to(here.device)
     xs = [torch.randn(4096 // T, T, config.dim, device=here.device) for T in (4096, 512)]
-    long, short = race(config.repeats, *(partial(_pass_through, mixer, x) for x in xs))
-    yield Row("uni attention, 1 row of 4,096", long, "8 rows of 512", short)
+    long, short = _race(config.repeats, *(partial(_pass_through, mixer, x) for x in xs))
+    yield _Row("uni attention, 1 row of 4,096", long, "8 rows of 512", short)
 
 
-def generate_rows(config: BenchConfig, here: Machine) -> Iterator[Row]:
+def _generate_rows(config: BenchConfig, here: Machine) -> Iterator[_Row]:
     """64 strings that end as cfg3f's do; then 64 of one length, where none can be dropped early."""
     g = grammar.load("cfg3f")
     prompts = torch.full((64, 1), g.bos, device=here.device)
@@ -147,8 +147,8 @@ def generate_rows(config: BenchConfig, here: Machine) -> Iterator[Row]:
     true_lengths = [len(x) for x in g.sample(20_000, np.random.default_rng(0))]
     for name, lengths in (("cfg3f's lengths", true_lengths), ("250 tokens", [250])):
         steered = [partial(_with_lengths, lengths, head, run) for head, run in sides.items()]
-        ms = race(config.repeats, *steered)
-        yield Row(f"generating 64 strings of {name}, rot", ms[0], "transformers' generate", ms[1])
+        ms = _race(config.repeats, *steered)
+        yield _Row(f"generating 64 strings of {name}, rot", ms[0], "transformers' generate", ms[1])
 
 
 def _with_lengths(lengths: list[int], head: nn.Module, run: Callable[[], object]) -> None:
@@ -171,6 +171,8 @@ def _ours(pos: str, config: BenchConfig, context: int = 512) -> GPT:
 
 class _Peer(nn.Module):
     """transformers' model for a kind of attention, at our size, without dropout: ids to logits."""
+
+    model: Any
 
     def __init__(self, pos: str, config: BenchConfig) -> None:
         import transformers as hf
@@ -219,7 +221,12 @@ def _pass_through(layer: nn.Module, x: Tensor) -> None:
 
 def main() -> None:
     config = BenchConfig(**read_flags(BenchConfig, __doc__))
-    parts = {"parser": parser_rows, "data": data_rows, "step": step_rows, "generate": generate_rows}
+    parts = {
+        "parser": _parser_rows,
+        "data": _data_rows,
+        "step": _step_rows,
+        "generate": _generate_rows,
+    }
     peers = {"parser": "genlm", "data": "torch", "step": "transformers", "generate": "transformers"}
     for name in config.only or parts:
         if name not in parts:
