@@ -136,7 +136,8 @@ def _generate_rows(config: BenchConfig, here: Machine) -> Iterator[_Row]:
     """64 strings that end as cfg3f's do; then 64 of one length, where none can be dropped early."""
     g = grammar.load("cfg3f")
     prompts = torch.full((64, 1), g.bos, device=here.device)
-    ours, peer = (m.to(here.device).eval() for m in (_ours("rot", config), _Peer("rot", config)))
+    ours = _ours("rot", config).to(here.device).eval()
+    peer = _Peer("rot", config).to(here.device).eval()
     options = {"do_sample": True, "top_k": 0, "max_new_tokens": 511, "pad_token_id": g.eos}
     sides = {
         ours.head: partial(generate, ours, prompts, g.eos, 512),
