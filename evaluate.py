@@ -32,6 +32,7 @@ from model import GPT
 
 Model = Callable[[Tensor], Tensor]
 Interval = tuple[float, float]
+MOST_SAMPLES = 2000  # strings behind a figure, where the model is quick enough
 
 
 @dataclass(frozen=True)
@@ -139,7 +140,7 @@ def divergence(
 def score(
     model: Model,
     g: Grammar,
-    samples: int = 2000,
+    samples: int = MOST_SAMPLES,
     cut: int | None = None,
     temperatures: Sequence[float] = (),
     seed: int = 0,
@@ -196,7 +197,7 @@ def setup_for(model: GPT) -> Setup:
     return Setup(c.context, min(max(rows, 32), 1024), device)
 
 
-def affordable(model: GPT, most: int, operations: float) -> int:
+def affordable(model: GPT, most: int = MOST_SAMPLES, operations: float = 2e12) -> int:
     """How many strings, up to `most`, a CPU passes through the model in so many operations."""
     if next(model.parameters()).is_cuda:
         return most
@@ -269,8 +270,8 @@ def main() -> None:
     for folder in folders:
         run = runs.load(folder, device)
         g, model = run.grammar, run.model
-        samples = config.samples or affordable(model, 2000, 2e12)
-        if not config.samples and samples < 2000:
+        samples = config.samples or affordable(model)
+        if not config.samples and samples < MOST_SAMPLES:
             notice(f"only {samples:,} strings, since this model is slow here; --samples sets more")
         result, strings = score(
             model, g, samples, config.cut, config.temperature, config.seed, setup_for(model)

@@ -231,7 +231,7 @@ def _conclude(config: TrainConfig, folder: Path, device: torch.device) -> None:
     path, log = folder / "train.json", runs.read_log(folder)
     if not path.exists():
         run = runs.load(folder, device)
-        n = config.samples or evaluate.affordable(run.model, 2000, 2e12)
+        n = config.samples or evaluate.affordable(run.model)
         prompts, rng = np.zeros((n, 0), int), np.random.default_rng([config.seed, 4])
         setup = evaluate.setup_for(run.model)
         summary = evaluate.complete(run.model, run.grammar, prompts, rng, 1.0, setup).summary()
@@ -241,7 +241,7 @@ def _conclude(config: TrainConfig, folder: Path, device: torch.device) -> None:
     print(f"best model: step {result['step']:,}, after {result['tokens']:,} tokens")
     print(f"KL to the grammar: {result['kl']:.6f} nats a token, on {config.held_out} strings")
     print(f"accuracy: {evaluate.rate_text(result)}")
-    if result["samples"] < 2000 and not config.samples:
+    if result["samples"] < evaluate.MOST_SAMPLES and not config.samples:
         notice(f"only {result['samples']} strings, to save time; evaluate.py --samples scores more")
     plots.lines(
         folder / "curve.png",
