@@ -8,7 +8,7 @@ import runpy
 import sys
 from pathlib import Path
 
-_SCRIPTS = ("grammar", "parse", "train", "evaluate", "bench")
+_SCRIPTS = ("grammar", "parse", "train", "evaluate", "probe", "attention_stats", "bench")
 
 
 def main() -> None:

@@ -1,8 +1,8 @@
 """The training batch of each step, which depends on the seed and the step and on nothing else.
 
 The paper (Appendix A.3) joins fresh strings as BOS x EOS BOS x EOS ... and cuts random windows from
-that stream. The options: a row for each string, the parser's distribution as the target, and a
-finite training set.
+that stream. The options: a row for each string, the parser's distribution as the target, a
+finite training set, and masked tokens.
 """
 
 from collections.abc import Generator
@@ -12,10 +12,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 import parse
-from config import TrainConfig
+from config import TrainConfig, progress
 from grammar import Grammar
 
 IGNORE = -100  # the target of padding, which torch's cross_entropy skips
@@ -62,8 +61,18 @@ def _random_windows(
     else:
         stream, starts = corpus, rng.integers(len(corpus) - T, size=rows)
     places = (starts[:, None] + np.arange(T)).reshape(steps, config.batch_size, T)
+    if config.objective == "masked":
+        return [masked(g, stream[p], rng) for p in places]
     targets = _truth(g, xs) if config.targets == "exact" else stream[1:]
     return [Batch(_tensor(stream[p]), _tensor(targets[p]), p.size, p.size) for p in places]
+
+
+def masked(g: Grammar, ids: np.ndarray, rng: np.random.Generator) -> Batch:
+    """15% of the terminals are targets. Of those, 80% become MASK, 10% any terminal, 10% stay."""
+    chosen, fate = (rng.random(ids.shape) < 0.15) & (ids < g.eos), rng.random(ids.shape)
+    noise = np.where(fate < 0.8, g.mask, rng.integers(g.eos, size=ids.shape))
+    inputs, n = np.where(chosen & (fate < 0.9), noise, ids), max(int(chosen.sum()), 1)
+    return Batch(_tensor(inputs), _tensor(ids).where(torch.from_numpy(chosen), IGNORE), n, n)
 
 
 def _aligned(
@@ -115,7 +124,7 @@ def _truth(g: Grammar, xs: list[np.ndarray]) -> np.ndarray:
 def _corpus(g: Grammar, config: TrainConfig) -> np.ndarray:
     """The finite training set, as one stream in the smallest integer type."""
     rng, left, parts = np.random.default_rng([config.seed, 3]), config.train_tokens or 0, []
-    with tqdm(total=left, desc="training set", unit_scale=True, leave=False, delay=1) as bar:
+    with progress(total=left, desc="training set", unit_scale=True) as bar:
         while left > 0:
             part = _join(g, _sample_tokens(g, min(left, 1_000_000), rng))
             ends = np.flatnonzero(part == g.eos) + 1

@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 
 import grammar
 import machine
@@ -26,7 +25,16 @@ import parse
 import runs
 import train
 from batches import Batch, batches
-from config import InputError, TrainConfig, flag, notice, read_flags, run_script, train_config
+from config import (
+    InputError,
+    TrainConfig,
+    flag,
+    notice,
+    progress,
+    read_flags,
+    run_script,
+    train_config,
+)
 from generate import generate
 from machine import Machine
 from model import GPT, ModelConfig
@@ -53,7 +61,7 @@ class _Row(NamedTuple):
 def _race(repeats: int, *sides: Callable[[], object]) -> list[float]:
     """Each side's median milliseconds. They take turns, so a busy moment hurts all alike."""
     times = np.zeros((repeats + 1, len(sides)))
-    for turn in tqdm(times, leave=False, delay=2):
+    for turn in progress(times):
         for i, side in enumerate(sides):
             began = time.perf_counter()
             side()

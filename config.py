@@ -12,13 +12,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
 
+from tqdm import tqdm
+
 
 class InputError(ValueError):
     """A fault that the user can mend. Scripts show it as one line, without a traceback."""
 
 
 def flag(default: Any, text: str, least: float | None = None, positional: bool = False) -> Any:
-    """A dataclass field with its help text and, for a number, its smallest value."""
+    """A dataclass field with its help and, for a number, its least value. `...` is no default."""
+    default = MISSING if default is ... else default
     return field(default=default, metadata={"help": text, "least": least, "positional": positional})
 
 
@@ -30,6 +33,9 @@ class TrainConfig:
     seed: int = flag(0, "fixes the initial weights and every batch", 0)
     overwrite: bool = flag(False, "delete the run in the folder and start afresh")
     # The model
+    objective: Literal["causal", "masked"] = flag(
+        "causal", "predict the next token, or masked tokens as the paper's DeBERTa does"
+    )
     pos: str = flag("rot", "the kind of attention: abs, rel, rot, pos or uni")
     layers: int = flag(12, "blocks with attention", 1)
     heads: int = flag(12, "attention heads; uni has 8 unless this is given", 1)
@@ -61,6 +67,7 @@ class TrainConfig:
     # Measuring and saving
     eval_every: int = flag(1000, "steps between held-out evaluations", 1)
     save_every: int = flag(1000, "steps between checkpoints", 1)
+    snapshots: tuple[int, ...] = flag((), "steps at which to keep the model, for probe.py", 1)
     held_out: int | None = flag(None, "held-out strings (default: up to 200, by their cost)", 1)
     samples: int | None = flag(None, "strings to generate at the end (default: up to 2000)", 1)
     # The machine
@@ -77,6 +84,8 @@ class TrainConfig:
                 "exact targets would tell the model more than a finite training set holds; "
                 "add --targets sampled"
             )
+        if self.objective == "masked" and (self.targets, self.windows) != ("sampled", "random"):
+            raise InputError("the masked LM needs --targets sampled and --windows random")
         if self.invalid_penalty and (self.targets, self.windows) != ("exact", "aligned"):
             # In a random window, what is impossible may depend on tokens the model cannot see.
             raise InputError("--invalid_penalty needs --targets exact and --windows aligned")
@@ -89,7 +98,10 @@ class TrainConfig:
 
 
 # What may differ when a run is continued. None of it changes the weights, beyond rounding.
-MAY_CHANGE = ("out", "overwrite", "device", "micro_batch", "compile", "eval_every", "save_every")
+MAY_CHANGE = (
+    *("out", "overwrite", "device", "micro_batch", "compile"),
+    *("eval_every", "save_every", "snapshots"),
+)
 
 _QUICK = {
     "block": "modern",
@@ -113,7 +125,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     | {"steps": 1000, "eval_every": 50, "save_every": 250},
     "laptop": _QUICK
     | {"data": "cfg3b", "batch_size": 6, "invalid_penalty": 3.0}
-    | {"steps": 6600, "eval_every": 600, "save_every": 600},
+    | {"steps": 6600, "eval_every": 600, "save_every": 600, "snapshots": (100, 400, 1600)},
 }
 
 
@@ -122,7 +134,11 @@ def train_config(flags: dict[str, Any]) -> TrainConfig:
     preset = PRESETS[flags.get("preset", "paper")]
     if flags.get("pos") == "uni":  # with fewer than 8 heads, its long windows are lost
         preset = {"dim": 1024} | preset | {"heads": 8}
-    if flags.get("targets") == "sampled" or flags.get("windows") == "random":
+    if flags.get("objective") == "masked":  # the rate and the warm-up are Appendix A.3's
+        masked = {"pos": "rel", "targets": "sampled", "windows": "random"}
+        preset = {"lr": 1e-4, "warmup": 2000} | preset | masked
+    chosen = preset | flags
+    if chosen.get("targets") == "sampled" or chosen.get("windows") == "random":
         preset = preset | {"invalid_penalty": 0.0}
     return TrainConfig(**preset | flags)
 
@@ -178,6 +194,12 @@ def notice(text: str) -> None:
     """Notices go to stderr, so that stdout holds only results."""
     if _speaks():
         print(text, file=sys.stderr, flush=True)
+
+
+def progress(iterable: Any = None, **options: Any) -> tqdm:
+    """A bar that shows once work has proved long, and seldom refreshes in a log file."""
+    options = {"leave": False, "delay": 2} | options
+    return tqdm(iterable, mininterval=0.2 if sys.stderr.isatty() else 10, **options)
 
 
 def _speaks() -> bool:

@@ -1,4 +1,4 @@
-"""Result 1: does the model write the language? Generate, then let the parser judge (section 3).
+"""Results 1 to 3: does the model write the language? Generate, then parse (section 3).
 
 Accuracy is the share of completions that are valid, from an empty prompt and from the first `cut`
 tokens of a fresh string. Entropy shows that the model has not just learned a few strings. KL
@@ -18,16 +18,18 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from tqdm import tqdm
 
+import batches
+import diversity
+import machine
 import parse
 import runs
-from config import MAY_CHANGE, InputError, flag, notice, read_flags, run_script
+from config import MAY_CHANGE, InputError, flag, notice, progress, read_flags, run_script
 from generate import generate
 from grammar import Grammar
-from machine import pick_device
 from model import GPT
 
 Model = Callable[[Tensor], Tensor]
@@ -42,6 +44,7 @@ class EvaluateConfig:
     )
     samples: int | None = flag(None, "strings for each figure (default: up to 2000, by cost)", 1)
     cut: int | None = flag(None, "the length of the prompts (default: the grammar's own)", 0)
+    diversity: bool = flag(True, "add Appendix B's tests, if the grammar is layered")
     temperature: tuple[float, ...] = flag((), "temperatures to try beside 1; 0 is greedy", 0)
     seed: int = flag(0, "fixes the prompts and the sampling", 0)
     device: str = flag("auto", "cpu, cuda, cuda:N or mps")
@@ -94,7 +97,7 @@ def complete(
     generator = torch.Generator(setup.device).manual_seed(int(rng.integers(2**62)))
     ids = torch.tensor(np.insert(prompts, 0, g.bos, axis=1), dtype=torch.long, device=setup.device)
     strings, ended, log_probs = [], [], []
-    with tqdm(total=len(ids), desc="generating", leave=False, delay=2) as bar:
+    with progress(total=len(ids), desc="generating") as bar:
         for batch in ids.split(setup.batch_size):
             rows, log_prob = generate(model, batch, g.eos, setup.context, temperature, generator)
             ended += [bool(row[-1] == g.eos) for row in rows]
@@ -124,7 +127,7 @@ def divergence(
     kl, loss = np.zeros(len(xs)), np.zeros(len(xs))
     order = np.argsort([len(x) for x in xs], kind="stable")  # like lengths need little padding
     size = max(1, setup.batch_size // 8)  # a whole pass takes more memory than a step of generation
-    for done in tqdm(range(0, len(xs), size), desc="scoring", leave=False, delay=2):
+    for done in progress(range(0, len(xs), size), desc="scoring"):
         chosen = order[done : done + size]
         strings = [xs[i][: setup.context - 1] for i in chosen]
         ids = pad_sequence([torch.tensor([g.bos, *x]) for x in strings], batch_first=True)
@@ -135,6 +138,20 @@ def divergence(
             loss[i] = -(p * row[: len(p)].where(p > 0, 0)).sum(1).mean()
             kl[i] = loss[i] + torch.xlogy(p, p).sum(1).mean()
     return Divergence(kl, loss)
+
+
+@torch.no_grad()
+def masked_loss(
+    model: Model, g: Grammar, xs: list[np.ndarray], rng: np.random.Generator, setup: Setup = Setup()
+) -> float:
+    """A masked LM's cross-entropy on the targets that training would pick in these strings."""
+    total, count = 0.0, 0
+    for x in xs:  # one at a time, since such a model would read any padding
+        batch = batches.masked(g, np.array([[g.bos, *x, g.eos][: setup.context]]), rng)
+        logits = model(batch.inputs.to(setup.device))[0].float().cpu()
+        total += F.cross_entropy(logits, batch.targets[0], reduction="sum").item()
+        count += batch.tokens
+    return total / count
 
 
 def score(
@@ -174,7 +191,7 @@ def score(
     return result, tests[0, 1.0].strings
 
 
-def wilson(hits: int, n: int) -> Interval:
+def wilson(hits: float, n: float) -> Interval:
     """The 95% interval of a rate. Unlike rate ± error, it holds up near 0 and 1."""
     z = 1.959964
     centre, half = hits + z * z / 2, z * math.sqrt(hits * (n - hits) / n + z * z / 4)
@@ -263,10 +280,13 @@ def _show_many(results: list[dict[str, Any]], configs: list[dict[str, Any]]) -> 
 
 def main() -> None:
     config = EvaluateConfig(**read_flags(EvaluateConfig, __doc__))
-    device = pick_device(config.device)
+    machine.tune_cpu()
+    device = machine.pick_device(config.device)
     folders = {Path(folder).resolve(): folder for folder in config.runs}.values()  # each once
+    for folder in folders:
+        runs.require_causal(folder, "generating strings")
     configs = [asdict(runs.read_config(Path(folder))) for folder in folders]
-    results = []
+    results, more = [], ""
     for folder in folders:
         run = runs.load(folder, device)
         g, model = run.grammar, run.model
@@ -276,6 +296,10 @@ def main() -> None:
         result, strings = score(
             model, g, samples, config.cut, config.temperature, config.seed, setup_for(model)
         )
+        valid = [x for x, ok in zip(strings, parse.accepts(g, strings), strict=True) if ok]
+        if config.diversity and g.levels and valid:
+            result |= diversity.compare(g, valid, np.random.default_rng([config.seed, 9]))
+            more = "\n" + diversity.report(result, run.folder) + "\n"
         about = {"run": folder, "data": g.name, "pos": model.config.pos, "step": run.step}
         results.append(about | {"parameters": model.size} | result)
         runs.write_json(run.folder / "evaluate.json", results[-1])
@@ -284,6 +308,7 @@ def main() -> None:
         print(json.dumps(results[0] if len(results) == 1 else results))
     elif len(results) == 1:
         _show_one(results[0])
+        print(more, end="")
     else:
         _show_many(results, configs)
 

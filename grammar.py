@@ -73,6 +73,10 @@ class Grammar:
         return len(self.terminals) + 1
 
     @property
+    def mask(self) -> int:
+        return len(self.terminals) + 2
+
+    @property
     def vocab_size(self) -> int:
         return len(self.terminals) + 3
 
@@ -102,6 +106,12 @@ class Grammar:
         while min(levels[-1]) >= self.start:
             levels.append(sorted({b for a in levels[-1] for r in self.rules_of[a] for b in r.rhs}))
         return levels if max(levels[-1]) < self.start else None
+
+    def require_levels(self) -> list[list[int]]:
+        if self.levels is None:
+            why = "recursive" if self.bottom_up is None else "not layered"
+            raise InputError(f"{self.name} is {why}, so its tokens have no ancestors by level")
+        return self.levels
 
     @cached_property
     def mean_counts(self) -> np.ndarray:
@@ -134,10 +144,7 @@ class Grammar:
 
     def sample_derivations(self, n: int, rng: np.random.Generator) -> list[Derivation]:
         """The strings that sample() would give, with every level's labels."""
-        if self.levels is None:
-            raise InputError(
-                f"{self.name} is not layered, so its tokens have no ancestors by level"
-            )
+        self.require_levels()
         rows = [np.full(n, self.start)]  # each level's symbols, all strings end to end
         nodes = np.arange(n)[None]  # (levels, tokens): where in its row each ancestor stands
         for children, widths in self._expand(n, rng):

@@ -91,7 +91,7 @@ def start(device_name: str, precision: str) -> Iterator[Machine]:
         device, backend = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))), "nccl"
     if device.type == "cuda":
         torch.cuda.set_device(device.index or 0)
-    _tune_cpu()
+    tune_cpu()
     has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     bfloat16 = has_bfloat16 if precision == "auto" else precision == "bfloat16"
     if size == 1:
@@ -104,7 +104,7 @@ def start(device_name: str, precision: str) -> Iterator[Machine]:
         dist.destroy_process_group()
 
 
-def _tune_cpu() -> None:
+def tune_cpu() -> None:
     torch.set_flush_denormal(True)  # a confident model's tiny numbers slow a CPU down manyfold
     if platform.libc_ver()[0] == "glibc":
         # Keep freed memory, or it goes back to the system and is faulted in again each step.

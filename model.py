@@ -39,10 +39,13 @@ class ModelConfig:
     dropout: float = 0.0
     block: str = "gpt2"  # or "modern"
     canon: bool = False
+    causal: bool = True  # False makes the masked LM, in which every token sees every other
 
     def __post_init__(self) -> None:
         if self.pos not in ATTENTION:
             raise ValueError(f"pos is one of {', '.join(ATTENTION)}, not {self.pos!r}")
+        if not self.causal and self.pos != "rel":
+            raise ValueError(f"the masked LM has rel attention, not {self.pos}")
         if self.dim % self.heads:
             raise ValueError(f"{self.heads} heads do not divide a width of {self.dim}")
         if self.block not in ("gpt2", "modern"):
@@ -145,14 +148,14 @@ class RelativeAttention(nn.Module):
         self.distances = nn.Embedding(context, dim)
         self.to_kr, self.to_qr = nn.Linear(dim, dim, bias=False), nn.Linear(dim, dim)
 
-    def forward(self, x: Tensor, cache: Cache | None = None, weights: list | None = None) -> Tensor:
-        def split(t: Tensor) -> Tensor:
-            return t.unflatten(2, (-1, x.size(2) // self.heads)).transpose(1, 2)
+    def split(self, t: Tensor) -> Tensor:
+        return t.unflatten(2, (-1, self.out.in_features // self.heads)).transpose(1, 2)
 
-        q, k, v = split(self.qkv(x)).chunk(3, 1)  # (B, H, T, D)
+    def forward(self, x: Tensor, cache: Cache | None = None, weights: list | None = None) -> Tensor:
+        q, k, v = self.split(self.qkv(x)).chunk(3, 1)  # (B, H, T, D)
         T, start = x.size(1), cache.length if cache else 0
         table = self.distances.weight[None, start : start + T]
-        kr, qr = split(self.to_kr(table)), split(self.to_qr(table))  # (1, H, T, D)
+        kr, qr = self.split(self.to_kr(table)), self.split(self.to_qr(table))  # (1, H, T, D)
         if cache:
             k, v = cache.extend("k", k), cache.extend("v", v)
             kr, qr = cache.extend("kr", kr), cache.extend("qr", qr)
@@ -177,6 +180,27 @@ class RelativeAttention(nn.Module):
             y = F.dropout(attention, self.dropout, self.training) @ v
             if weights is not None:
                 weights.append(attention)
+        return self.out(y.transpose(1, 2).flatten(2))  # (B, T, C)
+
+
+class TwoWayAttention(RelativeAttention):
+    """The masked LM's rel, which is DeBERTa's: nothing is hidden, and i - j may be negative."""
+
+    def __init__(self, dim: int, heads: int, context: int, dropout: float = 0.0) -> None:
+        super().__init__(dim, heads, 2 * context - 1, dropout)
+
+    def forward(self, x: Tensor, cache: Cache | None = None, weights: list | None = None) -> Tensor:
+        T, zero = x.size(1), len(self.distances.weight) // 2
+        table = self.distances.weight[None, zero - T + 1 : zero + T]
+        q, k, v = self.split(self.qkv(x)).chunk(3, 1)  # (B, H, T, D)
+        kr, qr = self.split(self.to_kr(table)), self.split(self.to_qr(table))  # (1, H, 2T - 1, D)
+        j = torch.arange(T, device=x.device)
+        r = (j[:, None] - j + T - 1).expand(len(x), self.heads, T, T)
+        scores = q @ k.mT + (q @ kr.mT).gather(3, r) + (qr @ k.mT).gather(2, r)
+        attention = (scores / (3 * q.size(3)) ** 0.5).softmax(3)
+        if weights is not None:
+            weights.append(attention)
+        y = F.dropout(attention, self.dropout, self.training) @ v
         return self.out(y.transpose(1, 2).flatten(2))  # (B, T, C)
 
 
@@ -311,6 +335,7 @@ class Block(nn.Module):
         super().__init__()
         self.modern = modern = c.block == "modern"
         kind = ModernAttention if modern and c.pos == "rot" else ATTENTION[c.pos]
+        kind = kind if c.causal else TwoWayAttention
         hidden, span = (2 * c.dim, 8) if modern else (4 * c.dim, 4)
         parts = ["attention", "mlp"] if attends else ["mlp"]
         self.norms = nn.ModuleDict({p: nn.LayerNorm(c.dim, 1e-5, not modern) for p in parts})

@@ -14,11 +14,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import grammar
+import plots
+import trees
 from config import InputError, flag, read_flags, run_script
 from grammar import Grammar
 
@@ -44,6 +47,18 @@ def next_token(g: Grammar, xs: Strings) -> list[np.ndarray]:
     The last column is "the string ends here". Rows after an impossible token are zero.
     """
     return list(_in_chunks(_next_token, g, xs))
+
+
+def best_parse(g: Grammar, xs: Strings) -> list[trees.Tree | None]:
+    """Each string's most probable tree, or None. Ties go to the rules that come first."""
+    spans = _in_chunks(_spans, g, xs)
+    return [trees.best(g, found, len(x)) for x, found in zip(xs, spans, strict=True)]
+
+
+def symbol_ends(g: Grammar, xs: Strings) -> list[np.ndarray]:
+    """For each string, a (len, symbols) table: P(an `a` ends with token i | x[: i + 1])."""
+    g.require_levels()
+    return list(_in_chunks(_symbol_ends, g, xs))
 
 
 class _Numbers(NamedTuple):
@@ -171,11 +186,39 @@ def _next_token(g: Grammar, tokens: np.ndarray, edges: np.ndarray, numbers: _Num
     inside = _inside(g, tokens, numbers)
     table = _expect(g, inside, edges, numbers)[: g.eos + 1]
     table[g.eos] = _whole(inside[g.start,], edges, numbers)
+    table = _given_prefix(table, g.eos + 1, numbers)
+    return [table[i:j] for i, j in itertools.pairwise(edges.tolist())]
+
+
+def _symbol_ends(g: Grammar, tokens: np.ndarray, edges: np.ndarray, numbers: _Numbers) -> list:
+    inside = _inside(g, tokens, numbers)
+    expect = _expect(g, inside, edges, numbers)
+    table = np.full_like(expect, numbers.zero)
+    for a, row in enumerate(table):  # a ends here if it began earlier, and derived what is between
+        chart = inside[a,]
+        numbers.plus.at(row, chart.end, numbers.times(expect[a].take(chart.start), chart.weight))
+    table = _given_prefix(table, g.start, numbers)
+    return [table[i + 1 : j] for i, j in itertools.pairwise(edges.tolist())]
+
+
+def _given_prefix(table: np.ndarray, cases: int, numbers: _Numbers) -> np.ndarray:
+    """Divide by the prefix's probability, which the first `cases` rows share out, and transpose."""
     if numbers is _LOGS:
         table = np.exp(table - table.max(0).clip(min=-1e300))  # the clip keeps dead rows at zero
-    totals = table.sum(0)
-    table = (table / np.where(totals > 0, totals, 1)).T
-    return [table[i:j] for i, j in itertools.pairwise(edges.tolist())]
+    totals = table[:cases].sum(0)
+    return (table / np.where(totals > 0, totals, 1)).T
+
+
+def _spans(g: Grammar, tokens: np.ndarray, edges: np.ndarray, numbers: _Numbers) -> list:
+    inside = _inside(g, tokens, numbers)
+    found: list[dict] = [defaultdict(list) for _ in edges[1:]]
+    for a in range(len(g.symbols)):
+        chart = inside[a,]
+        string = edges.searchsorted(chart.start, "right") - 1
+        first = edges[string]
+        for n, i, j in np.stack([string, chart.start - first, chart.end - first], 1).tolist():
+            found[n][a, i].append(j)
+    return found
 
 
 def _in_chunks(answer: Callable, g: Grammar, xs: Strings) -> Iterator[Any]:
@@ -223,40 +266,60 @@ class ParseConfig:
     data: str = flag("cfg3f", "a built-in grammar, or a grammar file")
     json: bool = flag(False, "print a JSON object for each line")
     next_token: bool = flag(False, "add each string's next-token table")
+    tree: bool = flag(False, "add each valid string's best parse")
+    picture: str | None = flag(None, "draw the first valid string's best parse in this PNG file")
 
 
-def _verdicts(g: Grammar, lines: list[str], with_tables: bool) -> Iterator[dict[str, Any]]:
-    xs = [g.encode(line) for line in lines]
-    for line, x, logp, table in zip(lines, xs, log_prob(g, xs), next_token(g, xs), strict=True):
-        valid = bool(logp > -np.inf)
-        verdict: dict[str, Any] = {"valid": valid, "log_prob": float(logp) if valid else None}
-        if not valid and (i := first_error(x, table)) is not None:
-            if i == len(x):
-                reason = "the string ends too early"
-            else:
-                word = g.split(line)[i]
-                reason = f"{word} " + ("is not in the grammar" if x[i] < 0 else "cannot come here")
-            verdict |= {"position": i + 1, "reason": reason}
-        yield verdict | ({"next_token": table.tolist()} if with_tables else {})
+def _verdict(g: Grammar, line: str, x: np.ndarray, logp: float, table: np.ndarray) -> dict:
+    if (i := first_error(x, table)) is None or logp > -np.inf:
+        return {"valid": True, "log_prob": float(logp)}
+    if i == len(x):
+        reason = "the string ends too early"
+    else:
+        reason = f"{g.split(line)[i]} " + (
+            "is not in the grammar" if x[i] < 0 else "cannot come here"
+        )
+    return {"valid": False, "log_prob": None, "position": i + 1, "reason": reason}
+
+
+def _as_text(g: Grammar, verdict: dict[str, Any], tree: trees.Tree | None) -> str:
+    if verdict["valid"]:
+        lines = [f"valid    ln P = {verdict['log_prob']:.6f}"]
+    else:
+        lines = [f"invalid  at token {verdict['position']}: {verdict['reason']}"]
+    for row in verdict.get("next_token", ()):
+        options = zip([*g.terminals, "<eos>"], row, strict=True)
+        lines.append("    " + "  ".join(f"{word}: {p:.4f}" for word, p in options if p))
+    return "\n".join(lines + ([trees.to_text(g, tree)] if tree else []))
 
 
 def main() -> None:
     config = ParseConfig(**read_flags(ParseConfig, __doc__))
-    g = grammar.load(config.data)
+    g, picture = grammar.load(config.data), config.picture
+    if picture and Path(picture).suffix.lower() not in (".png", ".pdf", ".svg"):
+        raise InputError("--picture names a .png, .pdf or .svg file")
     source = sys.stdin.fileno() if config.file in (None, "-") else config.file
     with open(source, encoding="utf-8-sig", errors="replace") as file:
         while lines := list(itertools.islice(file, 1 if file.isatty() else 1000)):
-            for v in _verdicts(g, lines, config.next_token):
-                if config.json:
-                    print(json.dumps(v, ensure_ascii=False))
-                    continue
-                if v["valid"]:
-                    print(f"valid    ln P = {v['log_prob']:.6f}")
-                else:
-                    print(f"invalid  at token {v['position']}: {v['reason']}")
-                for row in v.get("next_token", ()):
-                    options = zip([*g.terminals, "<eos>"], row, strict=True)
-                    print("   ", "  ".join(f"{word}: {p:.4f}" for word, p in options if p))
+            xs = [g.encode(line) for line in lines]
+            logs, tables = log_prob(g, xs), next_token(g, xs)
+            parses = best_parse(g, xs) if config.tree else [None] * len(xs)
+            for line, x, logp, table, tree in zip(lines, xs, logs, tables, parses, strict=True):
+                verdict = _verdict(g, line, x, logp, table)
+                if config.next_token:
+                    verdict["next_token"] = table.tolist()
+                if config.tree:
+                    verdict["tree"] = tree and trees.named(g, tree)
+                print(
+                    json.dumps(verdict, ensure_ascii=False)
+                    if config.json
+                    else _as_text(g, verdict, tree)
+                )
+                if picture and verdict["valid"] and (tree := best_parse(g, [x])[0]):
+                    plots.tree(Path(picture), f"The best parse in {g.name}", trees.named(g, tree))
+                    picture = None
+    if picture:
+        raise InputError(f"no string is valid, so {picture} is not drawn")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ A run needs nothing outside its folder, so it can be moved. docs/runs.md gives t
 import errno
 import json
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -25,7 +26,11 @@ from model import GPT, ModelConfig
 FORMAT = 1
 # All that the scripts write into a run folder. Any other file there is the user's.
 _FILES = (
-    *("evaluate.json", "samples.txt"),
+    *("evaluate.json", "samples.txt", "diversity.png", "marginals.png"),
+    *("probe.json", "probe_ancestors.png", "probe_ends.png", "probe_boundaries.png"),
+    *("probe_layers.png", "probe_snapshots.png", "attention_stats.json", "attention_example.png"),
+    *(f"attention_result{n}{by}.png" for n in "789" for by in ("", "_by_layer", "_by_head")),
+    "attention_result6.png",
     *("train.json", "curve.png", "last.pt", "best.pt", "log.jsonl"),
     *("grammar.json", "config.json"),  # deleted last: it is what marks the folder as a run
 )
@@ -41,7 +46,7 @@ class Run:
 
 
 def load(folder: str | Path, device: torch.device | str = "cpu", checkpoint: str = "best") -> Run:
-    """A run, with the model of its "best" or its "last" checkpoint."""
+    """A run, with the model of a checkpoint: "best", "last", or a snapshot such as "step100"."""
     folder = Path(folder)
     config, g = read_config(folder), read_grammar(folder)
     model = GPT(model_config(config, g))
@@ -49,11 +54,21 @@ def load(folder: str | Path, device: torch.device | str = "cpu", checkpoint: str
     return Run(folder, config, g, model.to(device).eval(), step)
 
 
+def snapshots(folder: Path) -> list[int]:
+    """The steps at which training kept the model."""
+    names = (re.fullmatch(r"step(\d+)\.pt", path.name) for path in folder.iterdir())
+    return sorted(int(name[1]) for name in names if name)
+
+
+def require_causal(folder: str | Path, purpose: str) -> None:
+    if read_config(Path(folder)).objective == "masked":
+        raise InputError(f"{purpose} needs a causal model, and {folder} holds a masked LM")
+
+
 def model_config(c: TrainConfig, g: Grammar) -> ModelConfig:
+    shape = (c.layers, c.heads, c.dim, c.context, c.dropout, c.block, c.canon)
     try:
-        return ModelConfig(
-            g.vocab_size, c.pos, c.layers, c.heads, c.dim, c.context, c.dropout, c.block, c.canon
-        )
+        return ModelConfig(g.vocab_size, c.pos, *shape, causal=c.objective == "causal")
     except ValueError as error:
         raise InputError(str(error)) from None
 
@@ -81,12 +96,13 @@ def lock(folder: Path) -> Iterator[None]:
 
 def create(folder: Path, config: TrainConfig, g: Grammar) -> None:
     """Begin a run in the folder, deleting the files of any earlier run and no others."""
-    present = [folder / name for name in _FILES if (folder / name).exists()]
+    names = [*(f"step{step}.pt" for step in snapshots(folder)), *_FILES]
+    present = [folder / name for name in names if (folder / name).exists()]
     if present and not _is_run(folder):
         raise InputError(
             f"{present[-1]} is not part of a run, and is in the way; use another --out"
         )
-    for path in present:
+    for path in [*folder.glob(".probe-*.pt"), *present]:
         path.unlink()
     write_json(folder / "config.json", {"cfglab_format": FORMAT, "config": asdict(config)})
     write_json(folder / "grammar.json", asdict(g))
@@ -109,7 +125,9 @@ def read_config(folder: Path) -> TrainConfig:
     if not path.exists():
         raise InputError(f"{folder} is not a run folder: {path} is missing")
     with _reading(path):
-        return TrainConfig(**_checked(path, json.loads(path.read_bytes()))["config"])
+        saved = _checked(path, json.loads(path.read_bytes()))["config"]
+        saved |= {name: tuple(value) for name, value in saved.items() if isinstance(value, list)}
+        return TrainConfig(**saved)
 
 
 def read_grammar(folder: Path) -> Grammar:
@@ -132,8 +150,13 @@ def write_log(folder: Path, log: list[dict[str, Any]]) -> None:
 
 def save(path: Path, model: GPT, state: dict[str, Any]) -> None:
     """Write a checkpoint: the weights, and `state`, which holds at least the step."""
-    saved = {"cfglab_format": FORMAT, "model_config": asdict(model.config)}
-    _write(path, lambda file: torch.save(saved | state | {"model": model.state_dict()}, file))
+    write_checkpoint(
+        path, state | {"model_config": asdict(model.config), "model": model.state_dict()}
+    )
+
+
+def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
+    _write(path, lambda file: torch.save({"cfglab_format": FORMAT} | state, file))
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:

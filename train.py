@@ -7,6 +7,7 @@ The defaults are the paper's. The same command again continues a run that was st
     torchrun --nproc_per_node=4 train.py --data cfg3f --pos rel
 """
 
+import math
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -20,7 +21,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from tqdm import tqdm
 
 import evaluate
 import grammar
@@ -30,7 +30,16 @@ import parse
 import plots
 import runs
 from batches import Batch, batches
-from config import MAY_CHANGE, InputError, TrainConfig, notice, read_flags, run_script, train_config
+from config import (
+    MAY_CHANGE,
+    InputError,
+    TrainConfig,
+    notice,
+    progress,
+    read_flags,
+    run_script,
+    train_config,
+)
 from grammar import Grammar
 from machine import Machine
 from model import GPT
@@ -45,7 +54,7 @@ def train(config: TrainConfig, g: Grammar, folder: Path, model: GPT, here: Machi
     if step == config.steps:
         return
     network = _network(model, config, here)  # DDP copies the first process's weights to the others
-    rows = config.micro_batch or here.on_first(partial(_rows_that_fit, model, here.device))
+    rows = config.micro_batch or here.on_first(partial(_rows_that_fit, model, here))
     config = replace(config, micro_batch=rows)
 
     def save() -> None:
@@ -53,10 +62,11 @@ def train(config: TrainConfig, g: Grammar, folder: Path, model: GPT, here: Machi
         state = {"step": step, "tokens": tokens, "optimizers": optim.state(optimizers)}
         runs.save(folder / "last.pt", model, state)
 
+    look = {"disable": not here.first, "leave": True, "delay": 0, "smoothing": 0.05}
     with (
         machine.stop_signals() as signals,
         closing(batches(g, config, step)) as data,
-        _progress(here, total=config.steps, initial=step, unit="step") as bar,
+        progress(total=config.steps, initial=step, unit="step", **look) as bar,
     ):
         while step < config.steps:
             if config.dropout:  # seeded by the step, so that a restart draws the same masks
@@ -74,8 +84,10 @@ def train(config: TrainConfig, g: Grammar, folder: Path, model: GPT, here: Machi
                 here.on_first(partial(_check_finite, loss.item(), step))
             if step % config.eval_every == 0 or step == config.steps:
                 line = {"step": step, "tokens": tokens, "train_loss": here.total(loss.item())}
-                kl = here.on_first(partial(_evaluate, config, g, folder, model, line))
-                bar.set_postfix_str(f"KL {kl:.5f}", refresh=False)
+                shown = here.on_first(partial(_evaluate, config, g, folder, model, line))
+                bar.set_postfix_str(shown, refresh=False)
+            if step in config.snapshots:
+                here.on_first(partial(runs.save, folder / f"step{step}.pt", model, {"step": step}))
             if step % config.save_every == 0 or step == config.steps:
                 here.on_first(save)
     if here.total(len(signals)):
@@ -96,11 +108,10 @@ def backward(
     Returns its share of the batch's mean loss, or None if stop() cut it short.
     """
     mine = [here.send(t.chunk(here.size)[here.rank]) for t in (batch.inputs, batch.targets)]
-    pieces = list(zip(*(t.split(config.micro_batch or len(t)) for t in mine), strict=True))
+    count = math.ceil(len(mine[0]) / (config.micro_batch or len(mine[0])))
+    pieces = list(zip(*(t.tensor_split(count) for t in mine), strict=True))
     total = torch.zeros((), device=here.device)
-    for i, (inputs, targets) in enumerate(
-        _progress(here, iterable=pieces, leave=False, delay=5), 1
-    ):
+    for i, (inputs, targets) in enumerate(progress(pieces, disable=not here.first, delay=5), 1):
         if stop():
             return None
         with ExitStack() as context:
@@ -139,18 +150,13 @@ def _network(model: GPT, config: TrainConfig, here: Machine) -> nn.Module:
     return network
 
 
-def _rows_that_fit(model: GPT, device: torch.device) -> int:
+def _rows_that_fit(model: GPT, here: Machine) -> int:
     """Rows whose activations fill about half of a GPU, or 1 GiB elsewhere."""
-    c = model.config
-    scores = 4 * c.heads * c.context if c.pos == "rel" else 0
-    row = 4 * c.layers * c.context * (24 * c.dim + scores) + 16 * c.context * c.vocab_size
+    c, device, size = model.config, here.device, 2 if here.bfloat16 else 4
+    scores = (2 if c.causal else 8) * c.heads * c.context if c.pos == "rel" else 0
+    row = size * c.layers * c.context * (24 * c.dim + scores) + 16 * c.context * c.vocab_size
     memory = torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else 2**30
     return max(1, memory // row)
-
-
-def _progress(here: Machine, **options: Any) -> tqdm:
-    pause = 0.2 if sys.stderr.isatty() else 10  # a log file keeps every refresh
-    return tqdm(disable=not here.first, mininterval=pause, smoothing=0.05, **options)
 
 
 def _check_finite(value: float, step: int) -> None:
@@ -161,18 +167,22 @@ def _check_finite(value: float, step: int) -> None:
         )
 
 
-def _evaluate(config: TrainConfig, g: Grammar, folder: Path, model: GPT, line: dict) -> float:
+def _evaluate(config: TrainConfig, g: Grammar, folder: Path, model: GPT, line: dict) -> str:
     """Score the held-out strings, add a line to the log, and keep the model if it is the best."""
-    xs = g.sample(config.held_out or 1, np.random.default_rng(1))
-    found = evaluate.divergence(model.eval(), g, xs, evaluate.setup_for(model))
+    rng, setup = np.random.default_rng(1), evaluate.setup_for(model)
+    xs = g.sample(config.held_out or 1, rng)
+    if config.objective == "masked":
+        line |= {"loss": evaluate.masked_loss(model.eval(), g, xs, rng, setup), "kl": None}
+    else:
+        found = evaluate.divergence(model.eval(), g, xs, setup)
+        line |= {"loss": float(found.loss.mean()), "kl": float(found.kl.mean())}
     model.train()
-    line |= {"loss": float(found.loss.mean()), "kl": float(found.kl.mean())}
     _check_finite(line["loss"], line["step"])
     best = folder / "best.pt"
     if not best.exists() or line["loss"] < runs.read_checkpoint(best)["loss"]:
         runs.save(best, model, line)
     runs.write_log(folder, [*runs.read_log(folder), line])
-    return line["kl"]
+    return f"loss {line['loss']:.5f}" if line["kl"] is None else f"KL {line['kl']:.5f}"
 
 
 def _resume(folder: Path, model: GPT) -> dict[str, Any] | None:
@@ -227,29 +237,35 @@ def _introduce(config: TrainConfig, g: Grammar, folder: Path, model: GPT, here: 
 
 
 def _conclude(config: TrainConfig, folder: Path, device: torch.device) -> None:
-    """Generate with the best model, and show and save how the run went."""
-    path, log = folder / "train.json", runs.read_log(folder)
+    """Generate with the best model, if it is a causal one. Show and save how the run went."""
+    path, log, causal = folder / "train.json", runs.read_log(folder), config.objective == "causal"
     if not path.exists():
-        run = runs.load(folder, device)
-        n = config.samples or evaluate.affordable(run.model)
-        prompts, rng = np.zeros((n, 0), int), np.random.default_rng([config.seed, 4])
-        setup = evaluate.setup_for(run.model)
-        summary = evaluate.complete(run.model, run.grammar, prompts, rng, 1.0, setup).summary()
         best = runs.read_checkpoint(folder / "best.pt")
-        runs.write_json(path, {key: best[key] for key in ("step", "tokens", "kl")} | summary)
+        result = {key: best[key] for key in ("step", "tokens", "loss", "kl")}
+        if causal:
+            run = runs.load(folder, device)
+            n = config.samples or evaluate.affordable(run.model)
+            prompts, rng = np.zeros((n, 0), int), np.random.default_rng([config.seed, 4])
+            setup = evaluate.setup_for(run.model)
+            result |= evaluate.complete(run.model, run.grammar, prompts, rng, 1.0, setup).summary()
+        runs.write_json(path, result)
     result = runs.read_json(path)
+    key, name = ("kl", "KL to the grammar") if causal else ("loss", "loss on masked tokens")
     print(f"best model: step {result['step']:,}, after {result['tokens']:,} tokens")
-    print(f"KL to the grammar: {result['kl']:.6f} nats a token, on {config.held_out} strings")
-    print(f"accuracy: {evaluate.rate_text(result)}")
-    if result["samples"] < evaluate.MOST_SAMPLES and not config.samples:
-        notice(f"only {result['samples']} strings, to save time; evaluate.py --samples scores more")
+    print(f"{name}: {result[key]:.6f} nats a token, on {config.held_out} strings")
+    finding = f"the best {name} is {result[key]:.4f}"
+    if causal:
+        print(f"accuracy: {evaluate.rate_text(result)}")
+        finding = f"{result['accuracy']:.2%} of the best model's strings are valid"
+        if (n := result["samples"]) < evaluate.MOST_SAMPLES and not config.samples:
+            notice(f"only {n} strings, to save time; evaluate.py --samples scores more")
+    curve = ([line["tokens"] / 1e6 for line in log], [line[key] for line in log])
     plots.lines(
         folder / "curve.png",
-        f"{Path(config.data).stem}, {config.pos} attention: {result['accuracy']:.2%} of the best "
-        "model's strings are valid",
-        {"KL": ([line["tokens"] / 1e6 for line in log], [line["kl"] for line in log])},
+        f"{Path(config.data).stem}, {config.pos} attention: {finding}",
+        {"": {name: curve}},
         x="training tokens, millions",
-        y="KL to the grammar, nats a token",
+        y=f"{name}, nats a token",
         log_y=True,
     )
 
@@ -258,7 +274,8 @@ def main() -> None:
     config = train_config(read_flags(TrainConfig, __doc__))
     g = grammar.load(config.data)
     parse.accepts(g, [[]])  # a grammar that the parser cannot take is refused before any work
-    folder = Path(config.out or f"runs/{g.name}-{config.pos}-{config.preset}-seed{config.seed}")
+    kind = "masked" if config.objective == "masked" else config.pos
+    folder = Path(config.out or f"runs/{g.name}-{kind}-{config.preset}-seed{config.seed}")
     torch.manual_seed(config.seed)
     model = GPT(runs.model_config(config, g))
     with ExitStack() as held:

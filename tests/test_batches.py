@@ -85,3 +85,16 @@ def test_grouping_by_length_gives_short_strings_no_extra_weight():
     for batch in islice(batches(g, TrainConfig(batch_size=8, context=128, windows="aligned")), 970):
         weights += np.bincount(batch.targets[:, 0], minlength=2) / batch.divisor
     assert weights[0] / weights.sum() == pytest.approx(0.5, abs=0.02)
+
+
+def test_masking_has_the_papers_rates():
+    clean, noisy = take(97), take(97, objective="masked")
+    before, after = (torch.cat([b.inputs for b in side]) for side in (clean, noisy))
+    targets = torch.cat([b.targets for b in noisy])
+    chosen = targets != IGNORE
+    assert torch.equal(targets[chosen], before[chosen]) and targets.max() < G.eos
+    assert torch.equal(after[~chosen], before[~chosen])
+    assert sum(b.tokens for b in noisy) == chosen.sum()
+    shares = [chosen[before < G.eos], after[chosen] == G.mask, (after == before)[chosen]]
+    expected = [0.15, 0.8, 0.1 + 0.1 / 3]  # a random terminal may be the old one
+    assert [s.float().mean() for s in shares] == pytest.approx(expected, abs=0.01)

@@ -6,7 +6,7 @@ from importlib import import_module
 import pytest
 from conftest import ROOT
 
-from config import TrainConfig, read_flags
+from config import read_flags
 
 TEXT = "\n".join(path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
 
@@ -18,9 +18,9 @@ def test_python_examples_run(code, capsys):
 
 
 def test_documented_commands_parse():
-    commands = re.findall(r"\b(grammar|parse|train|evaluate|bench)\.py (--(?!help)[^`#|\n]*)", TEXT)
+    commands = re.findall(r"(?:python|node=\d) (\w+)\.py ((?!--help)[^`#|\n]+)", TEXT)
     assert len(commands) > 8
     for name, flags in commands:
-        settings = getattr(import_module(name), f"{name.title()}Config", TrainConfig)
-        positional = ["run"] if name == "evaluate" and "runs/" not in flags else []
-        assert read_flags(settings, None, positional + flags.split())
+        settings = getattr(import_module(name), f"{name.title().replace('_', '')}Config")
+        if flags.strip():
+            assert read_flags(settings, None, flags.split())

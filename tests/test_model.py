@@ -61,8 +61,9 @@ def test_abs_is_gpt2():
     assert_close(ours.hidden_states(ids), list(out.hidden_states), **CLOSE)
 
 
-def test_rel_is_deberta():
-    ours, x = attention_of("rel")
+@pytest.mark.parametrize("causal", [True, False])
+def test_rel_is_deberta(causal):
+    ours, x = attention_of("rel", causal=causal)
     config = DebertaConfig(
         hidden_size=C,
         num_attention_heads=H,
@@ -83,9 +84,10 @@ def test_rel_is_deberta():
             "pos_q_proj.bias": ours.to_qr.bias,
         }
     )
-    table = torch.cat([torch.randn(24, C), ours.distances.weight])  # negative distances first
+    table = torch.cat([torch.randn(24, C), ours.distances.weight])[-48:]  # distances -24 to 23
     distance = (torch.arange(T)[:, None] - torch.arange(T))[None]
-    y, attention = theirs(x, distance[None] >= 0, True, relative_pos=distance, rel_embeddings=table)
+    visible = (distance[None] >= 0) | (not causal)
+    y, attention = theirs(x, visible, True, relative_pos=distance, rel_embeddings=table)
     ours(x, weights=(weights := []))
     assert_close(weights[0], attention, **CLOSE)
     assert_close(ours(x), ours.out(y), **CLOSE)

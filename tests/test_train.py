@@ -110,8 +110,9 @@ def test_ctrl_c_saves_and_a_second_trainer_is_refused(unbroken, tmp_path):
     torch.testing.assert_close(weights(tmp_path), unbroken, rtol=0, atol=0)
 
 
-def test_processes_and_micro_batches_change_nothing_and_sigterm_saves(tmp_path):
-    flags = f"{TINY} --pos rel --windows aligned --steps 150 --eval_every 5 --device cpu"
+@pytest.mark.parametrize("kind", ["--windows aligned", "--objective masked --warmup 0"])
+def test_processes_and_micro_batches_change_nothing_and_sigterm_saves(tmp_path, kind):
+    flags = f"{TINY} --pos rel {kind} --steps 150 --eval_every 5 --device cpu"
     one, two = tmp_path / "one", tmp_path / "two"
     script("train", flags, "--out", one)
     process = launch(two, flags, "--micro_batch 1", processes=2, until="best.pt")

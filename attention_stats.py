@@ -1,0 +1,224 @@
+"""Results 6 to 9: where attention goes (sections 5.1 and 5.2, Appendix D).
+
+A[j, i] is the weight that query j gives to key i. Much of it depends on the distance j - i alone
+(Result 6). Take away the mean at each distance, and the rest, B, favours the ends of
+nonterminals (7), from other ends (8), and most of all from adjacent ones (9). The model is any
+callable from a (batch, length) tensor of ids to a (batch, heads, length, length) for each layer.
+
+    python attention_stats.py runs/cfg3b-rot-laptop-seed0
+"""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import evaluate
+import machine
+import plots
+import runs
+import trees
+from config import flag, progress, read_flags, run_script
+from evaluate import Setup
+from grammar import Derivation, Grammar
+from linear_probe import probed_levels
+from plots import Grid
+
+Attention = Callable[[Tensor], Sequence[Tensor]]
+OFFSETS = (-2, -1, 0, 1, 2)  # Result 7's delta; Result 8 takes the middle three
+STEPS = 12  # Result 9's distance r runs below this
+
+
+@dataclass(frozen=True)
+class AttentionStatsConfig:
+    run: str = flag(..., "a run folder", positional=True)
+    samples: int | None = flag(None, "strings to average over (default: up to 1000, by cost)", 1)
+    seed: int = flag(0, "fixes the strings", 0)
+    device: str = flag("auto", "cpu, cuda, cuda:N or mps")
+    json: bool = flag(False, "print JSON in place of the tables")
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Means, each with (layers, heads) first; NaN where no pair counts. Index 0 is level 2."""
+
+    by_distance: np.ndarray  # (p,): the mean of A at distance p
+    beyond: np.ndarray  # (p,): Result 6, the mass at distance p or further
+    to_ends: np.ndarray  # (level, offset): Result 7
+    ends_to_ends: np.ndarray  # (level, the key's offset, the query's offset): Result 8
+    adjacent_ends: np.ndarray  # (the query's level, the key's level, r): Result 9
+
+
+def measure(
+    attention: Attention, g: Grammar, samples: int = 1000, seed: int = 0, setup: Setup = Setup()
+) -> Stats:
+    """Two passes over the same strings: one for the position bias, and one for what is left."""
+    probed_levels(g)
+    strings = (attention, g, samples, seed, setup)
+    by_distance, beyond = _means(_position_sums(a, setup.context) for _, a in _patterns(*strings))
+    rest = _means(_boundary_sums(a, by_distance, d) for d, a in _patterns(*strings))
+    seen = int(by_distance[0, 0].isfinite().sum())
+    return Stats(*(t.numpy() for t in (by_distance[..., :seen], beyond[..., :seen], *rest)))
+
+
+def _patterns(
+    attention: Attention, g: Grammar, samples: int, seed: int, setup: Setup
+) -> Iterator[tuple[Derivation, Tensor]]:
+    """Each string with its A, (layers, heads, T, T). BOS is left out, without renormalising."""
+    rng = np.random.default_rng([seed, 8])
+    for _ in progress(range(samples), desc="attention"):
+        (d,) = g.sample_derivations(1, rng)
+        ids = torch.tensor([[g.bos, *d.tokens][: setup.context]], device=setup.device)
+        with torch.no_grad():
+            weights = torch.cat(list(attention(ids)))[..., 1:, 1:].float()
+        yield d, weights
+
+
+def _means(strings: Iterator[list[tuple[Tensor, Tensor]]]) -> list[Tensor]:
+    """Add up each statistic's (sum, count) over the strings, and divide."""
+    totals = [(s.cpu().double(), n.cpu().double()) for s, n in next(strings)]
+    for more in strings:
+        for (total, count), (s, n) in zip(totals, more, strict=True):
+            total += s.cpu()
+            count += n.cpu()
+    return [total / count for total, count in totals]
+
+
+def _position_sums(a: Tensor, context: int) -> list[tuple[Tensor, Tensor]]:
+    """The sums over j of A[j, j - p], and of A[j, i] for all i <= j - p."""
+    T = a.size(3)
+    at = torch.stack([a.diagonal(-p, 2, 3).sum(2) for p in range(T)], 2).double()
+    at, pairs = F.pad(at, (0, context - T)), (T - torch.arange(context)).clamp(min=0)
+    return [(at, pairs), (at.flip(2).cumsum(2).flip(2), pairs)]
+
+
+def _boundary_sums(a: Tensor, by_distance: Tensor, d: Derivation) -> list[tuple[Tensor, Tensor]]:
+    T, device = a.size(3), a.device
+    position = torch.arange(T, device=device)
+    distance = position[:, None] - position
+    causal = (distance >= 0).float()
+    b = (a - by_distance.to(a)[..., distance.abs()]) * causal
+    ends = torch.from_numpy(d.boundaries[1:-1]).to(device)  # b_l(i): (levels, length)
+    deepest = ends & (ends.cumsum(0) == 1)  # b#(i) = l
+
+    def shifted(marks: Tensor, offsets: Sequence[int]) -> Tensor:  # marks[l, i + offset]
+        padded = F.pad(marks.float(), (2, 2))
+        return torch.stack([padded[:, 2 + k : 2 + k + T] for k in offsets], 1)
+
+    near_deepest, near_ends = shifted(deepest, OFFSETS), shifted(ends, OFFSETS[1:-1])
+    # Result 9 sorts the pairs of ends into bins of (the query's level, the key's level, r).
+    levels, (level, at) = len(ends), deepest[:, :T].nonzero().T
+    index = torch.from_numpy(d.indices[1:-1]).to(device)  # p_l(i)
+    r = index[level[None], at[:, None]] - index[level, at]  # (query, key)
+    query, key = ((at[:, None] >= at) & (r < STEPS)).nonzero().T
+    bins = (level[query] * levels + level[key]) * STEPS + r[query, key]
+
+    def sums(x: Tensor) -> list[Tensor]:  # x is (layers, heads, query, key)
+        by_key = (x @ near_ends.flatten(0, 1).T).unflatten(3, (levels, 3))
+        binned = x.new_zeros(*x.shape[:2], levels * levels * STEPS)
+        return [
+            torch.einsum("abi,lki->ablk", x.sum(2), near_deepest),
+            torch.einsum("abjlk,lqj->ablkq", by_key, near_ends),
+            binned.index_add(2, bins, x[..., at[query], at[key]]).unflatten(
+                2, (levels, levels, -1)
+            ),
+        ]
+
+    return list(zip(sums(b), sums(causal[None, None]), strict=True))
+
+
+def _as_json(stats: Stats) -> dict[str, Any]:
+    """Results 7 to 9 as dicts, averaged over layers and heads; and all of Stats as nested lists."""
+    levels = range(2, 2 + stats.to_ends.shape[2])
+
+    def nested(values: np.ndarray, keys: Sequence[Sequence[int]] = ()) -> Any:
+        if keys:
+            return {str(k): nested(v, keys[1:]) for k, v in zip(keys[0], values, strict=True)}
+        return np.where(np.isnan(values), None, values.round(8).astype(object)).tolist()  # type: ignore[call-overload]
+
+    keys: dict[str, list[Sequence[int]]] = {
+        "to_ends": [levels, OFFSETS],
+        "ends_to_ends": [levels, OFFSETS[1:-1], OFFSETS[1:-1]],
+        "adjacent_ends": [levels, levels, range(STEPS)],
+    }
+    means = {name: nested(getattr(stats, name).mean((0, 1)), k) for name, k in keys.items()}
+    return means | {"by_head": {name: nested(values) for name, values in vars(stats).items()}}
+
+
+def _report(stats: Stats, folder: Path) -> str:
+    """Draw Figures 8 and 9, also by layer and by head, and return their tables as text."""
+    layers, heads, n = stats.to_ends.shape[:3]
+    levels, distances = [f"NT{level + 2}" for level in range(n)], np.arange(stats.beyond.shape[2])
+    half = (stats.beyond > stats.beyond[..., :1] / 2).sum(2) - 1  # each head's median distance
+    panels = {
+        f"layer {i}": {f"head {h}": (distances + 1, mass) for h, mass in enumerate(layer, 1)}
+        for i, layer in enumerate(stats.beyond, 1)
+    }
+    title = f"Result 6: the heads' median distances run from {half.min()} to {half.max()} tokens"
+    labels = ("distance p, plus 1", "attention at distance p or further")
+    plots.lines(folder / "attention_result6.png", title, panels, *labels, log_x=True)
+    text = [title, plots.table("head", Grid(half, [*panels], range(1, heads + 1)), "d")]
+
+    pairs = [f"{k:+d},{q:+d}" for k in OFFSETS[1:-1] for q in OFFSETS[1:-1]]
+    links = [f"{q}→{k}" for q in levels for k in levels]
+    both, near = stats.ends_to_ends.reshape(layers, heads, n, 9), stats.adjacent_ends
+    near = near.reshape(layers, heads, n * n, STEPS)
+    results = {  # the values, their rows and columns, and the column that the paper says is highest
+        "7": (stats.to_ends, levels, OFFSETS, 2, "the key's offset from an end"),
+        "8": (both, levels, pairs, 4, "the key's and the query's offsets from ends"),
+        "9": (near[..., 1:], links, range(1, STEPS), 0, "the ends' distance r"),
+    }
+    for number, (values, rows, columns, peak, x) in results.items():
+        mean = 1000 * values.mean((0, 1))
+        known = mean[np.isfinite(mean[:, peak])]
+        title = (
+            f"Result {number}: B is highest where {x} {'are' if number == '8' else 'is'} "
+            f"{columns[peak]}, in {(np.nanargmax(known, 1) == peak).sum()} of {len(known)} rows"
+        )
+        views = {
+            "": {"all layers and heads": mean},
+            "_by_layer": {f"layer {i + 1}": 1000 * values[i].mean(0) for i in range(layers)},
+            "_by_head": {
+                f"layer {i + 1}, head {h + 1}": 1000 * values[i, h]
+                for i, h in np.ndindex(layers, heads)
+            },
+        }
+        for suffix, view in views.items():
+            grids = {name: Grid(v, rows, columns) for name, v in view.items()}
+            path, across = folder / f"attention_result{number}{suffix}.png", 3
+            across = heads if suffix == "_by_head" else across
+            style = ".1f" if len(grids) * mean.size < 1500 else ""
+            plots.heat_maps(path, title, grids, x, "level", "B × 1000", style, across=across)
+        text += [title, plots.table("B × 1000", Grid(mean, rows, columns), ".2f")]
+    return "\n\n".join(text)
+
+
+def main() -> None:
+    config = AttentionStatsConfig(**read_flags(AttentionStatsConfig, __doc__))
+    runs.require_causal(config.run, "attention_stats.py")
+    machine.tune_cpu()
+    run = runs.load(config.run, machine.pick_device(config.device))
+    g, weights, setup = run.grammar, run.model.attention_weights, evaluate.setup_for(run.model)
+    samples = config.samples or evaluate.affordable(run.model, 1000)
+    stats = measure(weights, g, samples, config.seed, setup)
+    result = {"run": config.run, "data": g.name, "step": run.step, "samples": samples}
+    runs.write_json(run.folder / "attention_stats.json", result := result | _as_json(stats))
+    text = _report(stats, run.folder)
+
+    d, a = next(_patterns(weights, g, 1, config.seed, setup))
+    layer, head = np.unravel_index(np.nansum(stats.to_ends[..., 2], 2).argmax(), a.shape[:2])
+    title = f"One string's attention in layer {layer + 1}, head {head + 1}, which most favours ends"
+    nodes = trees.named(g, trees.from_derivation(d))
+    plots.tree(run.folder / "attention_example.png", title, nodes, a[layer, head].cpu().numpy())
+    heading = f"{config.run}: {g.name}, step {run.step:,}, {samples:,} strings\n\n"
+    print(json.dumps(result) if config.json else heading + text)
+
+
+if __name__ == "__main__":
+    run_script(main)

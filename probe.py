@@ -1,0 +1,194 @@
+"""Results 4 and 5: do the hidden states hold the parse tree? (section 4, Appendix C).
+
+Linear probes (linear_probe.py) guess each token's ancestors s_l(i) and boundaries b_l(i): from the
+whole string, from three positions, or from one. They read one layer, then every layer, then the
+snapshots that training kept. The controls are the same architecture with random weights, the
+majority guess, and the best guess that a prefix allows.
+
+    python probe.py runs/cfg3b-rot-laptop-seed0
+"""
+
+import json
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+import evaluate
+import linear_probe
+import machine
+import plots
+import runs
+from config import InputError, flag, notice, read_flags, run_script
+from linear_probe import MASKS, METRICS, Rate, Scores, Settings
+from model import GPT
+from plots import Grid
+
+
+@dataclass(frozen=True)
+class ProbeConfig:
+    run: str = flag(..., "a run folder", positional=True)
+    layer: int | None = flag(None, "the block to read; 0 is the embeddings (default: the last)", 0)
+    all_layers: bool = flag(True, "also probe every other layer, as in Figure 20")
+    snapshots: bool = flag(True, "also probe the run's snapshots, as in Figure 21")
+    sweep_mask: Literal["full", "tridiagonal", "diagonal"] = flag("full", "the mask for those two")
+    preset: Literal["quick", "paper"] = flag("quick", "sets the next five; paper is Appendix A.4")
+    steps: int | None = flag(None, "optimiser steps for each probe", 1)
+    batch_size: int | None = flag(None, "strings in a step", 1)
+    heads: int | None = flag(None, "the probe's heads, H", 1)
+    dim: int | None = flag(None, "the width of its position vectors, d'", 1)
+    lr: float | None = flag(None, "its peak learning rate", 0)
+    mask_first: bool = flag(False, "mask before the softmax, so that no length can leak in")
+    samples: int | None = flag(None, "fresh strings behind each score (default: up to 500)", 1)
+    seed: int = flag(0, "fixes the strings, the probes and the untrained control", 0)
+    device: str = flag("auto", "cpu, cuda, cuda:N or mps")
+    json: bool = flag(False, "print JSON in place of the tables")
+
+
+def untrained(model: GPT, seed: int = 0) -> GPT:
+    """The same architecture with random weights. Matrices left at zero would blind it."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        control = GPT(model.config)
+        for p in control.parameters():
+            if p.dim() == 2 and not p.any():
+                torch.nn.init.normal_(p, std=p.size(1) ** -0.5)
+    return control.to(next(model.parameters()).device).eval()
+
+
+def _settings(config: ProbeConfig, model: GPT) -> Settings:
+    if config.preset == "paper":
+        base = linear_probe.PAPER
+    elif next(model.parameters()).is_cuda:
+        base = Settings(steps=2000, batch_size=32, heads=16, dim=64)
+    else:
+        base = Settings(steps=max(100, evaluate.affordable(model, 3200, 1e13) // 8))
+    given = {f.name: v for f in fields(base) if (v := getattr(config, f.name)) is not None}
+    return replace(replace(base, samples=evaluate.affordable(model, 500)), **given)
+
+
+def _study(run: runs.Run, config: ProbeConfig, device: torch.device) -> dict[str, Any]:
+    """All that probe.json holds, with a Rate in the place of each fraction."""
+    g, s, setup = run.grammar, _settings(config, run.model), evaluate.setup_for(run.model)
+    last = len(run.model.blocks)
+    if (layer := last if config.layer is None else config.layer) > last:
+        raise InputError(f"--layer is at most {last} for this model")
+
+    def measure(name: str, model: GPT, layers: list[int], masks: list[str]) -> list[dict]:
+        notice(f"probing {name}, at layer {', '.join(map(str, layers))}")
+        keep = run.folder / f".probe-{name.replace(' ', '')}-{layers[0]}-{len(layers)}.pt"
+
+        def hidden(ids: torch.Tensor) -> list[torch.Tensor]:
+            states = model.hidden_states(ids)
+            return [states[n] for n in layers]
+
+        return linear_probe.measure(hidden, g, masks, s, setup, keep)
+
+    result: dict[str, Any] = {"run": config.run, "data": g.name, "step": run.step, "layer": layer}
+    result |= {"settings": asdict(s), "sweep_mask": (mask := config.sweep_mask)}
+    result["ceiling"] = linear_probe.ceiling(g, s, setup)
+    result |= {f"majority_{k}": v for k, v in linear_probe.majority(g, s, setup).items()}
+    (ours,) = measure(f"step {run.step}", run.model, [layer], [*MASKS])
+    (control,) = measure("untrained", untrained(run.model, s.seed), [layer], [*MASKS])
+    for prefix, found in (("", ours), ("untrained_", control)):
+        result |= {prefix + key: {m: found[m][key] for m in MASKS} for key in METRICS}
+
+    by_layer: dict[int, Scores] = {layer: ours[mask]}
+    if config.all_layers:
+        others = [n for n in range(last + 1) if n != layer]
+        every = measure(f"step {run.step}", run.model, others, [mask])
+        by_layer |= {n: scores[mask] for n, scores in zip(others, every, strict=True)}
+    by_step: dict[int, Scores] = {run.step: ours[mask]}
+    for step in runs.snapshots(run.folder) if config.snapshots else ():
+        if step != run.step:
+            model = runs.load(run.folder, device, f"step{step}").model
+            by_step[step] = measure(f"step {step}", model, [layer], [mask])[0][mask]
+    return result | {
+        "layers": dict(sorted(by_layer.items())),
+        "steps": dict(sorted(by_step.items())),
+    }
+
+
+def _plain(value: Any, field: str) -> Any:
+    """Nested dicts, with each Rate replaced by one of its fields."""
+    if isinstance(value, dict):
+        return {key: _plain(inner, field) for key, inner in value.items()}
+    return getattr(value, field) if isinstance(value, Rate) else value
+
+
+def _rows(result: dict[str, Any], metric: str) -> dict[str, dict[int, Rate]]:
+    """A table's rows: the model and its controls."""
+    rows = {mask: result[metric][mask] for mask in MASKS}
+    rows |= {f"untrained, {mask}": result[f"untrained_{metric}"][mask] for mask in MASKS}
+    if f"majority_{metric}" in result:
+        rows["majority guess"] = result[f"majority_{metric}"]
+    if metric == "ancestors_at_ends":
+        rows["ceiling, diagonal"] = result["ceiling"]
+    return rows
+
+
+def _sweep_rows(result: dict[str, Any], key: str, metric: str) -> dict[str, dict[int, Rate]]:
+    rows = {f"{key[:-1]} {n}": scores[metric] for n, scores in result[key].items()}
+    shown = (f"untrained, {(mask := result['sweep_mask'])}", "majority guess", f"ceiling, {mask}")
+    return rows | {name: row for name, row in _rows(result, metric).items() if name in shown}
+
+
+def _report(result: dict[str, Any], folder: Path) -> str:
+    """Draw Figures 5, 7, 19, 20 and 21, and return their tables as text."""
+    figures = {
+        "ancestors": ("Ancestors at every position", {m: _rows(result, m) for m in METRICS[:1]}),
+        "ends": ("Ancestors at NT ends", {m: _rows(result, m) for m in METRICS[1:2]}),
+        "boundaries": ("Boundaries", {m: _rows(result, m) for m in METRICS[2:]}),
+    }
+    for name, key in (("layers", "layers"), ("snapshots", "steps")):
+        (folder / f"probe_{name}.png").unlink(missing_ok=True)
+        if len(result[key]) > 1:
+            tables = {m: _sweep_rows(result, key, m) for m in (*METRICS[:3], "boundary_recall")}
+            figures[name] = (f"The {result['sweep_mask']} probe by {key[:-1]}", tables)
+    text = []
+    for name, (subject, tables) in figures.items():
+        panels = {}
+        for metric, rows in tables.items():
+            rates = [[*row.values()] for row in rows.values()]
+            values = [[100 * r.value for r in row] for row in rates]
+            grid = Grid(values, [*rows], [f"NT{level}" for level in result["ceiling"]])
+            panels[label := metric.replace("_", " ")] = grid
+            texts = [[_rate_text(r) for r in row] for row in rates]
+            text.append(plots.table(f"{label}, %", grid._replace(texts=texts)))
+        first = next(iter(tables))
+        mask = {"ancestors": "full", "ends": "diagonal", "boundaries": "full"}.get(name)
+        mask = mask or result["sweep_mask"]
+        ours, control = (min(result[p + first][mask].values()).value for p in ("", "untrained_"))
+        title = f"{subject}, {result['data']}: at layer {result['layer']} the {mask} probe's worst "
+        title += f"level scores {ours:.1%}, against {control:.1%} untrained"
+        path = folder / f"probe_{name}.png"
+        plots.heat_maps(path, title, panels, "level", "", "%", limits=(0, 100), across=2)
+    head = "{run}: {data}, step {step:,}, layer {layer}".format(**result)
+    head += f"; {result['settings']['samples']:,} fresh strings; ± covers the 95% interval"
+    return "\n\n".join([head, *text])
+
+
+def _rate_text(rate: Rate) -> str:
+    reach = max(abs(end - rate.value) for end in rate.interval)
+    return f"{100 * rate.value:.1f} ±{100 * reach:4.1f}" if rate.samples else "none"
+
+
+def main() -> None:
+    config = ProbeConfig(**read_flags(ProbeConfig, __doc__))
+    machine.tune_cpu()
+    run = runs.load(config.run, device := machine.pick_device(config.device))
+    linear_probe.probed_levels(run.grammar)
+    result = _study(run, config, device)
+    saved = _plain(result, "value")
+    rates = {key: value for key, value in result.items() if value != saved[key]}
+    saved |= {"intervals": _plain(rates, "interval"), "positions": _plain(rates, "samples")}
+    runs.write_json(run.folder / "probe.json", saved)
+    text = _report(result, run.folder)
+    print(json.dumps(saved) if config.json else text)
+    for path in run.folder.glob(".probe-*.pt"):
+        path.unlink()
+
+
+if __name__ == "__main__":
+    run_script(main)

@@ -1,0 +1,119 @@
+"""Best parses against a list of every parse, and the tests of Appendix B against plain loops."""
+
+import itertools
+import json
+import math
+from collections import Counter, defaultdict
+
+import numpy as np
+import pytest
+from conftest import random_grammar, refusal, script
+
+import diversity
+import grammar
+import parse
+import trees
+
+AMBIGUOUS = grammar.from_text("""
+    S -> A B | B A A
+    A -> C D [2] | C C D [1] | D [1]
+    B -> D C | C | D D
+    C -> a | a b
+    D -> b | b a | a
+""")
+
+
+def every_parse(g, symbol, depth=0):
+    """(tokens, probability, the rules chosen, the (symbol, depth) of each node), by brute force."""
+    if symbol < g.start:
+        return [((symbol,), 1.0, (), ((symbol, depth),))]
+    found = []
+    for n, (_, rhs, prob) in enumerate(g.rules_of[symbol]):
+        for parts in itertools.product(*(every_parse(g, b, depth + 1) for b in rhs)):
+            x, p, rules, nodes = ([part[k] for part in parts] for k in range(4))
+            found.append(
+                (sum(x, ()), prob * math.prod(p), sum(rules, (n,)), sum(nodes, ((symbol, depth),)))
+            )
+    return found
+
+
+def parses_by_string(g):
+    found = defaultdict(list)
+    for x, *rest in every_parse(g, g.start):
+        found[x].append(rest)
+    return dict(itertools.islice(found.items(), 0, None, len(found) // 150 + 1))
+
+
+@pytest.mark.parametrize("g", [AMBIGUOUS, *map(random_grammar, range(12))])
+def test_the_best_parse_is_the_likeliest_and_then_the_first(g):
+    listed = parses_by_string(g)
+    for (x, options), tree in zip(listed.items(), parse.best_parse(g, [*listed]), strict=True):
+        _, _, nodes = min(options, key=lambda o: (-round(math.log(o[0]), 9), o[1]))
+        assert tuple(node[:2] for node in tree) == nodes
+        leaves = [node for node in tree if node.symbol < g.start]
+        assert [node[::2] for node in leaves] == [(t, i) for i, t in enumerate(x)]
+        assert tree[0][2:] == (0, len(x))
+    assert parse.best_parse(g, [[-1]]) == [None]
+
+
+def test_an_unambiguous_string_gets_back_the_labels_it_was_made_with():
+    g = grammar.load("cfg3b")
+    ds = g.sample_derivations(5, np.random.default_rng(0))
+    for d, tree in zip(ds, parse.best_parse(g, [d.tokens for d in ds]), strict=True):
+        assert tree == trees.from_derivation(d)
+        for name, labels in vars(trees.to_derivation(tree)).items():
+            np.testing.assert_array_equal(labels, getattr(d, name))
+
+
+def test_where_symbols_end_given_the_prefix():
+    g, weights, totals = AMBIGUOUS, Counter(), Counter()
+    for x, p, rules, _ in every_parse(g, g.start):
+        totals.update({x[: i + 1]: p for i in range(len(x))})
+        weights.update({(x[:end], a): p for a, _, _, end in trees._tree(g, rules)})
+    for x in g.sample(20, np.random.default_rng(0)):
+        prefixes = [tuple(x[: i + 1]) for i in range(len(x))]
+        expected = [[weights[y, a] / totals[y] for a in range(len(g.symbols))] for y in prefixes]
+        np.testing.assert_allclose(parse.symbol_ends(g, [x])[0], expected, atol=1e-12)
+
+
+def test_expansions_and_marginals_are_the_papers_definitions():
+    g = grammar.load("demo")
+    ds = g.sample_derivations(6, np.random.default_rng(0))
+    expected, p_ai = defaultdict(Counter), np.zeros((len(g.symbols), 80))
+    for d in ds:
+        s, n = d.ancestors, len(d.tokens)
+        p = np.pad(d.indices, ((0, 0), (0, 1)), constant_values=-9)  # p[-1] and p[n] match nothing
+        for upper, i in np.ndindex(5, n):
+            p_ai[s[upper, i], i] += 1 / 6
+            for j, lower in itertools.product(range(i, n), range(upper + 1, 5)):
+                if p[upper, i - 1] != p[upper, i] == p[upper, j] != p[upper, j + 1]:
+                    ks = [k for k in range(i, j + 1) if p[lower, k] != p[lower, k + 1]]
+                    expected[s[upper, i], lower + 1][s[lower, ks].astype(np.int32).tobytes()] += 1
+    assert diversity.expansions(ds) == expected
+    np.testing.assert_allclose(diversity.marginals(g, ds, 80), p_ai)
+
+
+def test_a_model_that_repeats_itself_is_found_out(tmp_path):
+    g, rng = grammar.load("demo"), np.random.default_rng(0)
+    result = diversity.compare(g, g.sample(3, rng) * 40, rng)
+    row = result["diversity"][3]
+    assert (row["from_level"], row["to_level"]) == (1, 5)
+    assert row["model"] == {"distinct": 3, "collisions": 117} and row["truth"]["distinct"] == 120
+    assert result["marginal_gap"] > 2 * result["marginal_gap_by_chance"]
+    assert "3 (117)" in diversity.report(result, tmp_path)
+    assert {path.name for path in tmp_path.iterdir()} == {"diversity.png", "marginals.png"}
+
+
+def test_trees_from_the_command_line(tmp_path):
+    (path := tmp_path / "g.cfg").write_text("S -> '$x$' A ')' | '$\\bad{$'\nA -> 'a b' B\nB -> '('")
+    flags, lines = ("--tree --data", path), "( (\n$x$ a␣b ( )\n"
+    text = script("parse", *flags, "--picture", tmp_path / "t.svg", input=lines).stdout
+    assert text.splitlines()[2:] == ["S: $x$", "  A: a␣b", "    B: (", "  )"]
+    assert "$x$" in (tmp_path / "t.svg").read_text()
+    invalid, valid = map(
+        json.loads, script("parse", *flags, "--json", input=lines).stdout.splitlines()
+    )
+    assert invalid["tree"] is None and valid["tree"][2] == ["A", 1, 1, 3]
+    assert "no string is valid" in refusal(
+        "parse", *flags, "--picture", tmp_path / "u.png", input=""
+    )

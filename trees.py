@@ -1,0 +1,155 @@
+"""Parse trees: the best one, how many there are, and how far a string is from having any.
+
+A parser says which symbols derive which spans of a string. From the root down, those spans join
+into a forest that holds every parse, with shared parts stored once. Adding over the forest counts
+the parses; minimising over it finds the best. parse.py is the door to all of this.
+
+    python grammar.py --data demo --samples 1 | python parse.py --data demo --tree
+"""
+
+import graphlib
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from grammar import Derivation, Grammar
+
+
+class Node(NamedTuple):
+    symbol: int
+    depth: int  # 0 at the root
+    start: int
+    end: int  # the node covers tokens[start:end]
+
+
+Tree = list[Node]  # in pre-order. Being flat, it can be of any depth
+Spans = Mapping[tuple[int, int], Sequence[int]]  # (symbol, start): where it can end
+_Item = tuple[tuple[int, ...], int, int]  # these symbols derive tokens[i:j]
+_Way = tuple[tuple[int, ...], list[_Item]]  # the rule that is applied, if any, and what is left
+
+
+def _forest(g: Grammar, spans: Spans, length: int) -> dict[_Item, list[_Way]]:
+    """Each item that some parse uses, with the ways to derive it. Empty if there is no parse."""
+    known: dict[tuple[tuple[int, ...], int], set[int]] = {}
+
+    def ends(symbols: tuple[int, ...], i: int) -> set[int]:
+        found = {i}
+        for k, b in enumerate(symbols, 1):
+            if (key := (symbols[:k], i)) not in known:
+                known[key] = {j for middle in found for j in spans.get((b, middle), ())}
+            if not (found := known[key]):
+                break
+        return found
+
+    forest: dict[_Item, list[_Way]] = {}
+    todo: list[_Item] = [((g.start,), 0, length)] if length in ends((g.start,), 0) else []
+    while todo:
+        if (item := todo.pop()) in forest:
+            continue
+        symbols, i, j = item
+        if len(symbols) > 1:  # choose where the last symbol begins
+            first, last = symbols[:-1], symbols[-1:]
+            middles = [k for k in ends(first, i) if j in ends(last, k)]
+            forest[item] = [((), [(first, i, k), (last, k, j)]) for k in middles]
+        elif symbols and symbols[0] >= g.start:  # choose a rule
+            rules = enumerate(g.rules_of[symbols[0]])
+            forest[item] = [((n,), [(r.rhs, i, j)]) for n, r in rules if j in ends(r.rhs, i)]
+        else:  # a terminal, or nothing
+            forest[item] = [((), [])]
+        todo += [part for _, parts in forest[item] for part in parts]
+    return forest
+
+
+def count(g: Grammar, spans: Spans, length: int) -> int | float:
+    """The number of parses. It is inf if some part of a parse can contain itself."""
+    forest, counts = _forest(g, spans, length), dict[_Item, int]()
+    needs = {item: [p for _, parts in ways for p in parts] for item, ways in forest.items()}
+    try:
+        for item in graphlib.TopologicalSorter(needs).static_order():
+            counts[item] = sum(math.prod(counts[p] for p in parts) for _, parts in forest[item])
+    except graphlib.CycleError:
+        return math.inf
+    return counts.get(((g.start,), 0, length), 0)
+
+
+def best(g: Grammar, spans: Spans, length: int) -> Tree | None:
+    """The most probable parse. Of equals, the one whose rules, in pre-order, come first."""
+    forest = _forest(g, spans, length)
+    found: dict[_Item, tuple[float, tuple[int, ...]]] = {}  # -log probability, and the rules
+    order = sorted(forest, key=lambda item: item[1] - item[2])[::-1]  # short spans first
+    for _ in order:  # parts mostly come before their wholes, so two or three rounds settle it
+        before = dict(found)
+        for item in order:
+            options = []
+            for rule, parts in forest[item]:
+                if all(p in found for p in parts):
+                    own = -math.log(g.rules_of[item[0][0]][rule[0]].prob) if rule else 0.0
+                    options.append((own + sum(found[p][0] for p in parts), rule, parts))
+            if options:
+                least = min(cost for cost, _, _ in options)
+                tied = (o[1:] for o in options if o[0] < least + 1e-9)
+                found[item] = least, min(sum((found[p][1] for p in ps), r) for r, ps in tied)
+        if found == before:
+            return _tree(g, found[(g.start,), 0, length][1])
+    return None
+
+
+def _tree(g: Grammar, choices: Sequence[int]) -> Tree:
+    """Expand the leftmost symbol again and again, each time by the next of the chosen rules."""
+    nodes: list[list[int]] = []
+    stack, rules, position = [(g.start, 0)], iter(choices), 0
+    while stack:
+        symbol, depth = stack.pop()
+        if symbol < 0:  # node number `depth` has all its children
+            nodes[depth].append(position)
+            continue
+        stack.append((-1, len(nodes)))
+        nodes.append([symbol, depth, position])
+        if symbol < g.start:
+            position += 1
+        else:
+            stack += [(b, depth + 1) for b in reversed(g.rules_of[symbol][next(rules)].rhs)]
+    return [Node(*node) for node in nodes]
+
+
+def to_derivation(tree: Tree) -> Derivation:
+    """The ancestors and boundaries of a tree whose leaves all lie on one level."""
+    symbols, depths, starts, ends = np.array(tree).T
+    order = depths.argsort(kind="stable")  # level by level, each from left to right
+    nodes = order.repeat((ends - starts)[order]).reshape(-1, ends[0])  # (levels, length)
+    boundaries = np.diff(nodes, append=-1) != 0
+    indices = boundaries.cumsum(1) - boundaries
+    return Derivation(symbols[nodes[-1]], symbols[nodes], indices, boundaries)
+
+
+def from_derivation(d: Derivation) -> Tree:
+    nodes = []
+    for depth, boundaries in enumerate(d.boundaries):
+        ends = (np.flatnonzero(boundaries) + 1).tolist()
+        starts = [0, *ends[:-1]]
+        symbols = d.ancestors[depth, starts].tolist()
+        nodes += [Node(a, depth, i, j) for a, i, j in zip(symbols, starts, ends, strict=True)]
+    return sorted(nodes, key=lambda node: (node.start, node.depth))
+
+
+def named(g: Grammar, tree: Tree) -> list[tuple[str, int, int, int]]:
+    """The nodes, with their symbols' names in place of their numbers."""
+    return [(g.symbols[a], depth, start, end) for a, depth, start, end in tree]
+
+
+def to_text(g: Grammar, tree: Tree) -> str:
+    """An outline, with a line for each symbol. Terminals follow their parent where they can."""
+    lines: list[str] = []
+    parent = 0  # the depth of the symbol that begins the last line
+    for symbol, depth, _, _ in tree:
+        if symbol >= g.start:
+            lines.append("  " * depth + f"{g.symbols[symbol]}:")
+            parent = depth
+        elif depth == parent + 1:
+            lines[-1] += " " + g.decode([symbol])
+        else:
+            lines.append("  " * depth + g.decode([symbol]))
+            parent = depth - 1
+    return "\n".join(lines)
