@@ -124,8 +124,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     | {"data": "demo", "context": 128, "batch_size": 16}
     | {"steps": 1000, "eval_every": 50, "save_every": 250},
     "laptop": _QUICK
-    | {"data": "cfg3b", "batch_size": 6, "invalid_penalty": 3.0}
-    | {"steps": 6600, "eval_every": 600, "save_every": 600, "snapshots": (100, 400, 1600)},
+    | {"data": "cfg3b", "dim": 96, "heads": 3, "batch_size": 6, "invalid_penalty": 3.0}
+    | {"steps": 6000, "eval_every": 600, "save_every": 600, "snapshots": (100, 400, 1600)},
 }
 
 

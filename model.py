@@ -123,16 +123,23 @@ class RotaryAttention(nn.Module):
 
     def forward(self, x: Tensor, cache: Cache | None = None, weights: list | None = None) -> Tensor:
         q, k, v = self.qkv(x).unflatten(2, (3 * self.heads, -1)).transpose(1, 2).chunk(3, 1)
-        start = cache.length if cache else 0
+        T, start, dropout = x.size(1), cache.length if cache else 0, self.dropout * self.training
         q, k = self.rotate(q, start), self.rotate(k, start)
         if cache:
             k, v = cache.extend("k", k), cache.extend("v", v)  # (B, H, S, D)
-        visible = torch.ones(q.size(2), k.size(2), dtype=torch.bool, device=x.device).tril(start)
+        visible = torch.ones(T, start + T, dtype=torch.bool, device=x.device).tril(start)
         if weights is not None:
             weights.append((q @ k.mT / q.size(3) ** 0.5).where(visible, -torch.inf).softmax(3))
-        mask = visible if cache else None  # is_causal is the faster way, but only right if T == S
-        y = F.scaled_dot_product_attention(q, k, v, mask, self.dropout * self.training, not cache)
-        return self.out(y.transpose(1, 2).flatten(2))  # (B, T, C)
+        if x.is_cuda and not start:  # is_causal is only right if T == S
+            y = F.scaled_dot_product_attention(q, k, v, None, dropout, True).transpose(1, 2)
+        else:  # a CPU's kernel works through masked keys too, so give each block of queries its own
+            blocks = []
+            for i, queries in zip(range(0, T, 128), q.split(128, 2), strict=True):
+                n = start + i + 128
+                seen = (k[:, :, :n], v[:, :, :n], visible[i : i + 128, :n])
+                blocks.append(F.scaled_dot_product_attention(queries, *seen, dropout))
+            y = torch.cat([block.transpose(1, 2) for block in blocks], 1)
+        return self.out(y.flatten(2))  # (B, T, C)
 
 
 class RelativeAttention(nn.Module):
@@ -303,8 +310,13 @@ class ModernAttention(nn.Module):
         bias = (-distance.log1p()).where(distance >= 0, -torch.inf).type_as(q)  # (T, S)
         if weights is not None:
             weights.append((q @ k.mT * scale + bias).softmax(3))
-        y = F.scaled_dot_product_attention(q, k, v, bias, self.dropout * self.training, scale=scale)
-        return self.out(rotate(y.transpose(1, 2), turns.conj()).flatten(2))  # (B, T, C)
+        blocks, size, dropout = [], T if x.is_cuda else 96, self.dropout * self.training
+        for i, queries in zip(range(0, T, size), q.split(size, 2), strict=True):  # as in rot
+            n = start + i + size
+            seen = (k[:, :, :n], v[:, :, :n], bias[i : i + size, :n])
+            blocks.append(F.scaled_dot_product_attention(queries, *seen, dropout, scale=scale))
+        y = torch.cat([block.transpose(1, 2) for block in blocks], 1)
+        return self.out(rotate(y, turns.conj()).flatten(2))  # (B, T, C)
 
 
 class Canon(nn.Module):

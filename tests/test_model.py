@@ -179,6 +179,16 @@ def test_the_cache_gives_the_logits_of_a_full_pass(variant, stride):
     assert_close(torch.cat(pieces, 1), model(ids), **CLOSE)
 
 
+@pytest.mark.parametrize("block", ["gpt2", "modern"])
+def test_blocks_of_queries_attend_as_single_queries_do(block):
+    model, ids = random_model(block=block, context=300, layers=1), torch.randint(6, (2, 300))
+    with torch.no_grad():
+        for sizes in (1, [7, 293]):
+            caches = [Cache(300) for _ in model.blocks]
+            pieces = [model(piece, caches) for piece in ids.split(sizes, 1)]
+            assert_close(torch.cat(pieces, 1), model(ids), **CLOSE)
+
+
 @every_variant
 def test_a_later_token_changes_no_earlier_logit(variant):
     model, ids = random_model(**variant), torch.randint(5, (B, T))
