@@ -8,7 +8,17 @@ import runpy
 import sys
 from pathlib import Path
 
-_SCRIPTS = ("grammar", "parse", "train", "evaluate", "probe", "attention_stats", "bench")
+_SCRIPTS = (
+    "grammar",
+    "parse",
+    "train",
+    "evaluate",
+    "probe",
+    "attention_stats",
+    "robust",
+    "bench",
+    "ingredients",
+)
 
 
 def main() -> None:

@@ -84,6 +84,7 @@ def _aligned(
     else:
         begins, ends = np.flatnonzero(corpus == g.bos) + 1, np.flatnonzero(corpus == g.eos)
         xs = [corpus[begins[i] : ends[i]] for i in rng.integers(len(ends), size=rows)]
+    xs = [x[: config.context] for x in xs]  # the rest would be parsed and never seen
     xs.sort(key=len)  # strings of like length share a batch, so little of it is padding
     stream, sizes = _join(g, xs), np.array([len(x) + 2 for x in xs])
     targets = _truth(g, xs) if config.targets == "exact" else stream[1:]

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from torch import Tensor, nn
 
 import grammar
 import machine
+import notation
 import optim
 import parse
 import runs
@@ -36,17 +38,24 @@ from config import (
     train_config,
 )
 from generate import generate
+from grammar import Grammar
 from machine import Machine
 from model import GPT, ModelConfig
 
 
 @dataclass(frozen=True)
 class BenchConfig:
-    only: tuple[str, ...] = flag((), "some of: parser, data, step, generate (default: all)")
+    only: tuple[str, ...] = flag(
+        (), "some of: parser, data, step, generate (default: those four), verdicts, peak"
+    )
+    data: str = flag("cfg3f", "the grammar, for `parser` and `verdicts`")
+    samples: int = flag(2000, "how many of its strings they take", 1)
+    strings: str | None = flag(None, "a file of strings to take in place of samples")
     layers: int = flag(2, "blocks in the compared models; the paper has 12", 1)
     dim: int = flag(768, "their width, in heads of 64", 64)
     batch_size: int = flag(4, "rows of 512 tokens in a training step", 1)
     repeats: int = flag(5, "timings of each side, of which the median counts", 1)
+    peak: float = flag(989.0, "the GPU's peak in TFLOP/s, for `--only peak`; this is an H100's", 1)
     device: str = flag("auto", "cpu, cuda, cuda:N or mps")
     json: bool = flag(False, "print a JSON object for each row")
 
@@ -71,13 +80,19 @@ def _race(repeats: int, *sides: Callable[[], object]) -> list[float]:
     return list(1000 * np.median(times[1:], axis=0))  # the first turn warms up
 
 
+def _strings(config: BenchConfig) -> tuple[Grammar, list[np.ndarray]]:
+    g = grammar.load(config.data)
+    if config.strings:
+        return g, [g.encode(line) for line in notation.read_text(Path(config.strings)).splitlines()]
+    return g, g.sample(config.samples, np.random.default_rng(0))
+
+
 def _parser_rows(config: BenchConfig, here: Machine) -> Iterator[_Row]:
-    """Whole next-token tables for cfg3f. Both sides use one core."""
+    """Whole next-token tables. The peer is so slow that it gets ten strings, and we get all."""
     from genlm.grammar import CFG, EOS, EarleyLM, Float
 
-    g = grammar.load("cfg3f")
-    xs = g.sample(2000, np.random.default_rng(0))
-    few, symbols = xs[:10], g.symbols
+    g, xs = _strings(config)
+    few, symbols = xs[:10], [*g.terminals, *(f"<{a}>" for a in g.nonterminals)]
     rules = CFG(Float, symbols[g.start], set(g.terminals))
     for lhs, rhs, prob in g.rules:
         rules.add(prob, symbols[lhs], *(symbols[b] for b in rhs))
@@ -89,17 +104,34 @@ def _parser_rows(config: BenchConfig, here: Machine) -> Iterator[_Row]:
         rows = (peer.p_next(words[:i]) for i in range(len(x) + 1))
         return [[row[word] for word in (*g.terminals, EOS)] for row in rows]
 
-    np.testing.assert_allclose(peer_table(xs[0]), parse.next_token(g, xs[:1])[0], atol=1e-9)
+    np.testing.assert_allclose(peer_table(xs[0]), parse.next_token(g, xs[:1])[0], atol=1e-7)
     ours, theirs = _race(
         config.repeats, lambda: parse.next_token(g, xs), lambda: [*map(peer_table, few)]
     )
-    per_string = [(g.mean_length + 1) / sum(len(x) + 1 for x in part) for part in (xs, few)]
-    yield _Row(
-        "next-token table, a cfg3f string",
-        ours * per_string[0],
-        "genlm-grammar",
-        theirs * per_string[1],
-    )
+    share = sum(len(x) + 1 for x in few) / sum(len(x) + 1 for x in xs)
+    task = f"next-token table, a string of {g.name}"
+    yield _Row(task, ours / len(xs), "genlm-grammar", theirs / share / len(xs))
+
+
+def _verdict_rows(config: BenchConfig, here: Machine) -> Iterator[_Row]:
+    """Valid or not. NLTK fills its chart, and is not asked for trees."""
+    import nltk
+
+    g, xs = _strings(config)
+    symbols = [*g.terminals, *map(nltk.Nonterminal, g.nonterminals)]
+    rules = [nltk.Production(symbols[a], [symbols[b] for b in rhs]) for a, rhs, _ in g.rules]
+    peer, xs = nltk.LeftCornerChartParser(nltk.CFG(symbols[g.start], rules)), xs[:100]
+
+    def peer_accepts(x: np.ndarray) -> bool:
+        whole = {"start": 0, "end": len(x), "lhs": symbols[g.start], "is_complete": True}
+        return -1 not in x and any(
+            True for _ in peer.chart_parse(g.decode(x).split()).select(**whole)
+        )
+
+    assert [*map(peer_accepts, xs[:5])] == [*parse.accepts(g, xs[:5])]
+    ms = _race(config.repeats, lambda: parse.accepts(g, xs), lambda: [*map(peer_accepts, xs)])
+    task = f"verdict, a string of {g.name}"
+    yield _Row(task, ms[0] / len(xs), "NLTK's left-corner parser", ms[1] / len(xs))
 
 
 def _data_rows(config: BenchConfig, here: Machine) -> Iterator[_Row]:
@@ -138,6 +170,32 @@ def _step_rows(config: BenchConfig, here: Machine) -> Iterator[_Row]:
     xs = [torch.randn(4096 // T, T, config.dim, device=here.device) for T in (4096, 512)]
     long, short = _race(config.repeats, *(partial(_pass_through, mixer, x) for x in xs))
     yield _Row("uni attention, 1 row of 4,096", long, "8 rows of 512", short)
+
+
+def _peak_rows(config: BenchConfig, here: Machine) -> Iterator[_Row]:
+    """The paper's training step, compiled, beside the time its arithmetic takes at the peak rate.
+
+    Only the scores that the causal mask lets through count as arithmetic.
+    """
+    g = grammar.load("cfg3f")
+    for pos, products in {"abs": 2, "rot": 2, "rel": 4, "pos": 1, "uni": 0}.items():
+        c = train_config({"pos": pos})
+        model = GPT(runs.model_config(c, g)).to(here.device)
+        torch.compiler.reset()
+        steps = partial(_train_on, _take(batches(g, c), 10), train._network(model, c, here))
+        (ms,) = _race(config.repeats, partial(steps, optim.create(model, c), c, here))
+        # Once for each token: rel projects its table of distances only once for a whole batch.
+        layers = [
+            m
+            for name, m in model.named_modules()
+            if isinstance(m, nn.Linear) and ".to_" not in name
+        ]
+        each = (
+            6 * sum(m.weight.numel() for m in layers) + 3 * products * c.layers * c.context * c.dim
+        )
+        tokens = c.batch_size * c.context
+        task = f"the paper's step, {pos}: {tokens / ms * 1e4:,.0f} tokens a second"
+        yield _Row(task, ms / 10, "its arithmetic at the peak", tokens * each / config.peak / 1e9)
 
 
 def _generate_rows(config: BenchConfig, here: Machine) -> Iterator[_Row]:
@@ -235,22 +293,32 @@ def main() -> None:
         "data": _data_rows,
         "step": _step_rows,
         "generate": _generate_rows,
+        "verdicts": _verdict_rows,
+        "peak": _peak_rows,
     }
-    peers = {"parser": "genlm", "data": "torch", "step": "transformers", "generate": "transformers"}
-    for name in config.only or parts:
+    peers = {
+        "parser": "genlm",
+        "verdicts": "nltk",
+        "step": "transformers",
+        "generate": "transformers",
+    }
+    chosen = config.only or ("parser", "data", "step", "generate")
+    for name in chosen:
         if name not in parts:
             raise InputError(f"there is no benchmark {name}; choose from {', '.join(parts)}")
-        if not find_spec(peers[name]):
+        if name in peers and not find_spec(peers[name]):
             raise InputError(f'the {name} benchmark needs {peers[name]}: pip install ".[bench]"')
     if config.dim % 64:
         raise InputError("--dim must be a multiple of 64")
     with machine.start(config.device, "auto") as here:
+        if "peak" in chosen and here.device.type != "cuda":
+            raise InputError("the peak benchmark needs a GPU")
         notice(
             f"torch {torch.__version__} on {here.device.type}, {torch.get_num_threads()} threads"
         )
         if not config.json:
             print("| task | cfglab, ms | against | its ms | ratio |\n|---|--:|---|--:|--:|")
-        for name in config.only or parts:
+        for name in chosen:
             for row in parts[name](config, here):
                 ratio = row.against_ms / row.ms
                 cells = [

@@ -56,6 +56,14 @@ class TrainConfig:
         0.0, "add this times the probability given to impossible tokens to the loss", 0
     )
     train_tokens: int | None = flag(None, "reuse a training set of this size (default: fresh)", 1)
+    mean_length: float | None = flag(None, "re-weight the grammar to this mean length", 0.01)
+    implicit: int | None = flag(None, "make the terminals bags of so many tokens in all", 1)
+    overlapping: bool = flag(False, "let those bags share tokens")
+    nonuniform: bool = flag(False, "weigh a bag's k-th token by k")
+    perturb: Literal["none", "t_random", "nt_random", "nt_deterministic"] = flag(
+        "none", "put mistakes into the training strings; see robust.py"
+    )
+    gamma: float = flag(1.0, "the share of strings that --perturb acts on", 0)
     # The optimiser
     steps: int = flag(100_000, "optimiser steps", 1)
     optimizer: Literal["adamw", "soap"] = flag("adamw", "what updates the blocks' matrices")
@@ -91,6 +99,12 @@ class TrainConfig:
             raise InputError("--invalid_penalty needs --targets exact and --windows aligned")
         if self.train_tokens and self.train_tokens <= self.context:
             raise InputError(f"--train_tokens must exceed the context of {self.context}")
+        if (self.overlapping or self.nonuniform) and not self.implicit:
+            raise InputError(
+                "--overlapping and --nonuniform need --implicit, such as --implicit 90"
+            )
+        if self.gamma > 1 or (self.perturb == "none" and self.gamma not in (0, 1)):
+            raise InputError("--gamma is a share from 0 to 1, and needs --perturb")
         if self.dropout >= 1:
             raise InputError("--dropout must be below 1")
         if self.cooldown > 1:
@@ -125,7 +139,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     | {"steps": 1000, "eval_every": 50, "save_every": 250},
     "laptop": _QUICK
     | {"data": "cfg3b", "dim": 96, "heads": 3, "batch_size": 6, "invalid_penalty": 3.0}
-    | {"steps": 6000, "eval_every": 600, "save_every": 600, "snapshots": (100, 400, 1600)},
+    | {"steps": 5800, "eval_every": 725, "save_every": 725, "snapshots": (100, 400, 1600)},
 }
 
 
@@ -137,6 +151,8 @@ def train_config(flags: dict[str, Any]) -> TrainConfig:
     if flags.get("objective") == "masked":  # the rate and the warm-up are Appendix A.3's
         masked = {"pos": "rel", "targets": "sampled", "windows": "random"}
         preset = {"lr": 1e-4, "warmup": 2000} | preset | masked
+    if flags.get("perturb") == "t_random" and flags.get("gamma") != 0:
+        preset = preset | {"targets": "sampled"}  # every span is possible, so parsing is slow
     chosen = preset | flags
     if chosen.get("targets") == "sampled" or chosen.get("windows") == "random":
         preset = preset | {"invalid_penalty": 0.0}

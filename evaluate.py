@@ -24,6 +24,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import batches
 import diversity
+import implicit
 import machine
 import parse
 import runs
@@ -108,6 +109,18 @@ def complete(
     return Completions(strings, np.array(ended), valid, np.concatenate(log_probs))
 
 
+def checked_cut(g: Grammar, cut: int | None, setup: Setup) -> int:
+    """The prompts' length. It is the grammar's own, or less if many strings are shorter."""
+    if cut is None:
+        lengths = [len(x) for x in g.sample(1000, np.random.default_rng(0))]
+        cut = min(g.cut, int(np.percentile(lengths, 35)))
+    if cut >= setup.context:
+        raise InputError(
+            f"a cut of {cut} leaves no room in a context of {setup.context}; lower --cut"
+        )
+    return cut
+
+
 def sample_prompts(g: Grammar, n: int, cut: int, rng: np.random.Generator) -> np.ndarray:
     """The first `cut` tokens of n fresh strings that have as many: (n, cut)."""
     share = np.mean([len(x) >= cut for x in g.sample(1000, rng)])
@@ -164,11 +177,7 @@ def score(
     setup: Setup = Setup(),
 ) -> tuple[dict[str, Any], list[np.ndarray]]:
     """A row of Figure 4, and the strings that its accuracy at cut 0 and temperature 1 counted."""
-    cut = g.cut if cut is None else cut
-    if cut >= setup.context:
-        raise InputError(
-            f"a cut of {cut} leaves no room in a context of {setup.context}; lower --cut"
-        )
+    cut = checked_cut(g, cut, setup)
     rngs = [np.random.default_rng([seed, 2, i]) for i in range(3)]
     prompts = {c: sample_prompts(g, samples, c, rngs[0]) for c in (0, cut)}
     tests = {
@@ -229,6 +238,10 @@ def rate_text(summary: dict[str, Any]) -> str:
     return text + (f"; {summary['unfinished']:,} did not end" if summary["unfinished"] else "")
 
 
+def percent_text(rate: float, interval: Interval) -> str:
+    return f"{100 * rate:.1f} ±{100 * max(abs(end - rate) for end in interval):4.1f}"
+
+
 def _label(test: dict[str, Any]) -> str:
     return f"accuracy, cut {test['cut']}, temperature {test['temperature']:g}"
 
@@ -286,7 +299,7 @@ def main() -> None:
     for folder in folders:
         runs.require_causal(folder, "generating strings")
     configs = [asdict(runs.read_config(Path(folder))) for folder in folders]
-    results, more = [], ""
+    results = []
     for folder in folders:
         run = runs.load(folder, device)
         g, model = run.grammar, run.model
@@ -296,10 +309,17 @@ def main() -> None:
         result, strings = score(
             model, g, samples, config.cut, config.temperature, config.seed, setup_for(model)
         )
+        more = ""
+        if run.config.perturb != "none":
+            more += f"  trained on perturbed strings; every figure refers to the clean {g.name}\n"
+        if run.config.implicit:
+            embeddings, bags = model.tokens.weight[: g.eos].numpy(force=True), implicit.bags_of(g)
+            result["embeddings"] = implicit.grouping(embeddings, bags)
+            more += f"\n{implicit.report(embeddings, bags, run.folder)}\n"
         valid = [x for x, ok in zip(strings, parse.accepts(g, strings), strict=True) if ok]
         if config.diversity and g.levels and valid:
             result |= diversity.compare(g, valid, np.random.default_rng([config.seed, 9]))
-            more = "\n" + diversity.report(result, run.folder) + "\n"
+            more += f"\n{diversity.report(result, run.folder)}\n"
         about = {"run": folder, "data": g.name, "pos": model.config.pos, "step": run.step}
         results.append(about | {"parameters": model.size} | result)
         runs.write_json(run.folder / "evaluate.json", results[-1])

@@ -5,34 +5,36 @@ the next, from the root on level 1 to the terminals on level L. Each token of a 
 ancestor on every level.
 
     python grammar.py --data cfg3f
-    python grammar.py --data cfg3f --samples 5
+    python grammar.py --data english --samples 5
+    python grammar.py --sizes 1 3 3 3 3 --degrees 2 3 > mine.cfg
     python grammar.py --data cfg3f --samples 1000 --labels labels.npz
 """
 
 import graphlib
+import math
 import re
+import sys
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
+import branching
+import families
 import notation
-from config import InputError, flag, notice, read_flags, run_script
+import treebank
+from branching import Rule
+from config import InputError, flag, notice, progress, read_flags, run_script
 from notation import PlainRule, Symbol
 
 _FOLDER = Path(__file__).parent / "grammars"
-_CUTS = {"demo": 15, "cfg3b": 50, "cfg3i": 50, "cfg3h": 50, "cfg3g": 50, "cfg3f": 50}
+_CUTS = {"demo": 15, "english": 4} | {f"cfg3{x}": 50 for x in "bihgf"}
+_CUTS |= {name: 50 if name.startswith("cfg3") else 20 for name in families.SHAPES}
 BUILT_IN = tuple(_CUTS)
-_MAX_MEAN_LENGTH = 20_000
-
-
-class Rule(NamedTuple):
-    lhs: int
-    rhs: tuple[int, ...]
-    prob: float
+_MAX_MEAN_LENGTH, _MAX_NONTERMINALS, _MAX_TERMINALS = 20_000, 2_000, 20_000
 
 
 @dataclass(frozen=True)
@@ -116,15 +118,7 @@ class Grammar:
     @cached_property
     def mean_counts(self) -> np.ndarray:
         """How often each symbol occurs in a derivation, on average; inf if there is no bound."""
-        children = np.zeros((len(self.nonterminals), len(self.symbols)))
-        for lhs, rhs, prob in self.rules:
-            np.add.at(children[lhs - self.start], list(rhs), prob)
-        growth = children[:, self.start :]
-        if self.bottom_up is None and abs(np.linalg.eigvals(growth)).max() > 1 - 1e-9:
-            return np.full(len(self.symbols), np.inf)
-        identity = np.eye(len(growth))
-        counts = np.linalg.solve(identity - growth.T, identity[0])  # 1 + G + G^2 + ...
-        return np.concatenate([counts @ children[:, : self.start], counts])
+        return branching.mean_counts(self.rules, self.start, len(self.symbols))
 
     @property
     def mean_length(self) -> float:
@@ -135,11 +129,41 @@ class Grammar:
         """In bits. It exceeds the entropy of the strings by however ambiguous they are."""
         return float(sum(-self.mean_counts[a] * p * np.log2(p) for a, _, p in self.rules if p < 1))
 
+    def with_mean_length(self, length: float) -> "Grammar":
+        """The same language, with each string's probability times z^len for a suitable z."""
+        rules = branching.with_mean_length(self.rules, self.start, len(self.symbols), length)
+        g = replace(self, rules=rules or self.rules, cut=min(self.cut, round(length / 4)))
+        if not abs(g.mean_length / length - 1) < 0.01:
+            raise InputError(f"no weights give {self.name} a mean length of {length:g}")
+        return g
+
+    @cached_property
+    def finite(self) -> "Grammar":
+        """The grammar that is sampled: this one, unless its mean length is infinite."""
+        if np.isfinite(self.mean_counts).all():
+            return self
+        for length in (20, 100, 500, 5, 2, 1):  # its strings may all be longer than 20, or shorter
+            with suppress(InputError):
+                g = self.with_mean_length(length)
+                notice(f"{self.name}'s mean length is infinite; re-weighted it to {length}")
+                return g
+        raise InputError(f"{self.name}'s mean length is infinite; choose one with --mean_length")
+
     def sample(self, n: int, rng: np.random.Generator) -> list[np.ndarray]:
         """n strings, as arrays of token ids."""
-        tokens, edges = np.full(n, self.start), np.arange(n + 1)
-        for children, widths in self._expand(n, rng):
-            tokens, edges = children, np.append(0, widths.cumsum())[edges]
+        rounds, sizes = [], np.zeros(0, int)
+        for children, widths in reversed(list(self.finite._expand(n, rng))):  # sizes, upwards
+            own = np.ones(len(children), int)
+            own[children >= self.start] = sizes
+            ends = np.append(0, own.cumsum())
+            edges = ends[np.append(0, widths.cumsum())]
+            rounds.append((children, widths, ends[:-1] - edges[:-1].repeat(widths)))
+            sizes = np.diff(edges)
+        edges = np.append(0, sizes.cumsum())
+        tokens, at = np.empty(edges[-1], int), edges[:-1]
+        for children, widths, offsets in reversed(rounds):  # and places, downwards
+            at, leaf = at.repeat(widths) + offsets, children < self.start
+            tokens[at[leaf]], at = children[leaf], at[~leaf]
         return [tokens[a:b] for a, b in zip(edges[:-1], edges[1:], strict=True)]
 
     def sample_derivations(self, n: int, rng: np.random.Generator) -> list[Derivation]:
@@ -161,18 +185,18 @@ class Grammar:
         ]
 
     def _expand(self, n: int, rng: np.random.Generator) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Rewrite all symbols of n strings at once, again and again, until only terminals are left.
+        """Rewrite all nonterminals of n strings at once, again and again, until none is left.
 
-        Each round yields the new symbols, and how many of them each old symbol became.
+        Each round yields their children, and how many each of them had.
         """
-        if self.mean_length > _MAX_MEAN_LENGTH:
+        if self.mean_length > _MAX_MEAN_LENGTH or self.mean_counts.sum() > 20 * _MAX_MEAN_LENGTH:
             raise InputError(
-                f"{self.name}'s mean length is {self.mean_length:.3g}, too long to sample "
-                f"(the limit is {_MAX_MEAN_LENGTH:,}); give its shorter rules more weight"
+                f"{self.name}'s derivations are too large to sample: the mean length is "
+                f"{self.mean_length:.3g}, and the limit {_MAX_MEAN_LENGTH:,}; try --mean_length"
             )
         thresholds, sizes, ends, flat = self._sampling_tables
         symbols = np.full(n, self.start)
-        while len(symbols) and symbols.max() >= self.start:
+        while len(symbols := symbols[symbols >= self.start]):
             chosen = np.searchsorted(thresholds, symbols + rng.random(len(symbols)), "right") - 1
             widths = sizes[chosen]
             # Lay the chosen right-hand sides end to end: each one is a slice of `flat`.
@@ -182,11 +206,10 @@ class Grammar:
 
     @cached_property
     def _sampling_tables(self) -> tuple[np.ndarray, ...]:
-        """Symbol a's rules share out the interval [a, a + 1). A terminal rewrites to itself."""
+        """Symbol a's rules share out the interval [a, a + 1)."""
         thresholds, sides = [], []
         for a, rules in enumerate(self.rules_of):
-            rules = rules or [Rule(a, (a,), 1.0)]
-            thresholds += list(a + np.cumsum([0] + [rule.prob for rule in rules[:-1]]))
+            thresholds += list(a + np.cumsum([0] + [rule.prob for rule in rules])[:-1])
             sides += [rule.rhs for rule in rules]
         sizes = np.array([len(rhs) for rhs in sides])
         flat = np.array([b for rhs in sides for b in rhs], dtype=int)
@@ -194,7 +217,7 @@ class Grammar:
 
     @cached_property
     def _words(self) -> dict[str, int]:
-        return {word.replace(" ", "␣"): i for i, word in enumerate(self.terminals)}
+        return {_visible(word): i for i, word in enumerate(self.terminals)}
 
     def split(self, text: str) -> list[str]:
         """Tokens stand between spaces, which may be left out if every terminal is one character."""
@@ -208,7 +231,7 @@ class Grammar:
     def decode(self, tokens: Sequence[int] | np.ndarray) -> str:
         """Token ids to text. The special tokens have names too, since a model may emit them."""
         words = [*self.terminals, "<eos>", "<bos>", "<mask>"]
-        return " ".join(words[token].replace(" ", "␣") for token in tokens)
+        return " ".join(_visible(words[token]) for token in tokens)
 
     def to_text(self) -> str:
         """The rules, in the notation that load() reads."""
@@ -218,17 +241,23 @@ class Grammar:
         )
 
 
-def load(source: str | Path) -> Grammar:
-    """A built-in grammar by its name, or a grammar file by its path."""
-    if source in _CUTS:
-        name = str(source)
-        return replace(from_rules(notation.read(_FOLDER / f"{name}.cfg"), name), cut=_CUTS[name])
-    path = Path(source)
-    if not path.exists():
+def load(source: str | Path, min_count: int | None = None) -> Grammar:
+    """A built-in grammar by its name; or by its path a grammar file, or a treebank's grammar."""
+    if isinstance(source, str) and source in _CUTS:
+        if source in families.SHAPES:
+            g = from_rules(families.draw(families.SHAPES[source]), source)
+        else:
+            g = from_text(notation.read_text(_FOLDER / f"{source}.cfg"), source)
+        return replace(g, cut=_CUTS[source])
+    if not source or not (path := Path(source)).exists():
         raise InputError(
             f"{source} is neither a file nor a built-in grammar ({', '.join(BUILT_IN)})"
         )
-    return from_rules(notation.read(path), path.stem)
+    if path.is_dir() or treebank.is_treebank(text := notation.read_text(path)):
+        g = replace(from_rules(treebank.read(path, min_count), str(path)), cut=10)
+    else:
+        g = from_text(text, str(path))
+    return replace(g, name=path.absolute().stem)
 
 
 def from_text(text: str, name: str = "grammar") -> Grammar:
@@ -242,31 +271,45 @@ def from_rules(plain: list[PlainRule], name: str) -> Grammar:
     for lhs, rhs, weight in plain:
         if weight > 0:
             weights[lhs][rhs] = weights[lhs].get(rhs, 0.0) + weight
-    reached = [plain[0].lhs]
-    for lhs in reached:  # the list grows as it is read
-        if not weights.get(lhs):
-            raise InputError(f"{name}: {lhs} has no rule with a weight above 0")
-        below = dict.fromkeys(s.name for rhs in weights[lhs] for s in rhs if not s.terminal)
-        reached += [symbol for symbol in below if symbol not in reached]
-    if unused := sorted(weights.keys() - set(reached)):
-        notice(f"warning: {name}: the start symbol {reached[0]} never leads to {', '.join(unused)}")
+    for count, most, what in [
+        (len(plain), notation.MAX_RULES, "rules"),
+        (len(weights), _MAX_NONTERMINALS, "nonterminals"),
+        (len({s for rule in plain for s in rule.rhs if s.terminal}), _MAX_TERMINALS, "terminals"),
+    ]:
+        if count > most:
+            raise InputError(f"{name}: it has {count:,} {what}, and the limit is {most:,}")
+    start = plain[0].lhs
+    used = [PlainRule(lhs, rhs, w) for lhs, sides in weights.items() for rhs, w in sides.items()]
+    reached = notation.reachable(used) if weights[start] else {start}
+    if idle := sorted(lhs for lhs in reached if not weights.get(lhs)):
+        raise InputError(f"{name}: {idle[0]} has no rule with a weight above 0")
+    if endless := sorted(reached - notation.productive(used)):
+        fault = f"{name}: no derivation from {notation.listed(endless)} ever ends"
+        if start in endless:
+            raise InputError(f"{fault}; add a rule that leads to terminals alone")
+        notice(f"warning: {fault}")
+    if unused := sorted(weights.keys() - reached):
+        notice(
+            f"warning: {name}: the start symbol {start} never leads to {notation.listed(unused)}"
+        )
 
     words = {s.name for lhs in reached for rhs in weights[lhs] for s in rhs if s.terminal}
     terminals = sorted(words, key=_natural)
-    nonterminals = [lhs for lhs in weights if lhs not in unused]
+    nonterminals = [lhs for lhs in weights if lhs in reached]
     symbols = [Symbol(t, True) for t in terminals] + [Symbol(a, False) for a in nonterminals]
     number = {symbol: i for i, symbol in enumerate(symbols)}
     rules = []
     for lhs in nonterminals:
         total = sum(weights[lhs].values())
         for rhs, weight in weights[lhs].items():
-            rules.append(
-                Rule(
-                    number[Symbol(lhs, False)], tuple(map(number.__getitem__, rhs)), weight / total
-                )
-            )
+            if prob := weight / total:
+                rules.append(Rule(number[Symbol(lhs, False)], tuple(number[b] for b in rhs), prob))
     g = Grammar(name, tuple(terminals), tuple(nonterminals), tuple(rules))
     return replace(g, cut=round(min(50, g.mean_length / 4)))
+
+
+def _visible(word: str) -> str:
+    return "".join("␣" if c.isspace() else c for c in word) if word.split() != [word] else word
 
 
 def _natural(word: str) -> tuple[str, str]:
@@ -299,31 +342,50 @@ def save_labels(g: Grammar, derivations: list[Derivation], path: str | Path) -> 
 
 @dataclass(frozen=True)
 class GrammarConfig:
-    data: str = flag("cfg3f", f"a grammar file, or one of {', '.join(BUILT_IN)}")
+    data: str = flag("cfg3f", f"a grammar file, a treebank, or one of {', '.join(BUILT_IN)}")
     samples: int | None = flag(None, "print this many strings, and nothing else", 1)
     labels: str | None = flag(None, "write the samples and their labels to this .npz file instead")
-    seed: int = flag(0, "fixes the samples", 0)
+    seed: int = flag(0, "fixes the samples, and a random grammar", 0)
+    mean_length: float | None = flag(None, "re-weight the grammar to this mean length", 0.01)
+    min_count: int | None = flag(None, "cut a treebank's rules seen less often (default: to 50)", 1)
+    sizes: tuple[int, ...] = flag((), "in place of --data, draw a grammar with these levels", 1)
+    degrees: tuple[int, ...] = flag((2,), "how many rules each of its symbols may have", 1)
+    lengths: tuple[int, ...] = flag((2, 3), "how long each of its rules may be", 1)
+    distinct: bool = flag(False, "let no symbol stand twice in a row in its rules")
 
 
 def main() -> None:
-    config = GrammarConfig(**read_flags(GrammarConfig, __doc__))
-    g, rng = load(config.data), np.random.default_rng(config.seed)
+    config = c = GrammarConfig(**read_flags(GrammarConfig, __doc__))
+    if c.sizes:
+        shape = families.Shape(c.sizes, c.degrees, c.lengths, c.seed, c.distinct)
+        g = from_rules(families.draw(shape), "random")
+    else:
+        g = load(c.data, c.min_count)
+    g, rng = (
+        g.with_mean_length(c.mean_length) if c.mean_length else g,
+        np.random.default_rng(c.seed),
+    )
     n = config.samples or 1000
     batches = [min(1000, n - done) for done in range(0, n, 1000)]
     if config.labels:
         save_labels(g, [d for k in batches for d in g.sample_derivations(k, rng)], config.labels)
         notice(f"wrote {n:,} labelled strings to {config.labels}")
     elif config.samples:
-        for k in batches:
+        for k in progress(batches, disable=sys.stdout.isatty()):
             print("\n".join(map(g.decode, g.sample(k, rng))))
     else:
+        kind = "recursive" if g.bottom_up is None else "not layered"
+        kind = f"{len(g.levels)} levels" if g.levels else kind
         print(g.to_text())
-        shape = f"{len(g.levels)} levels" if g.levels else "not layered"
-        print(f"# {g.name}: start {g.nonterminals[0]}, {len(g.rules)} rules, {shape}")
-        lengths = [len(x) for _ in range(20) for x in g.sample(1000, rng)]
+        print(f"# {g.name}: start {g.nonterminals[0]}, {len(g.rules)} rules, {kind}")
+        print(
+            "# the weights are as written; what follows is re-weighted\n" * (g.finite != g), end=""
+        )
+        n = math.ceil(min(1000, 500_000 / (g.finite.mean_length + 1)))
+        lengths = [len(x) for _ in range(20) for x in g.sample(n, rng)]
         shown = ", ".join(f"{q}% {np.percentile(lengths, q):.0f}" for q in (25, 50, 75, 95))
-        print(f"# length: mean {g.mean_length:.1f}; of {len(lengths):,} samples, {shown}")
-        print(f"# entropy of derivations: {g.derivation_entropy:.1f} bits")
+        print(f"# length: mean {g.finite.mean_length:.1f}; of {len(lengths):,} samples, {shown}")
+        print(f"# entropy of derivations: {g.finite.derivation_entropy:.1f} bits")
 
 
 if __name__ == "__main__":

@@ -310,12 +310,16 @@ class ModernAttention(nn.Module):
         bias = (-distance.log1p()).where(distance >= 0, -torch.inf).type_as(q)  # (T, S)
         if weights is not None:
             weights.append((q @ k.mT * scale + bias).softmax(3))
-        blocks, size, dropout = [], T if x.is_cuda else 96, self.dropout * self.training
-        for i, queries in zip(range(0, T, size), q.split(size, 2), strict=True):  # as in rot
-            n = start + i + size
-            seen = (k[:, :, :n], v[:, :, :n], bias[i : i + size, :n])
-            blocks.append(F.scaled_dot_product_attention(queries, *seen, dropout, scale=scale))
-        y = torch.cat([block.transpose(1, 2) for block in blocks], 1)
+        if x.is_cuda or T == 1:
+            dropout = self.dropout * self.training
+            y = F.scaled_dot_product_attention(q, k, v, bias, dropout, scale=scale).transpose(1, 2)
+        else:  # on a CPU, plain products are quicker, with only the keys that each block can see
+            (q, k, v), blocks = (t.flatten(0, 1) for t in (q, k, v)), []
+            for i, queries in zip(range(0, T, 96), q.split(96, 1), strict=True):
+                n = start + i + 96
+                scores = torch.baddbmm(bias[i : i + 96, :n], queries, k[:, :n].mT, alpha=scale)
+                blocks.append(F.dropout(scores.softmax(2), self.dropout, self.training) @ v[:, :n])
+            y = torch.cat(blocks, 1).unflatten(0, (-1, self.heads)).transpose(1, 2)
         return self.out(rotate(y, turns.conj()).flatten(2))  # (B, T, C)
 
 
@@ -336,8 +340,10 @@ class Canon(nn.Module):
         if cache:
             cache.state[self.name] = padded[:, T:].clone()
         image = padded[:, None].permute(0, 3, 1, 2)  # conv2d reads this layout without a copy
-        mix = F.conv2d(image, self.kernel[:, None, None], groups=C)  # (B, C, 1, T)
-        return x + mix.permute(0, 2, 3, 1).squeeze(1)
+        kernel = torch.cat(
+            [self.kernel[:, :-1], self.kernel[:, -1:] + 1], 1
+        )  # the 1 keeps x itself
+        return F.conv2d(image, kernel[:, None, None], groups=C).permute(0, 2, 3, 1).squeeze(1)
 
 
 class Block(nn.Module):
@@ -365,7 +371,7 @@ class Block(nn.Module):
         if self.attention is not None:
             x = x + self.dropout(self.attention(input_to("attention", x), cache, weights))
         h = self.up(input_to("mlp", x))
-        h = F.relu(h).square() if self.modern else F.gelu(h, approximate="tanh")
+        h = h.relu_().square() if self.modern else F.gelu(h, approximate="tanh")
         if cache:
             cache.length += x.size(1)
         return x + self.dropout(self.down(h))

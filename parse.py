@@ -3,10 +3,12 @@
 This is the paper's dynamic programme (section 5.3), with weights. The strings of a batch lie end
 to end, and each symbol has a chart: a sparse matrix whose entry (i, j) is the probability that the
 symbol derives the tokens between positions i and j. A rule is then a product of charts.
+A recursive grammar has no order in which to fill them, so it goes to earley.py.
 
     python grammar.py --data cfg3f --samples 3 | python parse.py --data cfg3f
 """
 
+import io
 import itertools
 import json
 import sys
@@ -14,15 +16,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+import earley
 import grammar
 import plots
 import trees
-from config import InputError, flag, read_flags, run_script
+from config import InputError, flag, progress, read_flags, run_script
 from grammar import Grammar
 
 Strings = Sequence[np.ndarray | Sequence[int]]
@@ -55,6 +57,19 @@ def best_parse(g: Grammar, xs: Strings) -> list[trees.Tree | None]:
     return [trees.best(g, found, len(x)) for x, found in zip(xs, spans, strict=True)]
 
 
+def count_parses(g: Grammar, xs: Strings) -> list[int | float]:
+    """How many trees each string has: an exact integer, or inf."""
+    quick = np.full(len(xs), np.inf) if g.bottom_up is None else list(_in_chunks(_count, g, xs))
+    hard = [x for x, n in zip(xs, quick, strict=True) if not n < 2**53]  # floats are exact to there
+    exact = map(trees.count, [g] * len(hard), _in_chunks(_spans, g, hard), map(len, hard))
+    return [int(n) if n < 2**53 else next(exact) for n in quick]
+
+
+def distance(g: Grammar, xs: Strings) -> list[int | None]:
+    """The fewest substitutions that make each string valid; None if none of its length is."""
+    return [trees.distance(g, np.asarray(x, int)) for x in xs]
+
+
 def symbol_ends(g: Grammar, xs: Strings) -> list[np.ndarray]:
     """For each string, a (len, symbols) table: P(an `a` ends with token i | x[: i + 1])."""
     g.require_levels()
@@ -73,6 +88,7 @@ class _Numbers(NamedTuple):
 
 _PLAIN = _Numbers(np.add, np.multiply, 0.0, float, np.log)
 _LOGS = _Numbers(np.logaddexp, np.add, -np.inf, np.log, np.asarray)
+_COUNTS = _Numbers(np.add, np.multiply, 0.0, lambda _: 1.0, np.log)
 
 
 @dataclass(frozen=True)
@@ -178,15 +194,25 @@ def _whole(root: _Chart, edges: np.ndarray, numbers: _Numbers) -> np.ndarray:
 
 
 def _log_prob(g: Grammar, tokens: np.ndarray, edges: np.ndarray, numbers: _Numbers) -> np.ndarray:
+    if g.bottom_up is None:
+        return earley.parse(g, tokens, edges, numbers is _LOGS).log_probs
     whole = _whole(_inside(g, tokens, numbers)[g.start,], edges, numbers)
     return numbers.log(whole[edges[1:] - 1])
 
 
+@np.errstate(over="ignore")
+def _count(g: Grammar, tokens: np.ndarray, edges: np.ndarray, numbers: _Numbers) -> np.ndarray:
+    return _whole(_inside(g, tokens, _COUNTS)[g.start,], edges, _COUNTS)[edges[1:] - 1]
+
+
 def _next_token(g: Grammar, tokens: np.ndarray, edges: np.ndarray, numbers: _Numbers) -> list:
-    inside = _inside(g, tokens, numbers)
-    table = _expect(g, inside, edges, numbers)[: g.eos + 1]
-    table[g.eos] = _whole(inside[g.start,], edges, numbers)
-    table = _given_prefix(table, g.eos + 1, numbers)
+    if g.bottom_up is None:
+        table = earley.parse(g, tokens, edges, numbers is _LOGS).tables
+    else:
+        inside = _inside(g, tokens, numbers)
+        table = _expect(g, inside, edges, numbers)[: g.eos + 1]
+        table[g.eos] = _whole(inside[g.start,], edges, numbers)
+        table = _given_prefix(table, g.eos + 1, numbers)
     return [table[i:j] for i, j in itertools.pairwise(edges.tolist())]
 
 
@@ -209,28 +235,35 @@ def _given_prefix(table: np.ndarray, cases: int, numbers: _Numbers) -> np.ndarra
     return (table / np.where(totals > 0, totals, 1)).T
 
 
-def _spans(g: Grammar, tokens: np.ndarray, edges: np.ndarray, numbers: _Numbers) -> list:
-    inside = _inside(g, tokens, numbers)
-    found: list[dict] = [defaultdict(list) for _ in edges[1:]]
-    for a in range(len(g.symbols)):
-        chart = inside[a,]
-        string = edges.searchsorted(chart.start, "right") - 1
-        first = edges[string]
-        for n, i, j in np.stack([string, chart.start - first, chart.end - first], 1).tolist():
-            found[n][a, i].append(j)
-    return found
+def _spans(g: Grammar, tokens: np.ndarray, edges: np.ndarray, numbers: _Numbers) -> Iterator[dict]:
+    """For each string, where each (symbol, start) can end."""
+    if g.bottom_up is None:
+        spans = earley.parse(g, tokens, edges, numbers is _LOGS, spans=True).spans
+    else:
+        charts = [(s[0], c) for s, c in _inside(g, tokens, numbers).items() if len(s) == 1]
+        spans = np.concatenate([np.stack([0 * c.end + a, c.start, c.end], 1) for a, c in charts])
+    spans = spans[spans[:, 1].argsort(kind="stable")]
+
+    def by_start(part: np.ndarray, first: int) -> dict:
+        found = defaultdict(list)
+        for a, i, j in (part - [0, first, first]).tolist():
+            found[a, i].append(j)
+        return found
+
+    return map(by_start, np.split(spans, spans[:, 1].searchsorted(edges[1:-1])), edges)
 
 
 def _in_chunks(answer: Callable, g: Grammar, xs: Strings) -> Iterator[Any]:
     """Answer a chunk of strings at a time, so that memory does not grow with their number."""
-    if g.bottom_up is None:
-        raise InputError(f"{g.name} is recursive, and the parser takes only grammars that are not")
     ends = np.cumsum([0] + [len(x) + 1 for x in xs])
-    done, budget, numbers = 0, min(_CHUNK_TOKENS, _MAX_SPANS // len(g.symbols)), _PLAIN
+    if (longest := np.diff(ends).max(initial=1) - 1) > (most := max_length(g)):
+        raise InputError(f"a string has {longest:,} tokens; the limit under {g.name} is {most:,}")
+    done, budget, numbers = 0, _MAX_SPANS // len(g.symbols), _PLAIN
+    budget = min(budget, _CHUNK_TOKENS if g.bottom_up else _MAX_SPANS // len(g.rules) + 1)
     while done < len(xs):
         stop = max(done + 1, int(np.searchsorted(ends, ends[done] + budget, "right")) - 1)
         # A -1 after each string matches no terminal, so no span reaches into the next string.
-        tokens = np.concatenate([part for x in xs[done:stop] for part in (x, _GAP)])
+        tokens = np.concatenate([part for x in xs[done:stop] for part in (x, _GAP)]).astype(int)
         try:
             with np.errstate(under="raise" if numbers is _PLAIN else "ignore", divide="ignore"):
                 answers = answer(g, tokens, ends[done : stop + 1] - ends[done], numbers)
@@ -240,12 +273,17 @@ def _in_chunks(answer: Callable, g: Grammar, xs: Strings) -> Iterator[Any]:
             if stop == done + 1:
                 raise InputError(
                     f"a string of {len(xs[done]):,} tokens has too many partial parses under "
-                    f"{g.name} (the limit is {_MAX_SPANS:,} in one rule)"
+                    f"{g.name} (the limit is {_MAX_SPANS:,})"
                 ) from None
             budget = len(tokens) // 4
         else:
             yield from answers
             done = stop
+
+
+def max_length(g: Grammar) -> int:
+    """The longest string that the parser takes."""
+    return min(100_000 if g.bottom_up else 10_000, 5 * _MAX_SPANS // len(g.symbols))
 
 
 def first_error(x: np.ndarray | Sequence[int], table: np.ndarray) -> int | None:
@@ -267,11 +305,12 @@ class ParseConfig:
     json: bool = flag(False, "print a JSON object for each line")
     next_token: bool = flag(False, "add each string's next-token table")
     tree: bool = flag(False, "add each valid string's best parse")
+    distance: bool = flag(False, "add the fewest substitutions that make each string valid")
     picture: str | None = flag(None, "draw the first valid string's best parse in this PNG file")
 
 
 def _verdict(g: Grammar, line: str, x: np.ndarray, logp: float, table: np.ndarray) -> dict:
-    if (i := first_error(x, table)) is None or logp > -np.inf:
+    if logp > -np.inf or (i := first_error(x, table)) is None:
         return {"valid": True, "log_prob": float(logp)}
     if i == len(x):
         reason = "the string ends too early"
@@ -282,11 +321,34 @@ def _verdict(g: Grammar, line: str, x: np.ndarray, logp: float, table: np.ndarra
     return {"valid": False, "log_prob": None, "position": i + 1, "reason": reason}
 
 
+def _verdicts(g: Grammar, lines: list[str], config: ParseConfig) -> Iterator[tuple[dict, Any]]:
+    """Each line's answers as JSON would hold them, and its tree if one is asked for."""
+    xs = [g.encode(line) for line in lines]
+    logs, nothing = log_prob(g, xs), [None] * len(xs)
+    shown = [config.next_token or logp == -np.inf for logp in logs]
+    tables = _in_chunks(_next_token, g, list(itertools.compress(xs, shown)))
+    counts = count_parses(g, xs) if config.json else nothing
+    parses = best_parse(g, xs) if config.tree else nothing
+    for i, (line, x) in enumerate(zip(lines, xs, strict=True)):
+        table = next(tables) if shown[i] else np.zeros((0, 0))
+        verdict = _verdict(g, line, x, logs[i], table)
+        verdict["parses"] = "infinite" if counts[i] == np.inf else counts[i]
+        if config.distance:
+            verdict["distance"] = 0 if verdict["valid"] else distance(g, [x])[0]
+        if config.next_token:
+            verdict["next_token"] = table.tolist()
+        if config.tree:
+            verdict["tree"] = (tree := parses[i]) and trees.named(g, tree)
+        yield verdict, parses[i]
+
+
 def _as_text(g: Grammar, verdict: dict[str, Any], tree: trees.Tree | None) -> str:
     if verdict["valid"]:
         lines = [f"valid    ln P = {verdict['log_prob']:.6f}"]
     else:
         lines = [f"invalid  at token {verdict['position']}: {verdict['reason']}"]
+        if (n := verdict.get("distance", 0)) != 0:
+            lines[0] += f"; substitutions needed: {n}" if n else "; no valid string has its length"
     for row in verdict.get("next_token", ()):
         options = zip([*g.terminals, "<eos>"], row, strict=True)
         lines.append("    " + "  ".join(f"{word}: {p:.4f}" for word, p in options if p))
@@ -295,29 +357,24 @@ def _as_text(g: Grammar, verdict: dict[str, Any], tree: trees.Tree | None) -> st
 
 def main() -> None:
     config = ParseConfig(**read_flags(ParseConfig, __doc__))
-    g, picture = grammar.load(config.data), config.picture
-    if picture and Path(picture).suffix.lower() not in (".png", ".pdf", ".svg"):
-        raise InputError("--picture names a .png, .pdf or .svg file")
+    g = grammar.load(config.data)
+    picture = plots.checked_path(config.picture) if config.picture else None
+    if config.distance:
+        g.require_levels()
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    getattr(sys, "set_int_max_str_digits", int)(0)  # a count may have thousands of digits
     source = sys.stdin.fileno() if config.file in (None, "-") else config.file
-    with open(source, encoding="utf-8-sig", errors="replace") as file:
+    with open(source, "rb") as raw, progress(unit=" lines", disable=sys.stdout.isatty()) as bar:
+        encoding = "utf-16" if raw.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        file = io.TextIOWrapper(raw, encoding, errors="replace")
         while lines := list(itertools.islice(file, 1 if file.isatty() else 1000)):
-            xs = [g.encode(line) for line in lines]
-            logs, tables = log_prob(g, xs), next_token(g, xs)
-            parses = best_parse(g, xs) if config.tree else [None] * len(xs)
-            for line, x, logp, table, tree in zip(lines, xs, logs, tables, parses, strict=True):
-                verdict = _verdict(g, line, x, logp, table)
-                if config.next_token:
-                    verdict["next_token"] = table.tolist()
-                if config.tree:
-                    verdict["tree"] = tree and trees.named(g, tree)
-                print(
-                    json.dumps(verdict, ensure_ascii=False)
-                    if config.json
-                    else _as_text(g, verdict, tree)
-                )
-                if picture and verdict["valid"] and (tree := best_parse(g, [x])[0]):
-                    plots.tree(Path(picture), f"The best parse in {g.name}", trees.named(g, tree))
+            for line, (verdict, tree) in zip(lines, _verdicts(g, lines, config), strict=True):
+                as_json = config.json and json.dumps(verdict, ensure_ascii=False)
+                print(as_json or _as_text(g, verdict, tree))
+                if picture and verdict["valid"] and (tree := best_parse(g, [g.encode(line)])[0]):
+                    plots.tree(picture, f"The best parse in {g.name}", trees.named(g, tree))
                     picture = None
+            bar.update(len(lines))
     if picture:
         raise InputError(f"no string is valid, so {picture} is not drawn")
 

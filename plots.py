@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, ParamSpec
 
 import numpy as np
 
-from config import notice
+from config import InputError, notice
 
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a user's symbol such as $x$ stays text
@@ -32,6 +32,17 @@ class Grid(NamedTuple):
     rows: Sequence[object]
     columns: Sequence[object]
     texts: Sequence[Sequence[str]] | None = None  # to show in the cells, in place of the values
+
+
+def checked_path(name: str | Path) -> Path:
+    """A user's name for a figure, refused before any work if it cannot be written."""
+    if (path := Path(name)).suffix.lower() not in (
+        ".png",
+        ".pdf",
+        ".svg",
+    ) or not path.parent.is_dir():
+        raise InputError(f"{path}: a figure is a .png, .pdf or .svg file, in a folder that exists")
+    return path
 
 
 def _optional(draw: Callable[_P, None]) -> Callable[_P, None]:

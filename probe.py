@@ -13,14 +13,17 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 
 import evaluate
 import linear_probe
 import machine
+import parse
 import plots
 import runs
 from config import InputError, flag, notice, read_flags, run_script
+from grammar import Grammar
 from linear_probe import MASKS, METRICS, Rate, Scores, Settings
 from model import GPT
 from plots import Grid
@@ -110,6 +113,16 @@ def _study(run: runs.Run, config: ProbeConfig, device: torch.device) -> dict[str
     }
 
 
+def _warn_if_ambiguous(g: Grammar) -> None:
+    """Where a string has several parses, its labels cannot be known from the string."""
+    xs = g.sample(100, np.random.default_rng(0))
+    if (share := np.mean([n > 1 for n in parse.count_parses(g, xs)])) > 0.1:
+        notice(
+            f"warning: {share:.0%} of 100 strings of {g.name} have more than one parse, so no "
+            "probe can get every label right"
+        )
+
+
 def _plain(value: Any, field: str) -> Any:
     """Nested dicts, with each Rate replaced by one of its fields."""
     if isinstance(value, dict):
@@ -154,7 +167,9 @@ def _report(result: dict[str, Any], folder: Path) -> str:
             values = [[100 * r.value for r in row] for row in rates]
             grid = Grid(values, [*rows], [f"NT{level}" for level in result["ceiling"]])
             panels[label := metric.replace("_", " ")] = grid
-            texts = [[_rate_text(r) for r in row] for row in rates]
+            texts = [
+                [evaluate.percent_text(*r[:2]) if r.samples else "" for r in row] for row in rates
+            ]
             text.append(plots.table(f"{label}, %", grid._replace(texts=texts)))
         first = next(iter(tables))
         mask = {"ancestors": "full", "ends": "diagonal", "boundaries": "full"}.get(name)
@@ -169,16 +184,12 @@ def _report(result: dict[str, Any], folder: Path) -> str:
     return "\n\n".join([head, *text])
 
 
-def _rate_text(rate: Rate) -> str:
-    reach = max(abs(end - rate.value) for end in rate.interval)
-    return f"{100 * rate.value:.1f} ±{100 * reach:4.1f}" if rate.samples else "none"
-
-
 def main() -> None:
     config = ProbeConfig(**read_flags(ProbeConfig, __doc__))
     machine.tune_cpu()
     run = runs.load(config.run, device := machine.pick_device(config.device))
     linear_probe.probed_levels(run.grammar)
+    _warn_if_ambiguous(run.grammar)
     result = _study(run, config, device)
     saved = _plain(result, "value")
     rates = {key: value for key, value in result.items() if value != saved[key]}

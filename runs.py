@@ -19,14 +19,16 @@ from typing import IO, Any
 
 import torch
 
+from branching import Rule
 from config import InputError, TrainConfig
-from grammar import Grammar, Rule
+from grammar import Grammar
 from model import GPT, ModelConfig
 
 FORMAT = 1
 # All that the scripts write into a run folder. Any other file there is the user's.
 _FILES = (
-    *("evaluate.json", "samples.txt", "diversity.png", "marginals.png"),
+    *("evaluate.json", "samples.txt", "diversity.png", "marginals.png", "embeddings.png"),
+    *("robust.json", "robust.png"),
     *("probe.json", "probe_ancestors.png", "probe_ends.png", "probe_boundaries.png"),
     *("probe_layers.png", "probe_snapshots.png", "attention_stats.json", "attention_example.png"),
     *(f"attention_result{n}{by}.png" for n in "789" for by in ("", "_by_layer", "_by_head")),

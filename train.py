@@ -24,10 +24,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 import evaluate
 import grammar
+import implicit
 import machine
 import optim
-import parse
 import plots
+import robust
 import runs
 from batches import Batch, batches
 from config import (
@@ -65,7 +66,7 @@ def train(config: TrainConfig, g: Grammar, folder: Path, model: GPT, here: Machi
     look = {"disable": not here.first, "leave": True, "delay": 0, "smoothing": 0.05}
     with (
         machine.stop_signals() as signals,
-        closing(batches(g, config, step)) as data,
+        closing(batches(robust.perturb(g, config.perturb, config.gamma), config, step)) as data,
         progress(total=config.steps, initial=step, unit="step", **look) as bar,
     ):
         while step < config.steps:
@@ -195,6 +196,15 @@ def _resume(folder: Path, model: GPT) -> dict[str, Any] | None:
     return saved
 
 
+def _grammar(config: TrainConfig) -> Grammar:
+    """The run's clean grammar, which it saves, and to which its KL and its accuracy refer."""
+    g = grammar.load(config.data)
+    g = g.with_mean_length(config.mean_length) if config.mean_length else g.finite
+    if config.implicit:
+        g = implicit.with_bags(g, config.implicit, config.overlapping, config.nonuniform)
+    return g
+
+
 def _open_run(config: TrainConfig, g: Grammar, folder: Path, model: GPT) -> TrainConfig:
     """Begin a run, or check that the folder holds this very one. Returns the config as saved."""
     if config.overwrite or not runs.is_started(folder):
@@ -208,7 +218,7 @@ def _open_run(config: TrainConfig, g: Grammar, folder: Path, model: GPT) -> Trai
         for name, old in asdict(saved).items()
         if name not in (*MAY_CHANGE, "data") and old != (new := getattr(config, name))
     ]
-    if replace(runs.read_grammar(folder), name=g.name) != g:
+    if not _same_rules(runs.read_grammar(folder), g):
         changes.append(f"--data {saved.data} (whose rules were not those of {config.data})")
     if changes:
         raise InputError(
@@ -216,6 +226,13 @@ def _open_run(config: TrainConfig, g: Grammar, folder: Path, model: GPT) -> Trai
             "choose another --out, or add --overwrite to start afresh"
         )
     return config
+
+
+def _same_rules(a: Grammar, b: Grammar) -> bool:
+    """Up to rounding, in which two machines' re-weightings may differ."""
+    if (a.symbols, [r[:2] for r in a.rules]) != (b.symbols, [r[:2] for r in b.rules]):
+        return False
+    return np.allclose([r.prob for r in a.rules], [r.prob for r in b.rules], 1e-6, 0)
 
 
 def _introduce(config: TrainConfig, g: Grammar, folder: Path, model: GPT, here: Machine) -> None:
@@ -253,6 +270,8 @@ def _conclude(config: TrainConfig, folder: Path, device: torch.device) -> None:
     key, name = ("kl", "KL to the grammar") if causal else ("loss", "loss on masked tokens")
     print(f"best model: step {result['step']:,}, after {result['tokens']:,} tokens")
     print(f"{name}: {result[key]:.6f} nats a token, on {config.held_out} strings")
+    if config.perturb != "none":
+        print(f"trained on perturbed strings; KL and accuracy refer to the clean {config.data}")
     finding = f"the best {name} is {result[key]:.4f}"
     if causal:
         print(f"accuracy: {evaluate.rate_text(result)}")
@@ -272,10 +291,11 @@ def _conclude(config: TrainConfig, folder: Path, device: torch.device) -> None:
 
 def main() -> None:
     config = train_config(read_flags(TrainConfig, __doc__))
-    g = grammar.load(config.data)
-    parse.accepts(g, [[]])  # a grammar that the parser cannot take is refused before any work
+    g = _grammar(config)
+    data = robust.perturb(g, config.perturb, config.gamma)
+    data.sample(1, np.random.default_rng(0))  # what cannot be sampled is refused before any work
     kind = "masked" if config.objective == "masked" else config.pos
-    folder = Path(config.out or f"runs/{g.name}-{kind}-{config.preset}-seed{config.seed}")
+    folder = Path(config.out or f"runs/{data.name}-{kind}-{config.preset}-seed{config.seed}")
     torch.manual_seed(config.seed)
     model = GPT(runs.model_config(config, g))
     with ExitStack() as held:

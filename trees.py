@@ -7,6 +7,7 @@ the parses; minimising over it finds the best. parse.py is the door to all of th
     python grammar.py --data demo --samples 1 | python parse.py --data demo --tree
 """
 
+import functools
 import graphlib
 import math
 from collections.abc import Mapping, Sequence
@@ -14,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from config import InputError
 from grammar import Derivation, Grammar
 
 
@@ -112,6 +114,38 @@ def _tree(g: Grammar, choices: Sequence[int]) -> Tree:
         else:
             stack += [(b, depth + 1) for b in reversed(g.rules_of[symbol][next(rules)].rhs)]
     return [Node(*node) for node in nodes]
+
+
+def distance(g: Grammar, x: np.ndarray) -> int | None:
+    """The fewest substitutions that make x valid, under a layered grammar.
+
+    cost[a][i, w] is the fewest that turn the w tokens from i on into something that a derives.
+    """
+    levels, n = g.require_levels(), len(x)
+    if n > math.prod(
+        max(len(r.rhs) for a in level for r in g.rules_of[a]) for level in levels[:-1]
+    ):
+        return None
+    if n > 2000:
+        raise InputError(f"a string has {n:,} tokens; the limit for distances is 2,000")
+
+    def join(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        both = np.full((n + 1, min(left.shape[1] + right.shape[1] - 1, n + 1)), np.inf, np.float32)
+        for w in np.flatnonzero(left[0] < np.inf):
+            part = both[: n + 1 - w, w : w + right.shape[1]]
+            np.minimum(part, left[: n + 1 - w, w, None] + right[w:, : part.shape[1]], out=part)
+        return both
+
+    cost = {t: np.full((n + 1, 2), np.inf, np.float32) for t in levels[-1]}
+    for t in levels[-1]:
+        cost[t][:n, 1] = x != t
+    for a in g.bottom_up or ():
+        options = [functools.reduce(join, [cost[b] for b in rule.rhs]) for rule in g.rules_of[a]]
+        cost[a] = np.full((n + 1, max(o.shape[1] for o in options)), np.inf, np.float32)
+        for option in options:
+            np.minimum(part := cost[a][:, : option.shape[1]], option, out=part)
+    least = cost[g.start][0, n : n + 1].min(initial=np.inf)
+    return int(least) if least < np.inf else None
 
 
 def to_derivation(tree: Tree) -> Derivation:

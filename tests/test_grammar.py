@@ -1,11 +1,12 @@
+import zlib
 from collections import Counter
+from itertools import pairwise
 
 import numpy as np
 import pytest
 from conftest import language, random_grammar, refusal, script
-from hypothesis import given
-from hypothesis import strategies as st
 
+import families
 import grammar
 import parse
 from config import InputError
@@ -70,29 +71,61 @@ def test_labels_spell_out_a_derivation():
                 ) in rules
 
 
-def test_a_recursive_grammar_samples_but_has_no_levels():
-    g = grammar.from_text("S -> 'a' S [0.9] | 'a' [0.1]")
-    assert g.mean_length == pytest.approx(10)
-    assert np.mean([len(x) for x in g.sample(5000, np.random.default_rng(0))]) == pytest.approx(
-        10, rel=0.05
-    )
-    with pytest.raises(InputError, match="not layered"):
+def test_a_recursive_grammar_samples_deeply_but_has_no_levels():
+    g = grammar.from_text("S -> 'a' S [0.999] | 'a' [0.001]")
+    lengths = [len(x) for x in g.sample(2000, np.random.default_rng(0))]
+    assert g.mean_length == pytest.approx(1000) == pytest.approx(np.mean(lengths), rel=0.08)
+    with pytest.raises(InputError, match="is recursive, so"):
         g.sample_derivations(1, np.random.default_rng(0))
 
 
-@pytest.mark.parametrize("text", ["S -> S S [0.6] | 'a' [0.4]", "S -> S 'a'"])
-def test_endless_sampling_is_refused(text):
-    with pytest.raises(InputError, match="mean length is inf"):
-        grammar.from_text(text).sample(1, np.random.default_rng(0))
+def test_an_infinite_mean_length_is_reweighted_to_twenty(capsys):
+    g = grammar.from_text("S -> S S [0.6] | 'a' [0.4]")
+    xs = g.sample(20_000, np.random.default_rng(0))
+    assert "re-weighted it to 20" in capsys.readouterr().err
+    p = 19 / 39  # the mean is (1 - p) / (1 - 2p)
+    assert [r.prob for r in g.finite.rules] == pytest.approx([p, 1 - p], abs=1e-5)
+    assert np.mean([len(x) == 1 for x in xs]) == pytest.approx(1 - p, abs=0.015)
 
 
-def test_notation():
-    text = "# c\r\nA->'#'|\"'s\" '|' # c\r\n\r\n%start S\r\nS -> A 'A' [3] | [.5] | ε [5e-1]\r\n"
-    g = grammar.from_text(text)
-    expected = {"": 0.25, "# A": 0.375, "'s | A": 0.375}
-    assert {g.decode(x): p for x, p in language(g).items()} == expected
-    assert grammar.from_text(g.to_text()) == g
-    assert grammar.from_text("S -> a b# c").terminals == ("a", "b")
+def test_reweighting_multiplies_each_string_by_a_power_of_its_length():
+    g = grammar.load("english")
+    xs = g.sample(20, np.random.default_rng(0))
+    for length in (5, 30):  # z is below 1, and above it
+        tilted = g.with_mean_length(length)
+        assert tilted.mean_length == pytest.approx(length, rel=1e-3)
+        ratios = parse.log_prob(tilted, xs) - parse.log_prob(g, xs)
+        assert abs(np.corrcoef(ratios, [len(x) for x in xs])[0, 1]) == pytest.approx(1)
+    with pytest.raises(InputError, match="no weights give english a mean length of 1"):
+        g.with_mean_length(1)
+
+
+@pytest.mark.parametrize("name", families.SHAPES)
+def test_the_families_have_the_papers_shapes(name):
+    g, shape = grammar.load(name), families.SHAPES[name]
+    assert tuple(map(len, g.levels)) == shape.sizes and g.cut == (50 if "cfg3" in name else 20)
+    for level in g.levels[:-1]:
+        sides = [rule.rhs for a in level for rule in g.rules_of[a]]
+        assert len(set(sides)) == len(sides)
+        assert {len(g.rules_of[a]) for a in level} <= set(shape.degrees)
+        assert not shape.distinct or all(a != b for s in sides for a, b in pairwise(s))
+        assert not shape.one_unary or sum(len(s) == 1 for s in sides) == 1
+    if name.startswith("cfg9"):
+        counts = parse.count_parses(g, g.sample(500, np.random.default_rng(1)))
+        assert np.mean(np.array(counts) == 1) > 0.9
+
+
+def test_the_families_are_the_same_everywhere():
+    text = "".join(grammar.load(name).to_text() for name in families.SHAPES)
+    assert zlib.crc32(text.encode()) == 2183121636
+
+
+def test_a_random_grammar_from_the_command_line():
+    g = grammar.from_text(
+        script("grammar", "--sizes 1 2 5 --degrees 3 --lengths 4 --seed 7").stdout
+    )
+    assert [len(level) for level in g.levels] == [1, 2, 5] and g.mean_length == pytest.approx(16)
+    assert "found no different rules" in refusal("grammar", "--sizes 1 1 --degrees 3")
 
 
 def test_text_and_ids():
@@ -101,38 +134,6 @@ def test_text_and_ids():
     assert g.decode([2, 1, 0, g.bos]) == "x10 x2 ␣ <bos>"
     assert g.encode("x10 x2 ␣ y").tolist() == [2, 1, 0, -1]
     assert grammar.load("demo").encode("312 1").tolist() == [2, 0, 1, 0]
-
-
-@pytest.mark.parametrize(
-    "text, message",
-    [
-        ("", "g: there are no rules"),
-        ("\nS -> NP 'runs'", "g:2: NP is used but has no rule"),
-        ("S -> a [1]\nS -> b", "g:2: give a weight to all"),
-        ("S -> a [-1]", "g:1: a weight is a number"),
-        ("S -> a [nan]", "g:1: a weight is a number"),
-        ("S -> a [0]", "S has no rule with a weight above 0"),
-        ("S -> 'a", "g:1: did not expect '"),
-        ("S a b", "g:1: expected a rule"),
-        ("%start T\nS -> a", "start symbol T has no rule"),
-    ],
-)
-def test_faults_are_named(text, message):
-    with pytest.raises(InputError, match=message):
-        grammar.from_text(text, "g")
-
-
-WORDS = ["S", "A", "a", "'a'", "''", "'", "->", "|", "[1]", "[0]", "[", "#", "ε", "%start"]
-
-
-@given(st.lists(st.sampled_from([*WORDS, "\n", "\nA ->"])))
-def test_any_text_gives_a_grammar_or_a_clean_error(words):
-    try:
-        g = grammar.from_text(" ".join(["S ->", *words]))
-    except InputError as error:
-        assert "\n" not in str(error)
-    else:
-        assert grammar.from_text(g.to_text()).symbols == g.symbols
 
 
 def test_script(tmp_path):

@@ -104,5 +104,4 @@ def test_script(tmp_path):
     assert shown.startswith("valid    ln P = -0.693147") and "a: 0.5000  b: 0.5000" in shown
 
     assert "missing.txt" in refusal("parse", tmp_path / "missing.txt")
-    path.write_text("S -> a S | a")
-    assert "recursive" in refusal("parse", "--data", path, input="a\n")
+    assert "is recursive, so" in refusal("parse", "--data english --distance", input="a\n")

@@ -56,6 +56,16 @@ def test_the_best_parse_is_the_likeliest_and_then_the_first(g):
     assert parse.best_parse(g, [[-1]]) == [None]
 
 
+def test_counts_and_distances_against_the_list_of_strings():
+    g, rng = AMBIGUOUS, np.random.default_rng(0)
+    counts = Counter(x for x, *_ in every_parse(g, g.start))
+    xs = [tuple(rng.integers(-1, 2, n)) for n in range(20)] + [*counts][::200]
+    assert parse.count_parses(g, xs) == [counts[x] for x in xs]
+    for x, found in zip(xs, parse.distance(g, xs), strict=True):
+        rivals = np.array([y for y in counts if len(y) == len(x)])
+        assert found == ((rivals != x).sum(1).min() if len(rivals) else None)
+
+
 def test_an_unambiguous_string_gets_back_the_labels_it_was_made_with():
     g = grammar.load("cfg3b")
     ds = g.sample_derivations(5, np.random.default_rng(0))

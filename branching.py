@@ -1,0 +1,96 @@
+"""A grammar as a branching process: how large its derivations grow, and whether they end.
+
+Symbols are numbered as in grammar.py: `terminals` of them, then the start symbol, then the rest.
+The partition function Z[a] adds up all finished derivations from a, each weighed by z for each of
+its tokens. At z = 1 it is the chance that a ends, and at z = 0 that it derives the empty string.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Rule(NamedTuple):
+    lhs: int
+    rhs: tuple[int, ...]
+    prob: float
+
+
+def mean_counts(rules: Sequence[Rule], terminals: int, symbols: int) -> np.ndarray:
+    """How often each symbol occurs in a derivation, on average; inf if there is no bound."""
+    lhs, prob, owner, child = _flat(rules)
+    children = np.zeros((symbols - terminals, symbols))
+    np.add.at(children, (lhs[owner] - terminals, child), prob[owner])
+    try:  # 1 + G + G^2 + ..., which is this inverse if it converges, and then has no negative row
+        descendants = np.linalg.inv(np.eye(len(children)) - children[:, terminals:])
+    except np.linalg.LinAlgError:
+        return np.full(symbols, np.inf)
+    if descendants.sum(1).min() < 0.5 or descendants.diagonal().max() > 1e9:
+        return np.full(symbols, np.inf)
+    return np.concatenate([descendants[0] @ children[:, :terminals], descendants[0]])
+
+
+@np.errstate(all="ignore")
+def partition(rules: Sequence[Rule], terminals: int, symbols: int, z: float) -> np.ndarray | None:
+    """The least solution of Z[a] = the sum over a's rules of p Z[b] Z[c] ...; None if infinite."""
+    lhs, prob, owner, child = _flat(rules)
+    total = np.where(np.arange(symbols) < terminals, z, 0.0)
+
+    def weights() -> tuple[np.ndarray, np.ndarray]:  # each rule's term, and each symbol's sum
+        terms = prob * np.exp(np.bincount(owner, np.log(total[child]), len(rules)))
+        return terms, np.bincount(lhs, terms, symbols)[terminals:]
+
+    while np.count_nonzero(grown := weights()[1]) > np.count_nonzero(total[terminals:]):
+        total[terminals:] = grown
+    alive, inner = np.flatnonzero(total[terminals:]), child >= terminals
+    for _ in range(200):  # Newton's method, on the relative change, since Z spans many magnitudes
+        (terms, sums), old = weights(), total[terminals + alive]
+        slopes = np.zeros((symbols - terminals,) * 2)
+        np.add.at(
+            slopes, (lhs[owner[inner]] - terminals, child[inner] - terminals), terms[owner[inner]]
+        )
+        if abs(gap := sums[alive] / old - 1).max(initial=0) < 1e-14:
+            break
+        try:
+            change = np.linalg.solve(np.eye(len(old)) - slopes[alive][:, alive] / old[:, None], gap)
+        except np.linalg.LinAlgError:
+            return None
+        if not (change > -1e-6).all() or not np.isfinite(change).all():  # it may only rise
+            return None
+        total[terminals + alive] *= 1 + change
+    return total
+
+
+def tilted(rules: Sequence[Rule], total: np.ndarray) -> tuple[Rule, ...]:
+    """The rules under which a derivation is as likely as its share of Z[start]. All of them end."""
+    z = total.tolist()
+    weighed = [Rule(a, rhs, p * math.prod(z[b] for b in rhs)) for a, rhs, p in rules]
+    sums = np.bincount([r.lhs for r in weighed], [r.prob for r in weighed]).tolist()
+    return tuple(Rule(a, rhs, weight / sums[a]) for a, rhs, weight in weighed if weight > 0)
+
+
+def with_mean_length(
+    rules: Sequence[Rule], terminals: int, symbols: int, wanted: float
+) -> tuple[Rule, ...] | None:
+    """The tilted rules whose mean length is nearest the wanted one, by bisection on log z."""
+    low, high, found = -8.0, 8.0, None
+    for _ in range(45):
+        middle, mean = (low + high) / 2, math.inf
+        if (total := partition(rules, terminals, symbols, math.exp(middle))) is not None:
+            mean = 0.0  # if Z has underflowed
+            if total[terminals]:
+                found = tilted(rules, total)
+                mean = mean_counts(found, terminals, symbols)[:terminals].sum()
+        if abs(mean / wanted - 1) < 1e-4:
+            break
+        low, high = (middle, high) if mean < wanted else (low, middle)
+    return found
+
+
+def _flat(rules: Sequence[Rule]) -> tuple[np.ndarray, ...]:
+    """Each rule's lhs and probability; and for each symbol on a right side, its rule and itself."""
+    lhs, sides, prob = zip(*rules, strict=True)
+    owner = np.arange(len(rules)).repeat([len(rhs) for rhs in sides])
+    return np.array(lhs), np.array(prob), owner, np.array([b for rhs in sides for b in rhs], int)

@@ -1,0 +1,178 @@
+"""Recursive grammars, against closed forms, brute force, the chart parser and NLTK."""
+
+import itertools
+import json
+import math
+
+import nltk
+import numpy as np
+import pytest
+from conftest import language, random_grammar, script
+from hypothesis import given
+from hypothesis import strategies as st
+
+import earley
+import grammar
+import parse
+from config import InputError
+
+RNG = np.random.default_rng
+
+
+def by_earley(g, xs, wide=False):
+    tokens = np.concatenate([[*x, -1] for x in xs]).astype(int)
+    return earley.parse(g, tokens, np.cumsum([0] + [len(x) + 1 for x in xs]), wide)
+
+
+def recursive_grammar(seed, shortest=0):
+    """Any symbol may stand anywhere, so it has recursion of every sort, and cycles."""
+    rng, lines = RNG(seed), []
+    for lhs in "SAB":
+        sides = [rng.choice(["'a'", "'b'", *"SAB"], rng.integers(shortest, 4)) for _ in range(3)]
+        options = [" ".join(side) for side in sides] + ["'a'", "'b' 'a'"]
+        lines.append(f"{lhs} -> " + " | ".join(f"{o} [{rng.uniform(0.1, 1)}]" for o in options))
+    return grammar.from_text("\n".join(lines))
+
+
+def slow_inside(g, x):
+    """P(x), by applying every rule to every span again and again."""
+    n = len(x) + 1
+    inside = np.zeros((len(g.symbols), n, n))
+    inside[list(x), range(n - 1), range(1, n)] = 1
+    for _ in range(5000):
+        new = inside * (np.arange(len(g.symbols)) < g.start)[:, None, None]
+        for a, rhs, p in g.rules:
+            new[a] += p * np.linalg.multi_dot([np.eye(n), np.eye(n), *inside[list(rhs)]])
+        if np.allclose(new, inside, rtol=1e-13, atol=0):
+            return new[g.start, 0, -1]
+        inside = new
+
+
+@given(st.integers(0, 10**6), st.lists(st.lists(st.integers(-1, 2), max_size=5), max_size=4))
+def test_it_agrees_with_the_chart_parser_and_brute_force(seed, others):
+    g = random_grammar(seed)
+    strings, xs = language(g), [tuple(x) for x in g.sample(3, RNG(seed)) + others]
+    found = by_earley(g, xs, wide=seed % 2)
+    assert np.exp(found.log_probs) == pytest.approx([strings.get(x, 0) for x in xs])
+    np.testing.assert_allclose(found.tables, np.concatenate(parse.next_token(g, xs)), rtol=1e-9)
+
+
+@pytest.mark.parametrize("name", ["cfg3f", "cfg9e", "cfg0b"])
+def test_it_agrees_with_the_chart_parser_on_the_papers_grammars(name):
+    g = grammar.load(name)
+    xs = g.sample(3, RNG(0))
+    np.testing.assert_allclose(by_earley(g, xs).tables, np.concatenate(parse.next_token(g, xs)))
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_recursive_grammars_against_brute_force(seed):
+    g, xs = recursive_grammar(seed), [(), (0,), (1,), (1, 0), (0, 1, 0), (1, 0, 0, 1)]
+    logs = parse.log_prob(g, xs)
+    assert np.exp(logs) == pytest.approx([slow_inside(g, x) for x in xs], rel=1e-8, abs=0)
+    assert [n > 0 for n in parse.count_parses(g, xs)] == list(logs > -np.inf)
+    for x, logp, table, tree in zip(
+        xs, logs, parse.next_token(g, xs), parse.best_parse(g, xs), strict=True
+    ):
+        if logp > -np.inf:
+            assert table.sum(1) == pytest.approx(1)
+            assert tuple(node.symbol for node in tree if node.symbol < g.start) == x
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_counts_and_best_parses_agree_with_nltk(seed):
+    g = recursive_grammar(seed, shortest=2)
+    peer = nltk.PCFG.fromstring(g.to_text())
+    xs = [x for n in (3, 5) for x in itertools.product((0, 1), repeat=n)][::3]
+    found = zip(
+        xs, parse.count_parses(g, xs), parse.log_prob(g, xs), parse.best_parse(g, xs), strict=True
+    )
+    probs = {(str(r.lhs()), tuple(map(str, r.rhs()))): r.prob() for r in peer.productions()}
+    for x, count, logp, tree in found:
+        every = nltk.ChartParser(peer).parse(g.decode(x).split())
+        each = [
+            math.prod(probs[str(r.lhs()), tuple(map(str, r.rhs()))] for r in t.productions())
+            for t in every
+        ]
+        assert count == len(each) and math.exp(logp) == pytest.approx(sum(each))
+        if tree:
+            ours = 1
+            for i, (a, depth, _, end) in enumerate(tree):
+                rhs = [
+                    g.symbols[n.symbol] for n in tree[i:] if n.depth == depth + 1 and n.end <= end
+                ]
+                ours *= probs[g.symbols[a], tuple(rhs)] if a >= g.start else 1
+            assert ours == pytest.approx(max(each))
+
+
+def test_catalan_numbers():
+    g = grammar.from_text("S -> S S [0.4] | 'a' [0.6]")
+    assert parse.log_prob(g, [[0] * 200])[0] == pytest.approx(-17.152365395, abs=1e-8)
+    assert parse.count_parses(g, [[0] * 41]) == [math.comb(80, 40) // 41]
+
+
+def test_counts_too_large_for_a_float_are_exact_without_recursion_too():
+    g = grammar.from_text("S -> " + "X " * 50 + "\nX -> A | B | C\nA -> a\nB -> a\nC -> a")
+    assert parse.count_parses(g, [[0] * 49, [0] * 50, [0] * 51]) == [0, 3**50, 0]
+
+
+def test_a_unary_cycle():
+    g = grammar.from_text("S -> A [0.5] | 'a' [0.5]\nA -> S")
+    assert parse.log_prob(g, [[0]]) == pytest.approx(0, abs=1e-12)
+    assert parse.count_parses(g, [[0], [0, 0]]) == [math.inf, 0]
+    assert parse.best_parse(g, [[0]]) == [[(g.start, 0, 0, 1), (0, 1, 0, 1)]]
+
+
+@pytest.mark.parametrize("nothing", ["", "''", "ε"])
+def test_an_empty_rule(nothing):
+    g = grammar.from_text(f"S -> 'a' S 'b' [0.5] | {nothing} [0.5]")
+    assert g.terminals == ("a", "b")
+    assert np.exp(parse.log_prob(g, [[], [0, 0, 1, 1], [0]])) == pytest.approx([0.5, 0.125, 0])
+
+
+def test_left_recursion():
+    g = grammar.from_text("S -> S 'a' [0.3] | 'b' [0.7]")
+    assert parse.next_token(g, [[1]])[0][1] == pytest.approx([0.3, 0, 0.7])
+
+
+def test_weights_count_as_written_and_tables_assume_an_ending():
+    g = grammar.from_text("S -> S S [0.6] | 'a' [0.4]")  # it ends with probability 2/3
+    assert np.exp(parse.log_prob(g, [[0], [0, 0]])) == pytest.approx([0.4, 0.6 * 0.4**2])
+    assert parse.next_token(g, [[0]])[0][1] == pytest.approx([0.4, 0.6])
+    critical = grammar.from_text("S -> S S | 'a'")
+    assert parse.next_token(critical, [[0]])[0][1] == pytest.approx([0.5, 0.5], abs=1e-6)
+
+
+def test_long_strings_do_not_underflow_or_recurse():
+    g = grammar.from_text("S -> S W | W\nW -> " + " | ".join(f"w{i}" for i in range(300)))
+    x = RNG(0).integers(300, size=1200)
+    assert parse.log_prob(g, [x])[0] == pytest.approx(-1200 * math.log(600))
+    assert max(node.depth for node in parse.best_parse(g, [x])[0]) == 1201
+    with pytest.raises(InputError, match="20,000 tokens; the limit"):
+        parse.accepts(g, [[0] * 20_000])
+
+
+@pytest.mark.skipif(
+    np.finfo(np.longdouble).minexp == np.finfo(float).minexp, reason="no wider type"
+)
+def test_a_reading_that_seemed_hopeless_can_still_win():
+    g = grammar.from_text("S -> A x | B y\nA -> A a [1] | a [1]\nB -> B a [1e-9] | a [1]")
+    assert parse.log_prob(g, [[0] * 51 + [2]])[0] == pytest.approx(
+        math.log(0.5) + 50 * math.log(1e-9)
+    )
+
+
+def test_the_script_shows_only_the_users_symbols(tmp_path):
+    (path := tmp_path / "g.cfg").write_text("S -> S '+' S | '(' S ')' | '1'")
+    lines = script("parse", "--json --tree --data", path, input="1+(1)+1\n1+)\n").stdout
+    valid, invalid = map(json.loads, lines.splitlines())
+    assert valid["parses"] == 2 and {node[0] for node in valid["tree"]} == set("S+()1")
+    assert (invalid["parses"], invalid["position"]) == (0, 3)
+
+
+def test_training_and_scoring_on_a_grammar_of_infinite_mean_length(tmp_path):
+    (tmp_path / "g.cfg").write_text("S -> S S [0.6] | 'a' 'b' [0.4]")
+    flags = "--preset demo --data g.cfg --mean_length 4 --steps 100 --samples 10 --out run"
+    script("train", flags, cwd=tmp_path)
+    (tmp_path / "g.cfg").unlink()
+    result = json.loads(script("evaluate", "run --samples 200 --json", cwd=tmp_path).stdout)
+    assert result["accuracy"] > 0.95 and result["kl"] < 0.02

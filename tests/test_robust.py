@@ -1,0 +1,131 @@
+"""The perturbations' rates and levels, implicit grammars, and robust.py."""
+
+import json
+import math
+import shutil
+
+import numpy as np
+import pytest
+from conftest import TINY, language, refusal, script
+from test_evaluate import oracle
+
+import grammar
+import implicit
+import parse
+import robust
+from evaluate import Setup
+
+# One string, "a x b y", whose level L - 1 is A B. C only makes that level larger.
+G = grammar.from_text("S -> A B [1] | C C [1e-30]\nA -> a x\nB -> b y\nC -> c c")
+RNG = np.random.default_rng
+
+
+def chances(g):
+    found = {g.decode(x): p for x, p in language(g).items() if p > 1e-20}
+    assert sum(found.values()) == pytest.approx(1)
+    return found
+
+
+def test_t_level_noise_redraws_each_token_alone():
+    found, same, other = chances(robust.perturb(G, "t_random")), 0.85 + 0.15 / 5, 0.15 / 5
+    assert len(found) == 5**4
+    for text, p in found.items():
+        wrong = sum(a != b for a, b in zip(text.split(), "axby", strict=True))
+        assert p == pytest.approx(same ** (4 - wrong) * other**wrong)
+
+
+def test_nt_level_noise_swaps_whole_symbols():
+    found, same, other = chances(robust.perturb(G, "nt_random")), 0.9 + 0.1 / 3, 0.1 / 3
+    assert len(found) == 9 and found["a x b y"] == pytest.approx(same**2)
+    assert found["c c b y"] == found["a x a x"] == pytest.approx(same * other)
+    expected = {"a x b y": 0.95**2, "b y b y": 0.0475, "a x c c": 0.0475, "b y c c": 0.05**2}
+    assert chances(robust.perturb(G, "nt_deterministic")) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("kind", robust.RATES)
+def test_gamma_is_the_share_of_perturbed_strings(kind):
+    whole, mixed = chances(robust.perturb(G, kind)), chances(robust.perturb(G, kind, 0.3))
+    assert mixed == pytest.approx({x: 0.3 * p + 0.7 * (x == "a x b y") for x, p in whole.items()})
+    xs = robust.perturb(G, kind, 0.3).sample(20_000, RNG(0))
+    assert parse.accepts(G, xs).mean() == pytest.approx(mixed["a x b y"], abs=0.01)
+    assert robust.perturb(G, kind, 0) is G
+
+
+def test_prompts_are_corrupted_at_their_rate():
+    changed = robust.corrupt(G, np.zeros((2000, 50), int), 0.15, RNG(0))
+    assert np.bincount(changed.ravel()) / changed.size == pytest.approx(
+        [0.88] + [0.03] * 4, abs=0.003
+    )
+
+
+def test_a_completion_is_judged_after_the_clean_prompt():
+    g, setup = grammar.from_text("S -> a a c | b b d"), Setup(6, 4000)
+    data = robust.perturb(g, "t_random")
+    model = robust.score(oracle(data), g, 4000, cut=1, rho=1, setup=setup)["accuracy"]
+    learner = robust.score_learner(data, g, 4000, cut=1, rho=1, setup=setup)["accuracy"]
+    right, wrong = 0.85 + 0.15 / 4, 0.15 / 4
+    for accuracy in (model, learner):
+        assert accuracy["clean"]["0.1"] == 1 and accuracy["none"]["0.1"] > 0.99
+        assert accuracy["corrupted"]["0.1"] == pytest.approx(
+            0.5, abs=0.03
+        )  # the prompt says nothing
+        assert accuracy["none"]["1"] == pytest.approx(right**3 + wrong**3, abs=0.03)
+    # The clean grammar's learner is lost after c or d, and misled by the other one of a and b.
+    clean = robust.score_learner(g, g, 2000, cut=1, rho=1, setup=setup)["accuracy"]
+    assert clean["corrupted"]["1"] == pytest.approx(0.25, abs=0.04) and clean["clean"]["1"] == 1
+
+
+def test_the_script_draws_the_grid(tiny_run, tmp_path):
+    clean, noisy = shutil.copytree(tiny_run[0], tmp_path / "clean"), tmp_path / "noisy"
+    done = script(
+        "train", "--preset demo", TINY, "--steps 3 --perturb nt_random --gamma 0.5 --out", noisy
+    )
+    assert "KL and accuracy refer to the clean demo" in done.stdout
+    assert json.loads((noisy / "grammar.json").read_text()) == json.loads(
+        (clean / "grammar.json").read_text()
+    )
+    text = script("robust", noisy, clean, "--samples 10").stdout
+    assert "clean  nt_random 0.5" in text and "perfect learner" in text
+    saved = json.loads((noisy / "robust.json").read_text())
+    keys = dict.fromkeys(["none", "corrupted", "clean"], ["0.1", "0.2", "1"])
+    assert {prompt: [*row] for prompt, row in saved["accuracy"].items()} == keys
+    assert saved["learner"]["accuracy"]["none"]["0.1"] == 1 and (tmp_path / "robust.png").exists()
+    assert "needs --perturb" in refusal("train", "--gamma 0.5")
+
+
+@pytest.mark.parametrize("nonuniform", [False, True])
+@pytest.mark.parametrize("overlapping", [False, True])
+@pytest.mark.parametrize("tokens", [90, 300])
+def test_the_eight_implicit_variants(tokens, overlapping, nonuniform):
+    plain = grammar.load("demo")
+    g = implicit.with_bags(plain, tokens, overlapping, nonuniform)
+    bags = [g.rules_of[g.symbols.index(t)] for t in plain.terminals]
+    for bag in bags:
+        weights = np.arange(1, len(bag) + 1) ** nonuniform
+        assert [rule.prob for rule in bag] == pytest.approx(weights / weights.sum())
+        expected = tokens * (1 - math.exp(-0.5)) if overlapping else tokens / 3
+        assert len(bag) == pytest.approx(expected, abs=0.9 * tokens**0.5 * overlapping)
+    assert any("+" in name for name in implicit.bags_of(g)) == overlapping
+    for d in g.sample_derivations(3, RNG(0)):
+        hidden = plain.encode(" ".join(g.symbols[a] for a in d.ancestors[-2]))
+        assert parse.accepts(plain, [hidden])[0] and parse.accepts(g, [d.tokens])[0]
+
+
+def test_bags_for_a_recursive_grammar_with_a_name_twice():
+    g = implicit.with_bags(grammar.from_text("a -> 'a' a [1] | 'b' [1]"), 4)
+    assert np.exp(parse.log_prob(g, [g.encode("w3 w2"), g.encode("w2 w1")])) == pytest.approx(
+        [1 / 16, 0]
+    )
+
+
+def test_grouping_is_one_for_perfect_groups_and_zero_for_noise():
+    bags, centres = ["x", "y"] * 30, np.array([[1, -1, 0, 0], [0, 0, 1, -1]])
+    assert implicit.grouping(np.tile(centres, (30, 1)), bags)["grouping"] == pytest.approx(1)
+    assert abs(implicit.grouping(RNG(0).normal(size=(60, 64)), bags)["grouping"]) < 0.02
+
+
+def test_an_implicit_run_is_scored_with_its_embeddings(tmp_path):
+    script("train", "--preset demo", TINY, "--steps 3 --implicit 12 --overlapping --out", tmp_path)
+    assert "Embeddings group by" in script("evaluate", tmp_path, "--samples 5").stdout
+    assert -2 < json.loads((tmp_path / "evaluate.json").read_text())["embeddings"]["grouping"] < 2
+    assert (tmp_path / "embeddings.png").exists()
