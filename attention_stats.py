@@ -93,7 +93,7 @@ def _means(strings: Iterator[list[tuple[Tensor, Tensor]]]) -> list[Tensor]:
 def _position_sums(a: Tensor, context: int) -> list[tuple[Tensor, Tensor]]:
     """The sums over j of A[j, j - p], and of A[j, i] for all i <= j - p."""
     T = a.size(3)
-    at = torch.stack([a.diagonal(-p, 2, 3).sum(2) for p in range(T)], 2).double()
+    at = torch.stack([a.diagonal(-p, 2, 3).sum(2) for p in range(T)], 2).cpu().double()
     at, pairs = F.pad(at, (0, context - T)), (T - torch.arange(context)).clamp(min=0)
     return [(at, pairs), (at.flip(2).cumsum(2).flip(2), pairs)]
 
@@ -176,7 +176,7 @@ def _report(stats: Stats, folder: Path) -> str:
     }
     for number, (values, rows, columns, peak, x) in results.items():
         mean = 1000 * values.mean((0, 1))
-        known = mean[np.isfinite(mean[:, peak])]
+        known = mean[np.isfinite(mean[:, peak]) & (np.isfinite(mean).sum(1) > 1)]
         title = (
             f"Result {number}: B is highest where {x} {'are' if number == '8' else 'is'} "
             f"{columns[peak]}, in {(np.nanargmax(known, 1) == peak).sum()} of {len(known)} rows"

@@ -9,7 +9,7 @@ It needs the peers: pip install ".[bench]"
 import json
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -158,6 +158,9 @@ def _step_rows(config: BenchConfig, here: Machine) -> Iterator[_Row]:
     batch = next(batches(grammar.load("cfg3f"), c))
 
     def stepper(network: nn.Module) -> Callable[[], None]:
+        for name, p in network.named_parameters():
+            if here.bfloat16 and name.endswith(("q_bias", "v_bias")):  # or DeBERTa's mask overflows
+                p.data = p.data.bfloat16()
         adamw = torch.optim.AdamW(network.to(here.device).train().parameters(), fused=True)
         return partial(_train_on, [batch], network, [adamw], c, here)
 
@@ -181,6 +184,7 @@ def _peak_rows(config: BenchConfig, here: Machine) -> Iterator[_Row]:
     for pos, products in {"abs": 2, "rot": 2, "rel": 4, "pos": 1, "uni": 0}.items():
         c = train_config({"pos": pos})
         model = GPT(runs.model_config(c, g)).to(here.device)
+        c = replace(c, micro_batch=train._rows_that_fit(model, here))
         torch.compiler.reset()
         steps = partial(_train_on, _take(batches(g, c), 10), train._network(model, c, here))
         (ms,) = _race(config.repeats, partial(steps, optim.create(model, c), c, here))

@@ -7,6 +7,7 @@ its tokens. At z = 1 it is the chance that a ends, and at z = 0 that it derives 
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -44,23 +45,42 @@ def partition(rules: Sequence[Rule], terminals: int, symbols: int, z: float) -> 
 
     while np.count_nonzero(grown := weights()[1]) > np.count_nonzero(total[terminals:]):
         total[terminals:] = grown
-    alive, inner = np.flatnonzero(total[terminals:]), child >= terminals
-    for _ in range(200):  # Newton's method, on the relative change, since Z spans many magnitudes
-        (terms, sums), old = weights(), total[terminals + alive]
-        slopes = np.zeros((symbols - terminals,) * 2)
+    inner = child >= terminals
+
+    def slopes(terms: np.ndarray) -> np.ndarray:  # [a, b]: a's terms, once for each b in them
+        found = np.zeros((symbols - terminals,) * 2)
         np.add.at(
-            slopes, (lhs[owner[inner]] - terminals, child[inner] - terminals), terms[owner[inner]]
+            found, (lhs[owner[inner]] - terminals, child[inner] - terminals), terms[owner[inner]]
         )
-        if abs(gap := sums[alive] / old - 1).max(initial=0) < 1e-14:
+        return found
+
+    unknown = total[terminals:] > 0
+    if z == 1:  # Newton's method is at its worst where a grammar only just ends, so settle those
+        certain = _surely_end(slopes(prob), unknown)
+        total[terminals:][certain], unknown = 1, unknown & ~certain
+    for _ in range(200):  # Newton's method, on the relative change, since Z spans many magnitudes
+        (terms, sums), old = weights(), total[terminals:][unknown]
+        if abs(gap := sums[unknown] / old - 1).max(initial=0) < 1e-14:
             break
-        try:
-            change = np.linalg.solve(np.eye(len(old)) - slopes[alive][:, alive] / old[:, None], gap)
-        except np.linalg.LinAlgError:
-            return None
-        if not (change > -1e-6).all() or not np.isfinite(change).all():  # it may only rise
-            return None
-        total[terminals + alive] *= 1 + change
+        change = np.array([np.nan])
+        with suppress(np.linalg.LinAlgError):
+            jacobian = slopes(terms)[unknown][:, unknown] / old[:, None]
+            change = np.linalg.solve(np.eye(len(old)) - jacobian, gap)
+        if not (change > -1e-6).all() or not np.isfinite(change).all():  # Z may only rise
+            return None if z > 1 else total  # up to z = 1 it is finite, and this is rounding
+        total[terminals:][unknown] *= 1 + change
     return total
+
+
+def _surely_end(children: np.ndarray, can_end: np.ndarray) -> np.ndarray:
+    """The symbols that lead to no dead end, and to no recursion that grows on average."""
+    reach = (children > 0) | np.eye(len(children), dtype=bool)
+    while ((further := reach.astype(np.float32) @ reach > 0) != reach).any():
+        reach = further
+    bad = ~can_end
+    for group in np.unique(reach & reach.T, axis=0):
+        bad[group] |= abs(np.linalg.eigvals(children[group][:, group])).max() > 1 + 1e-9
+    return reach[:, bad].sum(1) == 0
 
 
 def tilted(rules: Sequence[Rule], total: np.ndarray) -> tuple[Rule, ...]:

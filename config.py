@@ -5,6 +5,7 @@ beats the preset. Try `python train.py --help`.
 """
 
 import argparse
+import io
 import math
 import os
 import sys
@@ -225,6 +226,8 @@ def _speaks() -> bool:
 
 def run_script(main: Callable[[], None]) -> None:
     """Call a script's main(), and turn a user's fault into one line and a non-zero exit."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Windows would not write a file in UTF-8
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")
     try:
         main()
         sys.stdout.flush()

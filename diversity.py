@@ -15,7 +15,7 @@ import numpy as np
 import parse
 import plots
 import trees
-from config import progress
+from config import notice, progress
 from grammar import Derivation, Grammar
 from plots import Grid
 
@@ -40,6 +40,17 @@ def marginals(g: Grammar, ds: list[Derivation], length: int) -> np.ndarray:
     for d in ds:
         counts[d.ancestors, np.arange(len(d.tokens))] += 1
     return counts / len(ds)
+
+
+def applies(g: Grammar, valid: list[np.ndarray]) -> bool:
+    """Whether there are trees to compare. If not, a notice says why."""
+    if not valid:
+        notice("no string is valid, so there is no diversity to measure")
+    elif np.median(parse.count_parses(g, valid[:21], exact=False)) > 1000:
+        notice(f"{g.name}'s strings have thousands of parses, so diversity is not measured")
+    else:
+        return True
+    return False
 
 
 def compare(g: Grammar, valid: list[np.ndarray], rng: np.random.Generator) -> dict[str, Any]:

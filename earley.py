@@ -237,7 +237,7 @@ def _compile(g: Grammar) -> _Automaton:
     solid[:T] = True
     while more := [a for a, rhs, _ in rules if not solid[a] and solid[[*rhs]].any()]:
         solid[more] = True
-    empty = np.where(solid, empty.clip(max=1), 1)
+    empty = np.where(solid, empty.clip(max=1), total > 0)
 
     # Each rule is a path from its lhs's state. An arc may then jump over symbols that are empty.
     lhs, step = list(range(N)), defaultdict[int, dict[int, int]](dict)

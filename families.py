@@ -55,7 +55,7 @@ def draw(shape: Shape) -> list[PlainRule]:
     """Uniform rules that use every symbol, with no right-hand side twice on a level."""
     if len(shape.sizes) < 2 or shape.sizes[0] != 1:
         raise InputError("--sizes begins with 1, for the root, and ends with the terminals")
-    if sum(shape.sizes[:-1]) * max(shape.degrees) * max(shape.lengths) > 100_000:
+    if sum(shape.sizes) * max(shape.degrees) * max(shape.lengths) > 100_000:
         raise InputError("that grammar would be too large; lower --sizes, --degrees or --lengths")
     rng, numbers = random.Random(shape.seed), itertools.count(1)
     levels = [  # numbered from the terminals up, as the paper's are

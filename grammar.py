@@ -132,22 +132,36 @@ class Grammar:
     def with_mean_length(self, length: float) -> "Grammar":
         """The same language, with each string's probability times z^len for a suitable z."""
         rules = branching.with_mean_length(self.rules, self.start, len(self.symbols), length)
-        g = replace(self, rules=rules or self.rules, cut=min(self.cut, round(length / 4)))
+        g = replace(self._with_rules(rules or self.rules), cut=min(self.cut, round(length / 4)))
         if not abs(g.mean_length / length - 1) < 0.01:
             raise InputError(f"no weights give {self.name} a mean length of {length:g}")
         return g
+
+    def _with_rules(self, rules: Sequence[Rule]) -> "Grammar":
+        """Other rules over the same symbols, of which those that are left with none are dropped."""
+        kept = [*range(self.start), *sorted({rule.lhs for rule in rules})]
+        new = {old: i for i, old in enumerate(kept)}
+        rules = tuple(Rule(new[a], tuple(new[b] for b in rhs), p) for a, rhs, p in rules)
+        names = tuple(self.symbols[a] for a in kept[self.start :])
+        return replace(self, nonterminals=names, rules=rules)
 
     @cached_property
     def finite(self) -> "Grammar":
         """The grammar that is sampled: this one, unless its mean length is infinite."""
         if np.isfinite(self.mean_counts).all():
             return self
-        for length in (20, 100, 500, 5, 2, 1):  # its strings may all be longer than 20, or shorter
+        for length in (20, 100, 500):  # its strings may all be longer than 20
             with suppress(InputError):
                 g = self.with_mean_length(length)
                 notice(f"{self.name}'s mean length is infinite; re-weighted it to {length}")
                 return g
-        raise InputError(f"{self.name}'s mean length is infinite; choose one with --mean_length")
+        total = branching.partition(self.rules, self.start, len(self.symbols), 1.0)  # or shorter
+        g = self if total is None else self._with_rules(branching.tilted(self.rules, total))
+        if not np.isfinite(g.mean_counts).all():
+            raise InputError(
+                f"{self.name}'s mean length is infinite; choose one with --mean_length"
+            )
+        return g
 
     def sample(self, n: int, rng: np.random.Generator) -> list[np.ndarray]:
         """n strings, as arrays of token ids."""

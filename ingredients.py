@@ -1,9 +1,9 @@
 """What each ingredient of the laptop preset buys: from the paper's recipe, add one at a time.
 
-Every row trains a model of the same depth and width on cfg3b, for the same time, on one core. The
+Every row trains three attention layers of one width on cfg3b, for the same time, on one core. The
 learning rate follows the clock, so run it on a core that is otherwise idle.
 
-    python ingredients.py --seconds 150
+    python ingredients.py --seconds 90
 """
 
 import time
@@ -40,7 +40,7 @@ _ROWS: dict[str, tuple[str, ...] | dict[str, Any]] = {  # the flags that each ta
 
 @dataclass(frozen=True)
 class IngredientsConfig:
-    seconds: float = flag(150.0, "the training time of each row", 0.1)
+    seconds: float = flag(90.0, "the training time of each row", 0.1)
     rows: tuple[int, ...] = flag((), "the rows to run, from 1 to 8 (default: all)", 1)
     seed: int = flag(0, "fixes the weights and the batches", 0)
 

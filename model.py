@@ -130,7 +130,7 @@ class RotaryAttention(nn.Module):
         visible = torch.ones(T, start + T, dtype=torch.bool, device=x.device).tril(start)
         if weights is not None:
             weights.append((q @ k.mT / q.size(3) ** 0.5).where(visible, -torch.inf).softmax(3))
-        if x.is_cuda and not start:  # is_causal is only right if T == S
+        if (x.is_cuda or torch.compiler.is_compiling()) and not start:  # is_causal needs T == S
             y = F.scaled_dot_product_attention(q, k, v, None, dropout, True).transpose(1, 2)
         else:  # a CPU's kernel works through masked keys too, so give each block of queries its own
             blocks = []
@@ -310,7 +310,7 @@ class ModernAttention(nn.Module):
         bias = (-distance.log1p()).where(distance >= 0, -torch.inf).type_as(q)  # (T, S)
         if weights is not None:
             weights.append((q @ k.mT * scale + bias).softmax(3))
-        if x.is_cuda or T == 1:
+        if x.is_cuda or torch.compiler.is_compiling() or T == 1:
             dropout = self.dropout * self.training
             y = F.scaled_dot_product_attention(q, k, v, bias, dropout, scale=scale).transpose(1, 2)
         else:  # on a CPU, plain products are quicker, with only the keys that each block can see

@@ -44,14 +44,15 @@ class _Written(NamedTuple):
 
 _MAX_BYTES, MAX_RULES = 50_000_000, 100_000
 _ARROW = r"(?:\|?--?>|[→↦⟶]|::=)"
-_NUMBER = r"[-+]?(?:(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf))"
+_NUMBER = r"[-+]?(?:(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf))"
 _WEIGHT = rf"\[\s*(?P<weight>{_NUMBER})\s*\]"
 _MARKS = rf"""(?P<comment>\#.*) | (?P<arrow>{_ARROW}) | (?P<bar>\|) | {_WEIGHT}
     | (?P<escaped>[TN]"(?:[^"\\]|\\.)+")
     | (?P<quoted>'[^']*'|"[^"]*"|[‘’][^‘’]*[‘’]|[“”„][^“”]*[“”])"""
 _TOKENS = {
     "arrows": rf"""{_MARKS} | (?P<stray>['"]) | (?P<bare>\S(?:(?!{_ARROW})[^\s|\[\#])*)""",
-    "bnf": rf"""{_MARKS} | <(?P<name>[^<>|]+)> | (?P<stray>['"]) | (?P<word>[^\s|<;]+|\S)""",
+    "bnf": rf"""(?P<note>(?<=;)\s*//.*) | {_MARKS}
+        | <(?P<name>[^<>|]+)> | (?P<stray>['"]) | (?P<word>[^\s|<;]+|\S)""",
 }
 _Token = tuple[str, str]  # its kind, and its text
 
@@ -81,7 +82,9 @@ def rules_of(text: str, source: str = "<text>") -> list[PlainRule]:
     """The rules of a text, with the start symbol's first. Errors begin with `source`."""
     lines = re.split(r"\r\n?|\n", re.sub("[\xa0\u202f]", " ", text.replace("\ufeff", "")))
     first = next((line.strip() for line in lines if line.strip()[:1] not in ("", "#", "%")), "")
-    start = next((m[1] for line in lines if (m := re.match(r"\s*%\s*start\s+(\S+)", line))), None)
+    start = next(
+        (m[1] for line in lines if (m := re.match(r"\s*%\s*start\s+<?([^\s<>]+)", line))), None
+    )
     if len(lines) > 3 * MAX_RULES or text.count("|") > 2 * MAX_RULES:
         raise InputError(f"{source}: a grammar may have {MAX_RULES:,} rules at most")
     if first.startswith("{") and not re.search(_ARROW, first):
@@ -106,7 +109,7 @@ def _statements(lines: list[str], kind: str, source: str) -> list[tuple[int, lis
         if re.match(r"\s*(%\s*start\s|\{['\"].*\}\s*$)", line):  # the authors' ends with a dict
             continue
         tokens = [(m.lastgroup or "", m[m.lastgroup or 0]) for m in pattern.finditer(line)]
-        if not (tokens := [token for token in tokens if token[0] != "comment"]):
+        if not (tokens := [token for token in tokens if token[0] not in ("comment", "note")]):
             continue
         more = kind == "bnf" and not (tokens[0][0] == "name" and "arrow" in dict(tokens[:2]))
         if found and (goes_on or more or tokens[0][0] == "bar"):
@@ -140,6 +143,8 @@ def _alternatives(line: int, tokens: list[_Token], source: str) -> list[_Written
             raise InputError(f"{where}: did not expect {text} after a weight")
         elif kind == "weight":
             found[-1], closed = found[-1]._replace(weight=_weight(text, where)), True
+        elif kind in ("bare", "word") and re.fullmatch(r"\[.*\d.*\]", text):
+            _weight(text, where)  # it was meant as one, and is refused
         elif text != "ε":
             found[-1].rhs.append(_symbol((kind, text), where))
     return found
@@ -177,6 +182,10 @@ def _columns(lines: list[str], source: str) -> Iterator[_Written]:
                 )
             rows[number] = m[1], m[2], re.split(r"\s#", m[3])[0].strip().split("\t")
     spaced = any(" " in rest[0].strip() for _, _, rest in rows.values())  # or tabs part symbols too
+    if odd := [
+        n for n, (_, _, rest) in rows.items() if spaced and rest[1:] and not rest[-1].isdigit()
+    ]:
+        notice(f"warning: {source}:{odd[0]}: a fourth column is not part of the rule")
     for number, (weight, lhs, rest) in rows.items():
         rhs = [Symbol(w, False) for w in " ".join(rest[:1] if spaced else rest).split() if w != "ε"]
         yield _Written(number, lhs, rhs, _weight(weight, f"{source}:{number}"))
@@ -263,7 +272,7 @@ def _spelt(symbol: Symbol) -> str:
     name, terminal = symbol
     plain = (f'"{name}"' if "'" in name else f"'{name}'") if terminal else name
     token = re.match(_TOKENS["arrows"], plain, re.VERBOSE)
-    misread = not terminal and re.search(r"^[%{<(‘’“”„]|\\$|^ε$", name)
+    misread = not terminal and re.search(r"^[%{<(\[‘’“”„]|\\$|^ε$", name)
     if (
         token
         and token["quoted" if terminal else "bare"] == plain

@@ -11,6 +11,7 @@ A recursive grammar has no order in which to fill them, so it goes to earley.py.
 import io
 import itertools
 import json
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -57,12 +58,14 @@ def best_parse(g: Grammar, xs: Strings) -> list[trees.Tree | None]:
     return [trees.best(g, found, len(x)) for x, found in zip(xs, spans, strict=True)]
 
 
-def count_parses(g: Grammar, xs: Strings) -> list[int | float]:
-    """How many trees each string has: an exact integer, or inf."""
+def count_parses(g: Grammar, xs: Strings, exact: bool = True) -> list[int | float]:
+    """How many trees each string has, or inf. Unless `exact`, a huge count may be rounded."""
     quick = np.full(len(xs), np.inf) if g.bottom_up is None else list(_in_chunks(_count, g, xs))
+    if g.bottom_up and not exact:
+        return list(quick)
     hard = [x for x, n in zip(xs, quick, strict=True) if not n < 2**53]  # floats are exact to there
-    exact = map(trees.count, [g] * len(hard), _in_chunks(_spans, g, hard), map(len, hard))
-    return [int(n) if n < 2**53 else next(exact) for n in quick]
+    slow = map(trees.count, [g] * len(hard), _in_chunks(_spans, g, hard), map(len, hard))
+    return [int(n) if n < 2**53 else next(slow) for n in quick]
 
 
 def distance(g: Grammar, xs: Strings) -> list[int | None]:
@@ -283,7 +286,7 @@ def _in_chunks(answer: Callable, g: Grammar, xs: Strings) -> Iterator[Any]:
 
 def max_length(g: Grammar) -> int:
     """The longest string that the parser takes."""
-    return min(100_000 if g.bottom_up else 10_000, 5 * _MAX_SPANS // len(g.symbols))
+    return min(100_000 if g.bottom_up else 10_000, 50_000_000 // len(g.symbols))
 
 
 def first_error(x: np.ndarray | Sequence[int], table: np.ndarray) -> int | None:
@@ -355,19 +358,23 @@ def _as_text(g: Grammar, verdict: dict[str, Any], tree: trees.Tree | None) -> st
     return "\n".join(lines + ([trees.to_text(g, tree)] if tree else []))
 
 
+def _mended(line: str) -> str:
+    """A line that was not UTF-8 is read again as Latin-1."""
+    return re.sub("[\udc80-\udcff]", lambda byte: chr(ord(byte[0]) - 0xDC00), line)
+
+
 def main() -> None:
     config = ParseConfig(**read_flags(ParseConfig, __doc__))
     g = grammar.load(config.data)
     picture = plots.checked_path(config.picture) if config.picture else None
     if config.distance:
         g.require_levels()
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     getattr(sys, "set_int_max_str_digits", int)(0)  # a count may have thousands of digits
     source = sys.stdin.fileno() if config.file in (None, "-") else config.file
     with open(source, "rb") as raw, progress(unit=" lines", disable=sys.stdout.isatty()) as bar:
         encoding = "utf-16" if raw.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        file = io.TextIOWrapper(raw, encoding, errors="replace")
-        while lines := list(itertools.islice(file, 1 if file.isatty() else 1000)):
+        file = io.TextIOWrapper(raw, encoding, errors="surrogateescape")
+        while lines := [*map(_mended, itertools.islice(file, 1 if file.isatty() else 1000))]:
             for line, (verdict, tree) in zip(lines, _verdicts(g, lines, config), strict=True):
                 as_json = config.json and json.dumps(verdict, ensure_ascii=False)
                 print(as_json or _as_text(g, verdict, tree))

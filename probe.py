@@ -80,7 +80,7 @@ def _study(run: runs.Run, config: ProbeConfig, device: torch.device) -> dict[str
 
     def measure(name: str, model: GPT, layers: list[int], masks: list[str]) -> list[dict]:
         notice(f"probing {name}, at layer {', '.join(map(str, layers))}")
-        keep = run.folder / f".probe-{name.replace(' ', '')}-{layers[0]}-{len(layers)}.pt"
+        keep = run.folder / f".probe-{name.replace(' ', '')}-{'-'.join(map(str, layers))}.pt"
 
         def hidden(ids: torch.Tensor) -> list[torch.Tensor]:
             states = model.hidden_states(ids)
@@ -116,7 +116,7 @@ def _study(run: runs.Run, config: ProbeConfig, device: torch.device) -> dict[str
 def _warn_if_ambiguous(g: Grammar) -> None:
     """Where a string has several parses, its labels cannot be known from the string."""
     xs = g.sample(100, np.random.default_rng(0))
-    if (share := np.mean([n > 1 for n in parse.count_parses(g, xs)])) > 0.1:
+    if (share := np.mean([n > 1 for n in parse.count_parses(g, xs, exact=False)])) > 0.1:
         notice(
             f"warning: {share:.0%} of 100 strings of {g.name} have more than one parse, so no "
             "probe can get every label right"
@@ -157,7 +157,7 @@ def _report(result: dict[str, Any], folder: Path) -> str:
     for name, key in (("layers", "layers"), ("snapshots", "steps")):
         (folder / f"probe_{name}.png").unlink(missing_ok=True)
         if len(result[key]) > 1:
-            tables = {m: _sweep_rows(result, key, m) for m in (*METRICS[:3], "boundary_recall")}
+            tables = {m: _sweep_rows(result, key, m) for m in METRICS}
             figures[name] = (f"The {result['sweep_mask']} probe by {key[:-1]}", tables)
     text = []
     for name, (subject, tables) in figures.items():

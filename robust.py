@@ -198,6 +198,8 @@ def main() -> None:
     folders = list({Path(folder).resolve(): folder for folder in config.runs}.values())
     for folder in folders:
         runs.require_causal(folder, "generating strings")
+    if len(names := {runs.read_grammar(Path(folder)).name for folder in folders}) > 1:
+        raise InputError(f"a grid has one grammar, and these runs have {', '.join(sorted(names))}")
     figure = plots.checked_path(config.figure or Path(folders[0]).resolve().parent / "robust.png")
     for folder in folders:
         notice(f"scoring {folder}")

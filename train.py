@@ -78,7 +78,8 @@ def train(config: TrainConfig, g: Grammar, folder: Path, model: GPT, here: Machi
                 here.on_first(save)
                 break
             optim.step(optimizers, config, step)
-            step, tokens = step + 1, tokens + batch.tokens
+            step += 1
+            tokens += batch.inputs.numel() if config.objective == "masked" else batch.tokens
             bar.update()
 
             if step % 50 == 0:  # seldom, since reading the loss makes the host wait for a GPU

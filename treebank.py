@@ -16,6 +16,7 @@ from config import InputError, notice, progress
 from notation import PlainRule, Symbol
 
 _HEADER = re.compile(r"^\s*(\*x\*|#|%).*$", re.MULTILINE)
+_UNTAGGED = re.compile(r"\([^\s()]+\s+[^\s()]+\s+[^\s)]")  # (NP the dog)
 _Rule = tuple[str, tuple[Symbol, ...]]
 
 
@@ -25,15 +26,19 @@ def is_treebank(text: str) -> bool:
 
 def read(path: Path, min_count: int | None = None) -> list[PlainRule]:
     """The rules of a file, or of a folder's treebank files. The paper's `min_count` is 50."""
-    counts, trees = Counter[_Rule](), 0
-    files = sorted(p for p in path.rglob("[!.]*") if p.is_file()) if path.is_dir() else [path]
-    for file in progress(files, desc="reading trees"):
-        if is_treebank(text := notation.read_text(file)):
-            for rules in _trees(text, str(file)):
-                counts.update(rules)
-                trees += 1
+    counts, trees, untagged = Counter[_Rule](), 0, 0
+    texts = _texts_in(path) if path.is_dir() else [(path, notation.read_text(path))]
+    for file, text in texts:
+        if _UNTAGGED.search(_HEADER.sub("", text)):
+            untagged += 1
+            continue
+        for rules in _trees(text, str(file)):
+            counts.update(rules)
+            trees += 1
     if not trees:
-        raise InputError(f"{path}: there are no bracketed trees in it")
+        raise InputError(f"{path}: there are no bracketed trees in it, with a tag on each word")
+    if untagged:
+        notice(f"{path}: left out {untagged:,} files whose words have no tags")
     least = min_count or min(50, max(1, trees // 75))
     kept = [PlainRule(lhs, rhs, n) for (lhs, rhs), n in counts.items() if n >= least]
     usable = notation.productive(kept)  # cutting may leave a symbol with no way to end
@@ -47,6 +52,16 @@ def read(path: Path, min_count: int | None = None) -> list[PlainRule]:
     kept = [rule for rule in kept if rule.lhs in reached]
     notice(f"{path}: {trees:,} trees; kept {len(kept):,} rules, each seen {least} times or more")
     return kept
+
+
+def _texts_in(folder: Path) -> Iterator[tuple[Path, str]]:
+    for file in progress(sorted(folder.rglob("*")), desc="reading trees"):
+        hidden = any(part.startswith(".") for part in file.relative_to(folder).parts)
+        if file.is_file() and not hidden:
+            with file.open("rb") as raw:  # look before reading, since it may be anything
+                start = raw.read(10_000).decode("ascii", "ignore").replace("\0", "")
+            if is_treebank(start):
+                yield file, notation.read_text(file)
 
 
 def _trees(text: str, source: str) -> Iterator[list[_Rule]]:

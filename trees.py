@@ -8,9 +8,8 @@ the parses; minimising over it finds the best. parse.py is the door to all of th
 """
 
 import functools
-import graphlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,12 +28,16 @@ class Node(NamedTuple):
 Tree = list[Node]  # in pre-order. Being flat, it can be of any depth
 Spans = Mapping[tuple[int, int], Sequence[int]]  # (symbol, start): where it can end
 _Item = tuple[tuple[int, ...], int, int]  # these symbols derive tokens[i:j]
-_Way = tuple[tuple[int, ...], list[_Item]]  # the rule that is applied, if any, and what is left
+_Way = tuple[
+    tuple[int, ...], tuple[_Item, ...]
+]  # the rule that is applied, if any, and what is left
+_MAX_WAYS = 5_000_000
 
 
-def _forest(g: Grammar, spans: Spans, length: int) -> dict[_Item, list[_Way]]:
-    """Each item that some parse uses, with the ways to derive it. Empty if there is no parse."""
+def _ways(g: Grammar, spans: Spans) -> Callable[[_Item], list[_Way]]:
+    """A function that lists the ways to derive an item: the forest, made as it is walked."""
     known: dict[tuple[tuple[int, ...], int], set[int]] = {}
+    listed = 0
 
     def ends(symbols: tuple[int, ...], i: int) -> set[int]:
         found = {i}
@@ -45,40 +48,53 @@ def _forest(g: Grammar, spans: Spans, length: int) -> dict[_Item, list[_Way]]:
                 break
         return found
 
-    forest: dict[_Item, list[_Way]] = {}
-    todo: list[_Item] = [((g.start,), 0, length)] if length in ends((g.start,), 0) else []
-    while todo:
-        if (item := todo.pop()) in forest:
-            continue
+    def ways(item: _Item) -> list[_Way]:
+        nonlocal listed
         symbols, i, j = item
         if len(symbols) > 1:  # choose where the last symbol begins
             first, last = symbols[:-1], symbols[-1:]
-            middles = [k for k in ends(first, i) if j in ends(last, k)]
-            forest[item] = [((), [(first, i, k), (last, k, j)]) for k in middles]
-        elif symbols and symbols[0] >= g.start:  # choose a rule
+            middles = [
+                k for k in ends(first, i) if k <= j and j in (known.get((last, k)) or ends(last, k))
+            ]
+            if (listed := listed + len(middles)) > _MAX_WAYS:
+                raise InputError(
+                    f"a string's parses have over {_MAX_WAYS:,} parts, which is the limit"
+                )
+            return [((), ((first, i, k), (last, k, j))) for k in middles]
+        if symbols and symbols[0] >= g.start:  # choose a rule
             rules = enumerate(g.rules_of[symbols[0]])
-            forest[item] = [((n,), [(r.rhs, i, j)]) for n, r in rules if j in ends(r.rhs, i)]
-        else:  # a terminal, or nothing
-            forest[item] = [((), [])]
-        todo += [part for _, parts in forest[item] for part in parts]
-    return forest
+            return [((n,), ((r.rhs, i, j),)) for n, r in rules if j in ends(r.rhs, i)]
+        return [((), ())]  # a terminal, or nothing
+
+    return ways
 
 
 def count(g: Grammar, spans: Spans, length: int) -> int | float:
     """The number of parses. It is inf if some part of a parse can contain itself."""
-    forest, counts = _forest(g, spans, length), dict[_Item, int]()
-    needs = {item: [p for _, parts in ways for p in parts] for item, ways in forest.items()}
-    try:
-        for item in graphlib.TopologicalSorter(needs).static_order():
-            counts[item] = sum(math.prod(counts[p] for p in parts) for _, parts in forest[item])
-    except graphlib.CycleError:
-        return math.inf
-    return counts.get(((g.start,), 0, length), 0)
+    ways, root = _ways(g, spans), ((g.start,), 0, length)
+    stack: list[_Item] = [root]
+    counts: dict[_Item, int] = {}
+    begun: dict[_Item, list[_Way]] = {}  # the items that wait for their parts
+    while stack:
+        if (item := stack.pop()) in begun:
+            counts[item] = sum(math.prod(map(counts.__getitem__, ps)) for _, ps in begun.pop(item))
+        elif item not in counts:
+            begun[item] = ways(item)
+            missing = [p for _, parts in begun[item] for p in parts if p not in counts]
+            if not begun.keys().isdisjoint(missing):
+                return math.inf
+            stack += [item, *missing]
+    return counts[root]
 
 
 def best(g: Grammar, spans: Spans, length: int) -> Tree | None:
     """The most probable parse. Of equals, the one whose rules, in pre-order, come first."""
-    forest = _forest(g, spans, length)
+    ways, forest = _ways(g, spans), dict[_Item, list[_Way]]()
+    todo: list[_Item] = [((g.start,), 0, length)]
+    while todo:
+        if (item := todo.pop()) not in forest:
+            forest[item] = ways(item)
+            todo += [part for _, parts in forest[item] for part in parts]
     found: dict[_Item, tuple[float, tuple[int, ...]]] = {}  # -log probability, and the rules
     order = sorted(forest, key=lambda item: item[1] - item[2])[::-1]  # short spans first
     for _ in order:  # parts mostly come before their wholes, so two or three rounds settle it
@@ -93,7 +109,7 @@ def best(g: Grammar, spans: Spans, length: int) -> Tree | None:
                 least = min(cost for cost, _, _ in options)
                 tied = (o[1:] for o in options if o[0] < least + 1e-9)
                 found[item] = least, min(sum((found[p][1] for p in ps), r) for r, ps in tied)
-        if found == before:
+        if found and found == before:
             return _tree(g, found[(g.start,), 0, length][1])
     return None
 

@@ -1,5 +1,6 @@
 import itertools
 import math
+import os
 import subprocess
 import sys
 from collections import defaultdict
@@ -20,6 +21,10 @@ TINY = (
     "--data demo --layers 1 --heads 2 --dim 16 --context 80 --batch_size 4 --held_out 4 --samples 8"
 )
 
+os.environ["OMP_NUM_THREADS"] = (
+    "1"  # tests run side by side, and tiny models gain nothing from more
+)
+torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 

@@ -176,3 +176,17 @@ def test_training_and_scoring_on_a_grammar_of_infinite_mean_length(tmp_path):
     (tmp_path / "g.cfg").unlink()
     result = json.loads(script("evaluate", "run --samples 200 --json", cwd=tmp_path).stdout)
     assert result["accuracy"] > 0.95 and result["kl"] < 0.02
+
+
+def test_nested_symbols_that_only_just_end():
+    g = grammar.from_text("\n".join(f"E{i} -> E{i} o{i} E{i} | E{i + 1}" for i in range(6)))
+    assert np.exp(parse.log_prob(g, [g.encode("E6")])) == pytest.approx(0.5**6, rel=1e-9)
+    assert parse.next_token(g, [g.encode("E6")])[0][1, -1] == pytest.approx(0.5**6, rel=1e-9)
+
+
+def test_a_symbol_that_never_ends():
+    g = grammar.from_text("S -> a | a a a | B a\nB -> B B")
+    assert parse.count_parses(g, [[0]]) == [1]
+    assert np.exp(parse.log_prob(g, [[0]])) == pytest.approx(1 / 3)
+    assert np.exp(parse.log_prob(g.finite, [[0]])) == pytest.approx(1 / 2)
+    assert {len(x) for x in g.sample(50, RNG(0))} == {1, 3}

@@ -95,6 +95,8 @@ def test_a_treebank(tmp_path):
     (tmp_path / "00").mkdir()
     (path := tmp_path / "00/a.mrg").write_text(TREES)
     (tmp_path / "README").write_text("not trees")
+    (tmp_path / "00/a.prd").write_text("( (S (NP-SBJ The cat) (VP sat) .))")
+    (tmp_path / "index").write_bytes(bytes(range(256)))
     expected = {"DT NN VBD .": 2 / 3, "-LRB- NN VBD .": 1 / 3}
     assert meaning(grammar.load(path)) == meaning(grammar.load(tmp_path)) == expected
     shown = script("grammar", "--min_count 2 --data", tmp_path).stdout
@@ -114,6 +116,8 @@ def test_a_treebank(tmp_path):
         (b"<a> ::= x\n\n<b> ::= <c>", ":3: c is used but has no rule"),
         (b"S -> a [1]\nS -> b", ":2: give a weight to all"),
         (b"S -> a [-1]", ":1: a weight is a number"),
+        (b"S -> a [1/3] | b [2/3]", ":1: a weight is a number"),
+        (b"12 " * 400, ": no derivation from 12"),
         (b"S -> a [nan]", ":1: a weight is a number"),
         (b"1\tS\ta\nx\tS\tb", ":2: a weight is a number"),
         (b"S -> a [0]", ": S has no rule with a weight above 0"),

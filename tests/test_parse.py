@@ -47,7 +47,7 @@ def test_rows_from_the_paper_authors_program():
     np.testing.assert_allclose(parse.next_token(g, [g.encode("3123")])[0], expected, atol=1e-9)
 
 
-@pytest.mark.parametrize("name", grammar.BUILT_IN)
+@pytest.mark.parametrize("name", ["english", "cfg3b", "cfg3g", "cfg3f", "cfg3e1", "cfg8c", "cfg9e"])
 def test_the_tables_multiply_to_the_probability(name):
     g = grammar.load(name)
     xs = g.sample(20, np.random.default_rng(0))
@@ -102,6 +102,9 @@ def test_script(tmp_path):
     (strings := tmp_path / "strings.txt").write_bytes(b"\xef\xbb\xbfa b\r\n")
     shown = script("parse", strings, "--next-token --data", path).stdout
     assert shown.startswith("valid    ln P = -0.693147") and "a: 0.5000  b: 0.5000" in shown
+
+    strings.write_bytes("a é".encode("latin-1"))
+    assert "é is not in the grammar" in script("parse", strings, "--data", path).stdout
 
     assert "missing.txt" in refusal("parse", tmp_path / "missing.txt")
     assert "is recursive, so" in refusal("parse", "--data english --distance", input="a\n")

@@ -120,7 +120,7 @@ def test_processes_and_micro_batches_change_nothing_and_sigterm_saves(tmp_path, 
     # The pipe closes only when every process that shares it has ended.
     assert process.communicate(timeout=60)[1].count("stopped and saved at step") == 1
     done = script("train", flags, "--micro_batch 1 --out", two, processes=2)
-    assert done.stderr.count("resuming at step") == done.stdout.count("accuracy") == 1
+    assert done.stderr.count("resuming at step") == done.stdout.count("best model") == 1
     torch.testing.assert_close(weights(two), weights(one), rtol=0, atol=2e-4)
     for a, b in zip(runs.read_log(one), runs.read_log(two), strict=True):
         assert a == pytest.approx(b, rel=1e-4)
@@ -144,7 +144,7 @@ def test_a_full_disk_stops_and_keeps_the_last_good_checkpoint(tiny_run, tmp_path
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2,) * 2)
 
-    done = script("train", TINY, "--steps 6 --out", folder, code=1, preexec_fn=limit)
+    done = script("train", TINY, "--steps 6 --no-compile --out", folder, code=1, preexec_fn=limit)
     assert (
         done.stderr.splitlines()[-1] == f"error: could not write {folder}/last.pt: File too large"
     )
