@@ -170,15 +170,15 @@ def _report(stats: Stats, folder: Path) -> str:
     both, near = stats.ends_to_ends.reshape(layers, heads, n, 9), stats.adjacent_ends
     near = near.reshape(layers, heads, n * n, STEPS)
     results = {  # the values, their rows and columns, and the column that the paper says is highest
-        "7": (stats.to_ends, levels, OFFSETS, 2, "the key's offset from an end"),
-        "8": (both, levels, pairs, 4, "the key's and the query's offsets from ends"),
+        "7": (stats.to_ends, levels, OFFSETS, 2, "the offset from the key to an end"),
+        "8": (both, levels, pairs, 4, "the offsets from key and query to ends"),
         "9": (near[..., 1:], links, range(1, STEPS), 0, "the ends' distance r"),
     }
     for number, (values, rows, columns, peak, x) in results.items():
         mean = 1000 * values.mean((0, 1))
         known = mean[np.isfinite(mean[:, peak]) & (np.isfinite(mean).sum(1) > 1)]
         title = (
-            f"Result {number}: B is highest where {x} {'are' if number == '8' else 'is'} "
+            f"Result {number}: the heads' mean B is highest with {x} at "
             f"{columns[peak]}, in {(np.nanargmax(known, 1) == peak).sum()} of {len(known)} rows"
         )
         views = {

@@ -164,7 +164,7 @@ def _report(result: dict[str, Any], folder: Path) -> str:
         panels = {}
         for metric, rows in tables.items():
             rates = [[*row.values()] for row in rows.values()]
-            values = [[100 * r.value for r in row] for row in rates]
+            values = [[100 * r.value if r.samples else np.nan for r in row] for row in rates]
             grid = Grid(values, [*rows], [f"NT{level}" for level in result["ceiling"]])
             panels[label := metric.replace("_", " ")] = grid
             texts = [

@@ -21,7 +21,7 @@ _Rule = tuple[str, tuple[Symbol, ...]]
 
 
 def is_treebank(text: str) -> bool:
-    return bool(re.match(r"\s*\(\s*[^\s()]*\s*\(", _HEADER.sub("", text[:10_000])))
+    return bool(re.match(r"\s*\(\s*(\w[^\s()]*\s*)?\(", _HEADER.sub("", text[:10_000])))
 
 
 def read(path: Path, min_count: int | None = None) -> list[PlainRule]:

@@ -96,6 +96,7 @@ def test_a_treebank(tmp_path):
     (path := tmp_path / "00/a.mrg").write_text(TREES)
     (tmp_path / "README").write_text("not trees")
     (tmp_path / "00/a.prd").write_text("( (S (NP-SBJ The cat) (VP sat) .))")
+    (tmp_path / "00/a.pos").write_text("(/( See/VB )/) [ it/PRP ]")
     (tmp_path / "index").write_bytes(bytes(range(256)))
     expected = {"DT NN VBD .": 2 / 3, "-LRB- NN VBD .": 1 / 3}
     assert meaning(grammar.load(path)) == meaning(grammar.load(tmp_path)) == expected

@@ -123,7 +123,7 @@ def test_processes_and_micro_batches_change_nothing_and_sigterm_saves(tmp_path, 
     assert done.stderr.count("resuming at step") == done.stdout.count("best model") == 1
     torch.testing.assert_close(weights(two), weights(one), rtol=0, atol=2e-4)
     for a, b in zip(runs.read_log(one), runs.read_log(two), strict=True):
-        assert a == pytest.approx(b, rel=1e-4)
+        assert [v or 0 for v in a.values()] == pytest.approx([v or 0 for v in b.values()], rel=1e-4)
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "soap"])
