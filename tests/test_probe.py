@@ -162,3 +162,15 @@ def test_what_the_script_refuses(tiny_run, tmp_path):
     flat = grammar.from_text("S -> A c | b\nA -> a")
     runs.write_json(folder / "grammar.json", vars(replace(flat)))
     assert "is not layered" in refusal("probe", folder)
+
+
+def test_unbalanced_trees_are_probed_and_ambiguous_ones_get_a_warning(capsys):
+    g, settings = grammar.load("cfg9a"), replace(QUICK, steps=30, samples=20)
+    tokens = torch.eye(g.vocab_size)
+    (found,) = linear_probe.measure(lambda ids: tokens[ids], g, ["diagonal"], settings)
+    guess = linear_probe.majority(g, settings)["ancestors_at_ends"][6]
+    assert found["diagonal"]["ancestors_at_ends"][6].value > guess.value
+    probe._warn_if_ambiguous(g)
+    assert "warning" not in capsys.readouterr().err
+    probe._warn_if_ambiguous(grammar.load("cfg8c"))
+    assert "% of 100 strings of cfg8c have more than one parse" in capsys.readouterr().err
