@@ -316,10 +316,11 @@ def main() -> None:
             embeddings, bags = model.tokens.weight[: g.eos].numpy(force=True), implicit.bags_of(g)
             result["embeddings"] = implicit.grouping(embeddings, bags)
             more += f"\n{implicit.report(embeddings, bags, run.folder)}\n"
-        valid = [x for x, ok in zip(strings, parse.accepts(g, strings), strict=True) if ok]
-        if config.diversity and g.levels and diversity.applies(g, valid):
-            result |= diversity.compare(g, valid, np.random.default_rng([config.seed, 9]))
-            more += f"\n{diversity.report(result, run.folder)}\n"
+        if config.diversity and g.levels:
+            valid = [x for x, ok in zip(strings, parse.accepts(g, strings), strict=True) if ok]
+            if diversity.applies(g, valid):
+                result |= diversity.compare(g, valid, np.random.default_rng([config.seed, 9]))
+                more += f"\n{diversity.report(result, run.folder)}\n"
         about = {"run": folder, "data": g.name, "pos": model.config.pos, "step": run.step}
         results.append(about | {"parameters": model.size} | result)
         runs.write_json(run.folder / "evaluate.json", results[-1])
