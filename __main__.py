@@ -16,6 +16,8 @@ _SCRIPTS = (
     "probe",
     "attention_stats",
     "robust",
+    "dyck",
+    "reproduce",
     "bench",
     "ingredients",
 )

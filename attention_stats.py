@@ -12,7 +12,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -151,37 +151,60 @@ def _as_json(stats: Stats) -> dict[str, Any]:
     return means | {"by_head": {name: nested(values) for name, values in vars(stats).items()}}
 
 
+class View(NamedTuple):
+    """One of Results 7 to 9, as a table for each head."""
+
+    values: np.ndarray  # (layers, heads, rows, columns)
+    rows: Sequence[object]
+    columns: Sequence[object]
+    peak: int  # the column that the paper says is highest
+    x: str  # what the columns are
+
+    def peaks(self, table: np.ndarray) -> tuple[int, int]:
+        """How many of a table's rows are highest in that column, and how many could be."""
+        known = table[np.isfinite(table[:, self.peak]) & (np.isfinite(table).sum(1) > 1)]
+        return int((np.nanargmax(known, 1) == self.peak).sum()), len(known)
+
+
+def views(stats: Stats) -> dict[str, View]:
+    layers, heads, n = stats.to_ends.shape[:3]
+    levels = [f"NT{level + 2}" for level in range(n)]
+    pairs = [f"{k:+d},{q:+d}" for k in OFFSETS[1:-1] for q in OFFSETS[1:-1]]
+    links = [f"{q}→{k}" for q in levels for k in levels]
+    both = stats.ends_to_ends.reshape(layers, heads, n, 9)
+    near = stats.adjacent_ends.reshape(layers, heads, n * n, STEPS)[..., 1:]
+    return {
+        "7": View(stats.to_ends, levels, OFFSETS, 2, "the offset from the key to an end"),
+        "8": View(both, levels, pairs, 4, "the offsets from key and query to ends"),
+        "9": View(near, links, range(1, STEPS), 0, "the ends' distance r"),
+    }
+
+
+def median_distances(stats: Stats) -> np.ndarray:
+    """For each layer and head, the furthest distance that has over half of the mass beyond it."""
+    return (stats.beyond > stats.beyond[..., :1] / 2).sum(2) - 1
+
+
 def _report(stats: Stats, folder: Path) -> str:
     """Draw Figures 8 and 9, also by layer and by head, and return their tables as text."""
-    layers, heads, n = stats.to_ends.shape[:3]
-    levels, distances = [f"NT{level + 2}" for level in range(n)], np.arange(stats.beyond.shape[2])
-    half = (stats.beyond > stats.beyond[..., :1] / 2).sum(2) - 1  # each head's median distance
-    panels = {
-        f"layer {i}": {f"head {h}": (distances + 1, mass) for h, mass in enumerate(layer, 1)}
+    (layers, heads, longest), half = stats.beyond.shape, median_distances(stats)
+    curves = {
+        f"layer {i}": {
+            f"head {h}": (range(1, longest + 1), mass) for h, mass in enumerate(layer, 1)
+        }
         for i, layer in enumerate(stats.beyond, 1)
     }
     title = f"Result 6: the heads' median distances run from {half.min()} to {half.max()} tokens"
     labels = ("distance p, plus 1", "attention at distance p or further")
-    plots.lines(folder / "attention_result6.png", title, panels, *labels, log_x=True)
-    text = [title, plots.table("head", Grid(half, [*panels], range(1, heads + 1)), "d")]
+    plots.lines(folder / "attention_result6.png", title, curves, *labels, log_x=True)
+    text = [title, plots.table("head", Grid(half, [*curves], range(1, heads + 1)), "d")]
 
-    pairs = [f"{k:+d},{q:+d}" for k in OFFSETS[1:-1] for q in OFFSETS[1:-1]]
-    links = [f"{q}→{k}" for q in levels for k in levels]
-    both, near = stats.ends_to_ends.reshape(layers, heads, n, 9), stats.adjacent_ends
-    near = near.reshape(layers, heads, n * n, STEPS)
-    results = {  # the values, their rows and columns, and the column that the paper says is highest
-        "7": (stats.to_ends, levels, OFFSETS, 2, "the offset from the key to an end"),
-        "8": (both, levels, pairs, 4, "the offsets from key and query to ends"),
-        "9": (near[..., 1:], links, range(1, STEPS), 0, "the ends' distance r"),
-    }
-    for number, (values, rows, columns, peak, x) in results.items():
+    for number, view in views(stats).items():
+        values, rows, columns, peak, x = view
         mean = 1000 * values.mean((0, 1))
-        known = mean[np.isfinite(mean[:, peak]) & (np.isfinite(mean).sum(1) > 1)]
-        title = (
-            f"Result {number}: the heads' mean B is highest with {x} at "
-            f"{columns[peak]}, in {(np.nanargmax(known, 1) == peak).sum()} of {len(known)} rows"
-        )
-        views = {
+        title = f"Result {number}: the heads' mean B is highest with {x} at {columns[peak]}, "
+        title += "in {} of {} rows".format(*view.peaks(mean))
+        figures = {
             "": {"all layers and heads": mean},
             "_by_layer": {f"layer {i + 1}": 1000 * values[i].mean(0) for i in range(layers)},
             "_by_head": {
@@ -189,10 +212,10 @@ def _report(stats: Stats, folder: Path) -> str:
                 for i, h in np.ndindex(layers, heads)
             },
         }
-        for suffix, view in views.items():
-            grids = {name: Grid(v, rows, columns) for name, v in view.items()}
-            path, across = folder / f"attention_result{number}{suffix}.png", 3
-            across = heads if suffix == "_by_head" else across
+        for suffix, panels in figures.items():
+            grids = {name: Grid(v, rows, columns) for name, v in panels.items()}
+            path = folder / f"attention_result{number}{suffix}.png"
+            across = heads if suffix == "_by_head" else 3
             style = ".1f" if len(grids) * mean.size < 1500 else ""
             plots.heat_maps(path, title, grids, x, "level", "B × 1000", style, across=across)
         text += [title, plots.table("B × 1000", Grid(mean, rows, columns), ".2f")]

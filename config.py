@@ -28,7 +28,9 @@ def flag(default: Any, text: str, least: float | None = None, positional: bool =
 
 @dataclass(frozen=True)
 class TrainConfig:
-    preset: Literal["paper", "demo", "laptop"] = flag("paper", "a named set of the flags below")
+    preset: Literal["paper", "demo", "laptop", "gpt2_demo", "gpt2_laptop"] = flag(
+        "paper", "a named set of the flags below; gpt2 ones keep the paper's block and windows"
+    )
     data: str = flag("cfg3f", "a built-in grammar, or a grammar file")
     out: str | None = flag(None, "the run folder (default: runs/DATA-POS-PRESET-seedSEED)")
     seed: int = flag(0, "fixes the initial weights and every batch", 0)
@@ -95,9 +97,8 @@ class TrainConfig:
             )
         if self.objective == "masked" and (self.targets, self.windows) != ("sampled", "random"):
             raise InputError("the masked LM needs --targets sampled and --windows random")
-        if self.invalid_penalty and (self.targets, self.windows) != ("exact", "aligned"):
-            # In a random window, what is impossible may depend on tokens the model cannot see.
-            raise InputError("--invalid_penalty needs --targets exact and --windows aligned")
+        if self.invalid_penalty and self.targets != "exact":
+            raise InputError("--invalid_penalty needs --targets exact")
         if self.train_tokens and self.train_tokens <= self.context:
             raise InputError(f"--train_tokens must exceed the context of {self.context}")
         if (self.overlapping or self.nonuniform) and not self.implicit:
@@ -118,29 +119,25 @@ MAY_CHANGE = (
     *("eval_every", "save_every", "snapshots"),
 )
 
-_QUICK = {
-    "block": "modern",
-    "canon": True,
-    "windows": "aligned",
-    "targets": "exact",
-    "optimizer": "soap",
-    "lr": 0.008,
-    "warmup": 40,
-    "cooldown": 0.9,
-    "cooldown_power": 2.0,
-    "compile": False,
-    "heads": 4,
-    "layers": 3,
-    "dim": 64,
-}
+_SMALL: dict[str, Any] = {"targets": "exact", "optimizer": "soap", "warmup": 40, "compile": False}
+_SMALL |= {"cooldown": 0.9, "cooldown_power": 2.0, "layers": 3, "heads": 4, "dim": 64}
+_QUICK = _SMALL | {"block": "modern", "canon": True, "windows": "aligned", "lr": 0.008}
+_CFG3B = {"data": "cfg3b", "dim": 96, "heads": 3, "batch_size": 6, "invalid_penalty": 3.0}
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {},
     "demo": _QUICK
     | {"data": "demo", "context": 128, "batch_size": 16}
     | {"steps": 1000, "eval_every": 50, "save_every": 250},
     "laptop": _QUICK
-    | {"data": "cfg3b", "dim": 96, "heads": 3, "batch_size": 6, "invalid_penalty": 3.0}
+    | _CFG3B
     | {"steps": 5800, "eval_every": 725, "save_every": 725, "snapshots": (100, 400, 1600)},
+    "gpt2_demo": _SMALL
+    | {"data": "demo", "context": 96, "batch_size": 8, "lr": 0.01}
+    | {"steps": 3000, "eval_every": 300, "save_every": 600},
+    "gpt2_laptop": _SMALL
+    | _CFG3B
+    | {"layers": 6, "context": 384, "lr": 0.004, "compile": True, "held_out": 100}
+    | {"steps": 14_000, "eval_every": 250, "snapshots": (250, 1000, 4000)},
 }
 
 
@@ -154,8 +151,7 @@ def train_config(flags: dict[str, Any]) -> TrainConfig:
         preset = {"lr": 1e-4, "warmup": 2000} | preset | masked
     if flags.get("perturb") == "t_random" and flags.get("gamma") != 0:
         preset = preset | {"targets": "sampled"}  # every span is possible, so parsing is slow
-    chosen = preset | flags
-    if chosen.get("targets") == "sampled" or chosen.get("windows") == "random":
+    if (preset | flags).get("targets") == "sampled":
         preset = preset | {"invalid_penalty": 0.0}
     return TrainConfig(**preset | flags)
 

@@ -31,7 +31,7 @@ from config import InputError, flag, notice, progress, read_flags, run_script
 from notation import PlainRule, Symbol
 
 _FOLDER = Path(__file__).parent / "grammars"
-_CUTS = {"demo": 15, "english": 4} | {f"cfg3{x}": 50 for x in "bihgf"}
+_CUTS = {"demo": 15, "demo3f": 15, "english": 4} | {f"cfg3{x}": 50 for x in "bihgf"}
 _CUTS |= {name: 50 if name.startswith("cfg3") else 20 for name in families.SHAPES}
 BUILT_IN = tuple(_CUTS)
 _MAX_MEAN_LENGTH, _MAX_NONTERMINALS, _MAX_TERMINALS = 20_000, 2_000, 20_000

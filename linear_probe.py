@@ -10,7 +10,7 @@ The model is any callable from a (batch, length) tensor of ids to (batch, length
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -104,18 +104,20 @@ class _Labelled(NamedTuple):
 def measure(
     hidden: Hidden,
     g: Grammar,
-    masks: Sequence[str] = tuple(MASKS),
+    masks: Sequence[str] | Mapping[int, Sequence[str]] = tuple(MASKS),
     settings: Settings = Settings(),
     setup: Setup = Setup(),
     keep: Path | None = None,
 ) -> list[dict[str, Scores]]:
     """Fit probes, and score them on fresh strings: for each layer that `hidden` gives, by mask.
 
-    With `keep`, progress is saved in that file, and the same call on the same model resumes it.
+    `masks` may also give each of those layers its own, by its place in the list. With `keep`,
+    progress is saved in that file, and the same call on the same model resumes it.
     """
     s, sizes = settings, [len(level) for level in probed_levels(g)]
     read, widths = _whitened(hidden, g, s, setup)
-    pairs = [(layer, mask) for layer in range(len(widths)) for mask in masks]
+    by_layer = masks if isinstance(masks, Mapping) else dict.fromkeys(range(len(widths)), masks)
+    pairs = [(layer, mask) for layer in range(len(widths)) for mask in by_layer[layer]]
     # Three questions for each level: the ancestor anywhere, the same at NT ends, the boundary.
     outputs = [*sizes, *sizes, len(sizes)]
     with torch.random.fork_rng(devices=[]):
@@ -141,7 +143,7 @@ def measure(
             logistic = F.softplus(ends) - ends * batch.boundaries
             (torch.cat([named, logistic], 2) * weights).sum().backward()
 
-    _fit(probes, backward, s, keep, about=[asdict(s), list(masks), widths])
+    _fit(probes, backward, s, keep, about=[asdict(s), pairs, widths])
     counts: list[list[Tensor]] = [[] for _ in pairs]
     with torch.no_grad():
         for batch in _test_batches(g, s, setup):
@@ -149,7 +151,7 @@ def measure(
                 anywhere, at_ends = torch.stack([a.argmax(2) for a in symbols], 2).chunk(2, 2)
                 mine.append(_count(batch, anywhere, at_ends, ends > 0))
     scores = iter(map(_scores, counts))
-    return [{mask: next(scores) for mask in masks} for _ in widths]
+    return [{mask: next(scores) for mask in by_layer[layer]} for layer in range(len(widths))]
 
 
 def _fit(

@@ -79,20 +79,25 @@ def lines(
     path: Path,
     title: str,
     panels: Mapping[str, Curves],
-    x: str,
+    x: str | None,
     y: str,
     log_x: bool = False,
     log_y: bool = False,
+    paired: bool = False,
 ) -> None:
-    """A panel for each name, with a line for each named pair of (xs, ys); x and y are labels."""
+    """A panel for each name, with a line for each named pair of (xs, ys).
+
+    x and y are labels; without x, a panel's name is. Paired lines share colours, two by two.
+    """
     across = min(len(panels), 3 if len(panels) != 4 else 2)
     height = 0.6 + 3.2 * math.ceil(len(panels) / across)
     with _figure(path, title, 4.6 * across, height) as figure:
         for axes, curves in zip(_panels(figure, [*panels], across), panels.values(), strict=True):
             for i, (name, (xs, ys)) in enumerate(curves.items()):
-                style = ["-", "--", ":", "-."][i // len(_COLOURS) % 4] + "o" * (len(xs) < 60)
-                axes.plot(xs, ys, style, color=_COLOURS[i % len(_COLOURS)], ms=3, label=name)
-            axes.set(xlabel=x, ylabel=y)
+                colour, dashes = divmod(i, 2) if paired else (i, i // len(_COLOURS))
+                style = ["-", "--", ":", "-."][dashes % 4] + "o" * (len(xs) < 60)
+                axes.plot(xs, ys, style, color=_COLOURS[colour % len(_COLOURS)], ms=3, label=name)
+            axes.set(xlabel=x or axes.get_title(), ylabel=y, title=axes.get_title() * bool(x))
             axes.set(xscale="log" if log_x else "linear", yscale="log" if log_y else "linear")
             for axis in [axes.xaxis] * log_x + [axes.yaxis] * log_y:
                 low, high = axis.get_view_interval()  # a log axis's own labels are math text
@@ -159,6 +164,15 @@ def table(corner: str, grid: Grid, style: str = ".1f") -> str:
         for row in rows
     )
     return "\n".join(line.rstrip() for line in lines)
+
+
+def markdown(corner: str, grid: Grid, align: str = "--:") -> str:
+    """A Grid's texts as a Markdown table."""
+    rows = [[corner, *grid.columns]]
+    rows += [[label, *row] for label, row in zip(grid.rows, grid.texts or (), strict=True)]
+    cells = ([str(cell).replace("|", r"\|").replace("± ", "±") for cell in row] for row in rows)
+    head, *body = (f"| {' | '.join(row)} |" for row in cells)
+    return "\n".join([head, "|---|" + f"{align}|" * len(grid.columns), *body])
 
 
 def sparse_labels(n: int, every: int, first: int = 0) -> list[object]:

@@ -24,7 +24,7 @@ import plots
 import runs
 from config import InputError, flag, notice, read_flags, run_script
 from grammar import Grammar
-from linear_probe import MASKS, METRICS, Rate, Scores, Settings
+from linear_probe import MASKS, METRICS, Rate, Settings
 from model import GPT
 from plots import Grid
 
@@ -78,39 +78,34 @@ def _study(run: runs.Run, config: ProbeConfig, device: torch.device) -> dict[str
     if (layer := last if config.layer is None else config.layer) > last:
         raise InputError(f"--layer is at most {last} for this model")
 
-    def measure(name: str, model: GPT, layers: list[int], masks: list[str]) -> list[dict]:
-        notice(f"probing {name}, at layer {', '.join(map(str, layers))}")
-        keep = run.folder / f".probe-{name.replace(' ', '')}-{'-'.join(map(str, layers))}.pt"
+    def measure(name: str, model: GPT, masks: dict[int, list[str]]) -> dict[int, dict]:
+        notice(f"probing {name}, at layer {', '.join(map(str, masks))}")
+        keep = run.folder / f".probe-{name.replace(' ', '')}-{layer}-{len(masks)}.pt"
 
         def hidden(ids: torch.Tensor) -> list[torch.Tensor]:
             states = model.hidden_states(ids)
-            return [states[n] for n in layers]
+            return [states[n] for n in masks]
 
-        return linear_probe.measure(hidden, g, masks, s, setup, keep)
+        found = linear_probe.measure(hidden, g, dict(enumerate(masks.values())), s, setup, keep)
+        return dict(zip(masks, found, strict=True))
 
     result: dict[str, Any] = {"run": config.run, "data": g.name, "step": run.step, "layer": layer}
     result |= {"settings": asdict(s), "sweep_mask": (mask := config.sweep_mask)}
     result["ceiling"] = linear_probe.ceiling(g, s, setup)
     result |= {f"majority_{k}": v for k, v in linear_probe.majority(g, s, setup).items()}
-    (ours,) = measure(f"step {run.step}", run.model, [layer], [*MASKS])
-    (control,) = measure("untrained", untrained(run.model, s.seed), [layer], [*MASKS])
-    for prefix, found in (("", ours), ("untrained_", control)):
+    others: dict = {n: [mask] for n in range(last + 1) if n != layer and config.all_layers}
+    every = measure(f"step {run.step}", run.model, {layer: [*MASKS]} | others)
+    control = measure("untrained", untrained(run.model, s.seed), {layer: [*MASKS]})[layer]
+    for prefix, found in (("", every[layer]), ("untrained_", control)):
         result |= {prefix + key: {m: found[m][key] for m in MASKS} for key in METRICS}
 
-    by_layer: dict[int, Scores] = {layer: ours[mask]}
-    if config.all_layers:
-        others = [n for n in range(last + 1) if n != layer]
-        every = measure(f"step {run.step}", run.model, others, [mask])
-        by_layer |= {n: scores[mask] for n, scores in zip(others, every, strict=True)}
-    by_step: dict[int, Scores] = {run.step: ours[mask]}
+    by_step = {run.step: every[layer][mask]}
     for step in runs.snapshots(run.folder) if config.snapshots else ():
         if step != run.step:
             model = runs.load(run.folder, device, f"step{step}").model
-            by_step[step] = measure(f"step {step}", model, [layer], [mask])[0][mask]
-    return result | {
-        "layers": dict(sorted(by_layer.items())),
-        "steps": dict(sorted(by_step.items())),
-    }
+            by_step[step] = measure(f"step {step}", model, {layer: [mask]})[layer][mask]
+    result["layers"] = {n: every[n][mask] for n in sorted(every)}
+    return result | {"steps": dict(sorted(by_step.items()))}
 
 
 def _warn_if_ambiguous(g: Grammar) -> None:

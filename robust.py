@@ -129,13 +129,8 @@ def _nine_rows(write: _Writer, g: Grammar, n: int, cut: int, rho: float, seed: i
         pairs = zip(clean, strings, strict=True)
         valid = int(parse.accepts(g, [[*a[:k], *x[k:]] for a, x in pairs if x is not None]).sum())
         accuracy[p][t], interval[p][t] = valid / n, evaluate.wilson(valid, n)
-    return {
-        "accuracy": accuracy,
-        "accuracy_interval": interval,
-        "samples": n,
-        "cut": cut,
-        "rho": rho,
-    }
+    settings = {"samples": n, "cut": cut, "rho": rho}
+    return {"accuracy": accuracy, "accuracy_interval": interval} | settings
 
 
 @np.errstate(under="ignore", divide="ignore")
@@ -148,37 +143,42 @@ def _sample_exactly(
         for tokens in columns:
             parser.read(tokens)
         while len(columns) < context and parser.next.any():  # a row that has ended is all zeros
-            drawn = (np.log(parser.next) / temperature + rng.gumbel(size=parser.next.shape)).argmax(
-                1
-            )
-            columns.append(np.where(parser.next.any(1), drawn, -1))
+            noisy = np.log(parser.next) / temperature + rng.gumbel(size=parser.next.shape)
+            columns.append(np.where(parser.next.any(1), noisy.argmax(1), -1))
             parser.read(columns[-1])
         for row in np.reshape(columns, (-1, len(batch))).T:
             strings.append(row[: (row == g.eos).argmax()] if g.eos in row else None)
     return strings
 
 
-def _report(results: list[dict[str, Any]], path: Path) -> str:
-    """Draw Figure 12, with a column for each run, and return it as text."""
+def grids(results: list[dict[str, Any]]) -> dict[str, Grid]:
+    """Figure 12, with a column for each run: the models' grid, and the perfect learners'."""
+    results = sorted(results, key=lambda r: (r["gamma"] > 0, r["perturb"], r["gamma"]))
     cells = [(p, t) for p in PROMPTS for t in TEMPERATURES]
     rows = [f"{p.replace('none', 'no')} prompt, τ = {t}" for p, t in cells]
     columns = [f"{r['perturb']} {r['gamma']:g}" if r["gamma"] else "clean" for r in results]
-    panels, text = {}, []
+    tables = {}
     for who, found in (("model", results), ("perfect learner", [r["learner"] for r in results])):
         if any(found):
             values = [[100 * r["accuracy"][p][t] if r else np.nan for r in found] for p, t in cells]
             texts = [[_cell(r, p, t) for r in found] for p, t in cells]
             n = min(r["samples"] for r in found if r)
-            text.append(plots.table(f"{who}, % of {n:,}", Grid(values, rows, columns, texts)))
-            short = [
-                c.replace("nt_", "NT\n").replace("t_", "T\n").replace(" ", "\n") for c in columns
-            ]
-            panels[who] = Grid(values, rows, [c.replace("deterministic", "determ.") for c in short])
+            tables[f"{who}, % of {n:,}"] = Grid(values, rows, columns, texts)
+    return tables
+
+
+def report(results: list[dict[str, Any]], path: Path) -> str:
+    """Draw the grids, and return them as text."""
+    tables, panels = grids(results), {}
+    for name, grid in tables.items():
+        short = [str(c).replace("deterministic", "determ.").replace("_", " ") for c in grid.columns]
+        panels[name] = Grid(grid.values, grid.rows, [c.replace(" ", "\n") for c in short])
     robust = sorted(r["accuracy"]["corrupted"]["0.1"] for r in results)
     span = " to ".join(dict.fromkeys(f"{a:.0%}" for a in (robust[0], robust[-1])))
     title = f"{results[0]['data']}: at τ = 0.1, {span} of corrupted prompts are completed rightly"
     x = "the training data's perturbation, and γ"
     plots.heat_maps(path, title, panels, x, "", "valid, %", limits=(0, 100), across=1)
+    text = [plots.table(*table) for table in tables.items()]
     return "\n\n".join([*text, "± covers the 95% interval. Valid means: under the clean grammar."])
 
 
@@ -205,27 +205,20 @@ def main() -> None:
         notice(f"scoring {folder}")
         run = runs.load(folder, device)
         g, c, setup = run.grammar, run.config, evaluate.setup_for(run.model)
-        samples, how = (
-            config.samples or evaluate.affordable(run.model),
-            (config.cut, config.rho, config.seed),
-        )
+        samples = config.samples or evaluate.affordable(run.model)
+        how = (config.cut, config.rho, config.seed, setup)
         result = {"run": folder, "data": g.name, "step": run.step, "perturb": c.perturb}
         result |= {"gamma": 0.0 if c.perturb == "none" else c.gamma, "learner": None}
-        result |= score(run.model, g, samples, *how, setup)
+        result |= score(run.model, g, samples, *how)
         small = g.levels is not None and g.mean_length < 100
-        if (
-            n := min(samples, 500) * small
-            if config.learner_samples is None
-            else config.learner_samples
-        ):
-            result["learner"] = score_learner(perturb(g, c.perturb, c.gamma), g, n, *how, setup)
+        n = min(samples, 500) * small if config.learner_samples is None else config.learner_samples
+        if n:
+            result["learner"] = score_learner(perturb(g, c.perturb, c.gamma), g, n, *how)
         runs.write_json(run.folder / "robust.json", result)
-        text = _report([result], run.folder / "robust.png")
+        text = report([result], run.folder / "robust.png")
         results.append(result)
     if len(results) > 1:
-        text = _report(
-            sorted(results, key=lambda r: (r["gamma"] > 0, r["perturb"], r["gamma"])), figure
-        )
+        text = report(results, figure)
         notice(f"the grid is {figure}")
     print(json.dumps(results if len(results) > 1 else results[0]) if config.json else text)
 

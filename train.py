@@ -121,7 +121,7 @@ def backward(
                 context.enter_context(network.no_sync())  # share gradients once, at the end
             with torch.autocast(here.device.type, torch.bfloat16, enabled=here.bfloat16):
                 logits = network(inputs)
-            loss = summed_loss(logits.float(), targets, config.invalid_penalty)
+            loss = summed_loss(logits.float(), targets, config.invalid_penalty, inputs)
             # One divisor for the whole batch, so how it is split does not matter. DDP averages
             # over processes, where we want their sum.
             (loss * (here.size / batch.divisor)).backward()
@@ -129,11 +129,19 @@ def backward(
     return total
 
 
-def summed_loss(logits: Tensor, targets: Tensor, invalid_penalty: float = 0.0) -> Tensor:
-    """Cross-entropy against tokens or distributions. With the penalty, the truth still wins."""
+def summed_loss(
+    logits: Tensor, targets: Tensor, invalid_penalty: float = 0.0, inputs: Tensor | None = None
+) -> Tensor:
+    """Cross-entropy against tokens or distributions. With the penalty, the truth still wins.
+
+    Before the inputs' first BOS, what is impossible depends on unseen tokens, so it goes free.
+    """
     loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten(0, 1), reduction="sum")
     if invalid_penalty:
         impossible = (targets == 0) & targets.any(2, keepdim=True)  # padding has no targets
+        if inputs is not None:
+            bos = logits.size(2) - 2
+            impossible &= (inputs == bos).cumsum(1)[..., None] > 0
         loss = loss + invalid_penalty * (logits.softmax(2) * impossible).sum()
     return loss
 

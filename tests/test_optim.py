@@ -28,6 +28,12 @@ def test_the_truth_minimises_the_loss_with_its_penalty():
     assert summed_loss(even, targets, 3) == pytest.approx(math.log(3) + 3 * 1 / 3)
 
 
+def test_the_penalty_spares_what_comes_before_a_windows_first_bos():
+    targets, even = torch.eye(4)[None, [0, 0, 0]], torch.zeros(1, 3, 4)
+    inputs = torch.tensor([[0, 2, 0]])  # the vocabulary is one terminal, EOS, BOS and MASK
+    assert summed_loss(even, targets, 1, inputs) == pytest.approx(3 * math.log(4) + 2 * 3 / 4)
+
+
 def test_warm_up_and_cool_down():
     config = TrainConfig(steps=10, warmup=3, cooldown=0.4)
     expected = [0.25, 0.5, 0.75, 1, 1, 1, 1, 0.75, 0.5, 0.25]

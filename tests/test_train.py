@@ -197,7 +197,7 @@ def test_a_flag_beats_the_preset_and_the_preset_the_default():
 
     c = config("--preset demo --batch-size 3 --no-canon")
     assert (c.batch_size, c.canon, c.data, c.seed) == (3, False, "demo", 0)
-    assert config("--preset laptop --windows random").invalid_penalty == 0
+    assert config("--preset laptop --targets sampled").invalid_penalty == 0
     shapes = [config(f"--pos uni {more}") for more in ("", "--preset demo", "--heads 4 --dim 840")]
     assert [(c.heads, c.dim) for c in shapes] == [(8, 1024), (8, 64), (4, 840)]
     for bad in ("--steps 0", "--lr nan", "--steps many", "--step 3", "--preset big", "--dropout 1"):

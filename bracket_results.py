@@ -1,0 +1,265 @@
+"""From dyck.py's trials to the second paper's tables and figures (its sections 4.4 to 4.7).
+
+Each experiment has two functions. One turns the trials into the numbers that its JSON holds, and
+the other draws those and returns them as text. A number over seeds is a median, with its range.
+
+    python dyck.py --experiment sizes
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import plots
+from brackets import MEASURES
+from plots import Grid
+
+Result = dict[str, Any]
+TOLERANCE = 0.05  # the error that the memory demand allows
+_FEWEST = 200  # a distance or a depth with fewer test brackets is left out of the curves
+
+
+def spread(values: Iterable[float]) -> Result:
+    seeds = [float(v) for v in values]
+    return {"median": float(np.median(seeds)), "low": min(seeds), "high": max(seeds)}
+
+
+def spread_text(s: Result, scale: float = 100, style: str = ".2f") -> str:
+    median, low, high = (format(scale * s[key], style) for key in ("median", "low", "high"))
+    return median if low == high else f"{median} ({low} to {high})"
+
+
+def _about(trials: list[Result]) -> Result:
+    seeds = sorted({t["seed"] for t in trials})
+    return {"seeds": seeds} | {key: trials[0][key] for key in ("steps", "sentences", "tested")}
+
+
+def _grouped(trials: list[Result], *keys: str) -> dict[tuple, list[Result]]:
+    groups = defaultdict(list)
+    for t in trials:
+        groups[tuple(t[key] for key in keys)].append(t)
+    return groups
+
+
+def _errors(trial: Result, measure: str) -> dict[int, float]:
+    """The error at each distance, or at each depth."""
+    counts = zip(*trial[f"by_{measure}"].values(), strict=True)
+    return {value: wrong / n for value, (wrong, n) in enumerate(counts) if n >= _FEWEST}
+
+
+def _medians(rows: list[dict[int, float]]) -> dict[int, float]:
+    """By key, the median over the rows that have it."""
+    keys = sorted({key for row in rows for key in row})
+    return {key: float(np.median([row[key] for row in rows if key in row])) for key in keys}
+
+
+def _curve(points: dict[int, float], scale: float = 100) -> tuple[list[int], list[float]]:
+    return [*points], [scale * y for y in points.values()]
+
+
+def one(trials: list[Result]) -> Result:
+    (t,) = trials
+    keys = ("hidden", "seed", "steps", "sentences", "tested", "parameters", "error")
+    found = {key: t[key] for key in (*keys, "error_interval")}
+    return found | {f"error_by_{m}": _errors(t, m) for m in MEASURES}
+
+
+def show_one(r: Result, path: Path) -> str:
+    title = "{hidden} units get {error:.3%} of the closing brackets wrong".format(**r)
+    panels = {m: {"": _curve(r[f"error_by_{m}"])} for m in MEASURES}
+    plots.lines(path, title, panels, None, "error, %")
+    ends = " (95% interval {:.3%} to {:.3%})".format(*e) if (e := r["error_interval"]) else ""
+    return f"{title}, in {r['tested']:,} test sentences{ends}"
+
+
+def sizes(trials: list[Result]) -> Result:
+    by_size = {units: group for (units,), group in _grouped(trials, "hidden").items()}
+    found = _about(trials)
+    found["error"] = {units: spread(t["error"] for t in g) for units, g in by_size.items()}
+    for m in MEASURES:
+        curves = {units: _medians([_errors(t, m) for t in g]) for units, g in by_size.items()}
+        seeds = [
+            demand({t["hidden"]: _errors(t, m) for t in group})
+            for group in _grouped(trials, "seed").values()
+        ]
+        met = [value for value in seeds[0] if all(value in units for units in seeds)]
+        needed = {value: spread(units[value] for units in seeds) for value in met}
+        found |= {f"error_by_{m}": curves, f"units_by_{m}": needed}
+        found[f"growth_with_{m}"] = growth({v: s["median"] for v, s in needed.items()})
+    return found
+
+
+def demand(errors: dict[int, dict[int, float]]) -> dict[int, int]:
+    """From errors[units][value]: the fewest units within the tolerance at every value up to it."""
+    needed: dict[int, int] = {}
+    for units, curve in sorted(errors.items()):
+        for value, error in sorted(curve.items()):
+            if error > TOLERANCE:
+                break
+            needed.setdefault(value, units)
+    return needed
+
+
+def growth(units: dict[int, float]) -> dict[str, float] | None:
+    """The R² of a straight line through the units, and of one through their logarithms."""
+    if len(set(units.values())) < 3:
+        return None
+    x, y = np.array([*units.items()]).T
+    fits = {"linear": y, "exponential": np.log(y)}
+    return {name: float(np.corrcoef(x, values)[0, 1] ** 2) for name, values in fits.items()}
+
+
+def show_sizes(r: Result, path: Path) -> str:
+    (most, last), units = [*r["error"].items()][-1], [*r["error"]]
+    title = f"{most} units get {last['median']:.2%} of the closing brackets wrong"
+    panels = {"hidden units": _band(r["error"], 100)}
+    shown = sorted({*units[:: -max(len(units) // 5, 1)], units[0]})
+    for m in MEASURES:
+        panels[m] = {f"{n} units": _curve(r[f"error_by_{m}"][n]) for n in shown}
+    plots.lines(path, title, panels, None, "error, %")
+    cells = [[spread_text(s)] for s in r["error"].values()]
+    text = [title, plots.table("units", Grid(None, units, ["error, %"], cells))]
+
+    title = f"The units needed for {TOLERANCE:.0%} error, up to each distance and depth"
+    panels = {m: _band(r[f"units_by_{m}"], 1) for m in MEASURES}
+    if any(r[f"units_by_{m}"] for m in MEASURES):
+        plots.lines(path.with_stem("dyck_memory"), title, panels, None, "hidden units", log_y=True)
+    for m in MEASURES:
+        cells = [[spread_text(s, 1, "g")] for s in r[f"units_by_{m}"].values()]
+        text.append(plots.table(m, Grid(None, [*r[f"units_by_{m}"]], ["units needed"], cells)))
+        if fits := r[f"growth_with_{m}"]:
+            text[-1] += "\nR² is {exponential:.3f} if exponential, {linear:.3f} if linear".format(
+                **fits
+            )
+    return "\n\n".join(text)
+
+
+def _band(spreads: dict[int, Result], scale: float) -> dict[str, tuple]:
+    names = {"median": "median seed", "low": "lowest", "high": "highest"}
+    return {
+        name: _curve({x: s[key] for x, s in spreads.items()}, scale) for key, name in names.items()
+    }
+
+
+def generalisation(trials: list[Result]) -> Result:
+    """A row for each model and split. The control is a model that trained on every bracket."""
+    controls = _grouped([t for t in trials if t["split"] == "none"], "model", "hidden", "seed")
+    held, rows = [t for t in trials if t["split"] != "none"], []
+    keys = ("model", "hidden", "parameters", "split", "measure")
+    for values, group in _grouped(held, *keys).items():
+        row, m = dict(zip(keys, values, strict=True)), group[0]["measure"]
+        inside, outside = np.array([_sides(t, m, t["in_sample"]) for t in group]).T
+        free = np.array(
+            [
+                _sides(controls[t["model"], t["hidden"], t["seed"]][0], m, t["in_sample"])
+                for t in group
+            ]
+        )
+        floor = 1 / sum(group[0][f"by_{m}"]["brackets"])  # so that no mistakes give a finite ratio
+        row |= {"in_sample": spread(inside), "out_of_sample": spread(outside)}
+        row |= {"ratio": spread(outside / inside.clip(min=floor)), "control": spread(free[:, 1])}
+        for side, wanted in (("in_sample", True), ("out_of_sample", False)):
+            row[f"{side}_curve"] = _medians(
+                [
+                    {v: e for v, e in _errors(t, m).items() if (v in t["in_sample"]) == wanted}
+                    for t in group
+                ]
+            )
+        rows.append(row)
+    return _about(trials) | {"rows": rows}
+
+
+def _sides(trial: Result, measure: str, in_sample: list[int]) -> list[float]:
+    """The error over all the brackets in the sample, and over all those outside it."""
+    wrong, n = map(np.array, trial[f"by_{measure}"].values())
+    inside = np.isin(np.arange(len(n)), in_sample)
+    return [wrong[side].sum() / max(n[side].sum(), 1) for side in (inside, ~inside)]
+
+
+def model_name(row: Result) -> str:
+    return f"LSTM, {row['hidden']} units" if row["model"] == "lstm" else "transformer"
+
+
+def generalisation_grid(r: Result) -> Grid:
+    columns = {"in_sample": "in sample, %", "out_of_sample": "out of sample, %"}
+    columns |= {"ratio": "ratio", "control": "the same if trained on all, %"}
+    rows = sorted(
+        r["rows"],
+        key=lambda row: (
+            row["measure"] == "depth",
+            row["split"] != "regular",
+            row["split"] != "random",
+        ),
+    )
+    labels = [f"{row['split']} by {row['measure']}: {model_name(row)}" for row in rows]
+    cells = [
+        [spread_text(row[k], 1, ".1f") if k == "ratio" else spread_text(row[k]) for k in columns]
+        for row in rows
+    ]
+    return Grid(None, labels, [*columns.values()], cells)
+
+
+def show_generalisation(r: Result, path: Path) -> str:
+    panels: dict[str, dict] = defaultdict(dict)
+    for row in sorted(r["rows"], key=lambda row: row["measure"] == "depth"):
+        for side in ("in_sample", "out_of_sample"):
+            name = f"{model_name(row)}, {side.replace('_', ' ')}"
+            panels[f"{row['split']}: {row['measure']}"][name] = _curve(row[f"{side}_curve"])
+    ratios = [row["ratio"]["median"] for row in r["rows"]]
+    title = f"Out of sample, the error is {min(ratios):.1f} to {max(ratios):,.0f} times that in it"
+    plots.lines(path, title, panels, None, "error, %", paired=True)
+    return f"{title}; {len(r['seeds'])} seeds\n\n" + plots.table("", generalisation_grid(r))
+
+
+def decoders(trials: list[Result]) -> Result:
+    rows = []
+    for (units,), group in _grouped(trials, "hidden").items():
+        depth, past = ([t[key] for t in group] for key in ("depth_decoder", "past_decoder"))
+        row: Result = {"hidden": units}
+        row |= {f"depth_{k}": spread(d[k] for d in depth) for k in ("error", "error_of_constant")}
+        row["depth_guessed"] = _medians([dict(d["guessed"]) for d in depth])
+        for kind in ("relevant", "irrelevant"):
+            by_k = zip(*(p[kind] for p in past), strict=True)
+            row[kind] = {k: spread(errors) for k, errors in enumerate(by_k, 1)}
+        rows.append(row)
+    return _about(trials) | {"rows": rows}
+
+
+def show_decoders(r: Result, path: Path) -> str:
+    past, depth, text = {}, {}, []
+    for row in r["rows"]:
+        name, kinds = f"{row['hidden']} units", ("relevant", "irrelevant")
+        depth[name] = _curve(row["depth_guessed"], 1)
+        for kind in kinds:
+            past[f"{name}, {kind}"] = _curve({k: s["median"] for k, s in row[kind].items()})
+        cells = [[spread_text(row[kind][k]) for kind in kinds] for k in row["relevant"]]
+        text.append(
+            f"{name}: the depth is off by {spread_text(row['depth_error'], 1)} on average, "
+            f"and a constant by {spread_text(row['depth_error_of_constant'], 1)}"
+        )
+        text.append(plots.table("k-th last, error %", Grid(None, [*row["relevant"]], kinds, cells)))
+    title = (
+        f"With {name}, the fourth-last character is lost {row['relevant'][4]['median']:.1%} of "
+        f"the time if relevant, and {row['irrelevant'][4]['median']:.1%} if not"
+    )
+    x, y = "k, for the k-th last character", "error in its type, %"
+    plots.lines(path, title, {"": past}, x, y, paired=True)
+    true = [*row["depth_guessed"]]
+    title = (
+        f"A dense layer reads the depth from {name} to within {row['depth_error']['median']:.1f}"
+    )
+    panels = {"": depth | {"the truth": (true, true)}}
+    plots.lines(path.with_stem("dyck_depth"), title, panels, "depth", "the decoder's mean guess")
+    return "\n\n".join(text)
+
+
+EXPERIMENTS: dict[str, tuple[Callable[[list[Result]], Result], Callable[[Result, Path], str]]] = {
+    "one": (one, show_one),
+    "sizes": (sizes, show_sizes),
+    "generalisation": (generalisation, show_generalisation),
+    "decoders": (decoders, show_decoders),
+    "transformer": (generalisation, show_generalisation),
+}

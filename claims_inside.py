@@ -1,0 +1,168 @@
+"""The report's sections on the inside of the model: Results 4 to 9.
+
+claims.py says what a section is. The paper's numbers were read from its figures.
+
+    python reproduce.py --preset laptop --only 4 7
+"""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import attention_stats
+import plots
+from claims import Claim, Folders, Part, read, scale
+from evaluate import percent_text
+from plots import Grid
+
+FIGURES_5_AND_7 = {  # on cfg3b, from NT2 to NT6
+    "full": {
+        "rot": "100 100 100 100 100",
+        "masked LM": "99.9 99.7 100 100 100",
+        "untrained": "62.7 61.5 56.8 65.7 85.0",
+    },
+    "diagonal": {
+        "rot": "100 99.8 99.6 100 100",
+        "masked LM": "85.7 85.7 98.9 100 100",
+        "untrained": "83.4 68.0 66.8 75.6 91.3",
+    },
+}
+
+
+def _probed(r: dict[str, Any], *keys: str) -> list[str]:
+    values, intervals = r, r["intervals"]
+    for key in keys:
+        values, intervals = values[key], intervals[key]
+    return [percent_text(values[n], intervals[n]) for n in values]
+
+
+def _worst(r: dict[str, Any], metric: str, mask: str) -> tuple[float, str]:
+    """The lowest level's score, and that as text."""
+    level = min(levels := r[metric][mask], key=levels.get)
+    return levels[level], f"{_probed(r, metric, mask)[int(level) - 2]}% on NT{level}"
+
+
+def _probe_table(found: Folders, metric: str, mask: str) -> str:
+    first, rows = read(found["inside"][0], "probe"), {}
+    for r in [read(folder, "probe") for folder in found["inside"] + found["masked"]]:
+        kind = "masked LM" if r["config"].objective == "masked" else r["config"].pos
+        rows[f"{r['data']}, {kind}"] = _probed(r, metric, mask)
+    rows["the first, untrained"] = _probed(first, f"untrained_{metric}", mask)
+    rows["majority guess"] = _probed(first, f"majority_{metric}")
+    if mask == "diagonal":
+        rows["ceiling of a causal model"] = _probed(first, "ceiling")
+    if first["data"] == "cfg3b":
+        rows |= {f"the paper's {name}": row.split() for name, row in FIGURES_5_AND_7[mask].items()}
+    levels = [f"NT{level}" for level in first["ceiling"]]
+    corner = f"{mask} probe, {metric.replace('_', ' ')}, %"
+    return plots.markdown(corner, Grid(None, [*rows], levels, [*rows.values()]))
+
+
+def _boundaries(r: dict[str, Any], mask: str) -> Claim:
+    (p, precision), (q, recall) = (
+        _worst(r, f"boundary_{m}", mask) for m in ("precision", "recall")
+    )
+    ours = f"at worst, precision {precision} and recall {recall}"
+    text = f"The {mask} probe finds the boundaries"
+    return Claim(text, "almost perfectly", ours, "both are 90% or more", min(p, q) >= 0.9)
+
+
+def full_probe(found: Folders, figures: Path) -> list[Part]:
+    r = read(folder := found["inside"][0], "probe")
+    worst, ours = _worst(r, "ancestors", "full")
+    floor, control = _worst(r, "untrained_ancestors", "full")
+    return [
+        Claim(
+            "The full probe finds every ancestor",
+            "100%",
+            f"at worst {ours}",
+            "95% or more",
+            worst >= 0.95,
+        ),
+        Claim(
+            "An untrained model hides them",
+            "at worst 56.8%",
+            f"at worst {control}",
+            "15 points lower",
+            worst - floor >= 0.15,
+        ),
+        _boundaries(r, "full"),
+        "The probes have {heads} heads and d' = {dim}, take {steps:,} steps of {batch_size} strings, "
+        "and are scored on {samples:,}. The paper's have 16 and 1,024, and take 30,000 of 60.".format(
+            **r["settings"]
+        ),
+        f"The masked LM: {scale(found['masked'][0])}.",
+        _probe_table(found, "ancestors", "full"),
+        folder / "probe_layers.png",
+        folder / "probe_snapshots.png",
+    ]
+
+
+def local_probe(found: Folders, figures: Path) -> list[Part]:
+    r, masked = (read(found[group][0], "probe") for group in ("inside", "masked"))
+    (worst, ours), (lower, theirs) = (
+        _worst(p, "ancestors_at_ends", "diagonal") for p in (r, masked)
+    )
+    equal = r["config"].steps <= masked["config"].steps
+    return [
+        Claim(
+            "One position at an NT's end holds its name",
+            "at worst 99.6%",
+            f"at worst {ours}",
+            "95% or more",
+            worst >= 0.95,
+        ),
+        _boundaries(r, "tridiagonal"),
+        Claim(
+            "A masked LM keeps less there",
+            "at worst 85.7%",
+            f"at worst {theirs}",
+            "5 points lower, after as much training" + ("" if equal else ", which it has not had"),
+            worst - lower >= 0.05 if equal else None,
+        ),
+        _probe_table(found, "ancestors_at_ends", "diagonal"),
+        found["inside"][0] / "probe_ends.png",
+    ]
+
+
+def _attention(folder: Path) -> tuple[attention_stats.Stats, str]:
+    r = read(folder, "attention_stats")
+    stats = attention_stats.Stats(**{k: np.array(v, float) for k, v in r["by_head"].items()})
+    return stats, f"in {r['samples']:,} strings"
+
+
+def by_distance(found: Folders, figures: Path) -> list[Part]:
+    stats, strings = _attention(folder := found["inside"][0])
+    low, high = np.percentile(attention_stats.median_distances(stats), [0, 100])
+    ours = f"the heads' median distances run from {low:.0f} to {high:.0f} tokens, {strings}"
+    text, held = "Heads attend by distance, at many scales", high >= 4 * max(low, 1)
+    return [
+        Claim(text, "short and long heads", ours, "a factor of 4", held),
+        folder / "attention_result6.png",
+    ]
+
+
+def _peaks(found: Folders, number: str, text: str, paper: str) -> list[Part]:
+    stats, strings = _attention(folder := found["inside"][0])
+    view = attention_stats.views(stats)[number]
+    hits, rows = view.peaks(view.values.mean((0, 1)))
+    heads = [view.peaks(head)[0] >= 0.75 * rows for layer in view.values for head in layer]
+    ours = f"so in {hits} of {rows} rows of the mean over heads, {strings}; "
+    ours += f"{sum(heads)} of {len(heads)} heads meet the threshold alone"
+    return [
+        Claim(text, paper, ours, "three quarters of the rows", hits >= 0.75 * rows),
+        folder / f"attention_result{number}.png",
+    ]
+
+
+def to_ends(found: Folders, figures: Path) -> list[Part]:
+    return _peaks(found, "7", "Attention favours NT ends", "highest at offset 0")
+
+
+def ends_to_ends(found: Folders, figures: Path) -> list[Part]:
+    return _peaks(found, "8", "NT ends attend to NT ends", "highest at offsets 0, 0")
+
+
+def adjacent_ends(found: Folders, figures: Path) -> list[Part]:
+    return _peaks(found, "9", "They favour the adjacent end", "highest at the least r")

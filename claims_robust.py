@@ -1,0 +1,140 @@
+"""The report's sections on perturbed data: Results 11 to 13.
+
+claims.py says what a section is. The paper's numbers were read from its figures.
+
+    python reproduce.py --preset laptop --only 11
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import plots
+import robust
+from bracket_results import spread, spread_text
+from claims import Claim, Folders, Part, read, scale
+from plots import Grid
+
+_FIGURE_12 = {  # on cfg3b: clean, nt_deterministic, nt_random and t_random
+    "no prompt, τ = 0.1": "100; 99.8 to 100; 100; 100",
+    "no prompt, τ = 1": "99.8; 91.8 / 56.8 / 0; 91.8 / 55.7 / 0; 92.5 / 58.2 / 0",
+    "corrupted prompt, τ = 0.1": "30.0; 56.5 to 60.6; 76.4 to 80.6; 80.4 to 82.6",
+    "corrupted prompt, τ = 1": "29.6; 0 to 0.9; 0 to 0.7; 0 to 0.8",
+    "clean prompt, τ = 1": "99.9; 99.3 / 97.2 / 0; 99.4 / 98.7 / 0; 99.7 / 99.1 / 0",
+}
+_Figures = Callable[[dict[str, Any], list[dict[str, Any]]], list[float]]
+
+
+def _grids(found: Folders) -> dict[Path, list[dict[str, Any]]]:
+    """Each grid's results, by the folder of its clean run, which comes first in it."""
+    grids: dict[Path, list] = {}
+    for folder in found["robust"]:
+        if not (r := read(folder, "robust"))["gamma"]:
+            grids[folder] = grid = []
+        grid.append(r)
+    return grids
+
+
+def _judged(
+    found: Folders, text: str, paper: str, unit: str, bounds: tuple[int, int], figures: _Figures
+) -> Claim:
+    """A claim on the first grid. It holds if the median of figures(clean, others) is in bounds."""
+    results, sides = next(iter(_grids(found).values())), {}
+    for who, side in (("model", results), ("perfect learner", [r["learner"] for r in results])):
+        if all(side):
+            pairs = zip(side, results, strict=True)
+            clean, *others = (s["accuracy"] | {"gamma": r["gamma"]} for s, r in pairs)
+            sides[who] = spread(figures(clean, others))
+    ours = "; ".join(f"{who} {spread_text(s, 100, '.0f')}" for who, s in sides.items())
+    low, high = bounds
+    threshold = f"{low} or more" if high == 100 else f"{high} or less"
+    held = low <= 100 * sides["model"]["median"] <= high
+    return Claim(text, paper, f"{unit}: {ours}", threshold, held)
+
+
+def robustness(found: Folders, figures: Path) -> list[Part]:
+    parts: list[Part] = [
+        _judged(
+            found,
+            "Clean training is not robust",
+            "70",
+            "points lost to a corrupted prompt at τ = 0.1",
+            (20, 100),
+            lambda clean, _: [clean["clean"]["0.1"] - clean["corrupted"]["0.1"]],
+        ),
+        _judged(
+            found,
+            "Perturbed training helps",
+            "27 to 53",
+            "points that it wins back",
+            (10, 100),
+            lambda clean, rest: [r["corrupted"]["0.1"] - clean["corrupted"]["0.1"] for r in rest],
+        ),
+        "Results 11 to 13 are judged on the first grid, by the median over its models; brackets "
+        "give the range. A column is a perturbation and its γ. The perfect learner is the parser's "
+        "distribution for that training data, and fails on a prompt that the data cannot contain. "
+        "Runs with `t_random` learn from sampled tokens, which is far slower.",
+    ]
+    for folder, results in _grids(found).items():
+        robust.report(results, path := figures / f"robust_{folder.name}.png")
+        parts += [f"With prompts of {results[0]['cut']} tokens: {scale(folder)}.", path]
+        parts += [plots.markdown(*table) for table in robust.grids(results).items()]
+    cells = [row.split("; ") for row in _FIGURE_12.values()]
+    paper = Grid(None, [*_FIGURE_12], ["clean", *sorted(robust.RATES)], cells)
+    return [*parts, plots.markdown("the paper's, on cfg3b; γ = 0.1 / 0.5 / 1, or its range", paper)]
+
+
+def mode_switch(found: Folders, figures: Path) -> list[Part]:
+    return [
+        _judged(
+            found,
+            "A clean prompt mostly gets a clean ending",
+            "97 or more",
+            "% valid at τ = 1, for γ under 1",
+            (80, 100),
+            lambda _, rest: [r["clean"]["1"] for r in rest if r["gamma"] < 1],
+        ),
+        _judged(
+            found,
+            "A corrupted prompt gets mistakes",
+            "under 1",
+            "% valid at τ = 1",
+            (0, 20),
+            lambda _, rest: [r["corrupted"]["1"] for r in rest],
+        ),
+        _judged(
+            found,
+            "With no prompt, a share γ has mistakes",
+            "0 to 8",
+            "points away from that",
+            (0, 15),
+            lambda _, rest: [abs(1 - r["none"]["1"] - r["gamma"]) for r in rest],
+        ),
+        "These read Result 11's grid. A short perturbed string may happen to be valid, and a short "
+        "prompt says little about its mode, so the perfect learner shows what can be reached.",
+    ]
+
+
+def temperature(found: Folders, figures: Path) -> list[Part]:
+    by_kind = defaultdict(list)
+    for r in next(iter(_grids(found).values()))[1:]:
+        by_kind[r["perturb"]].append(100 * r["accuracy"]["corrupted"]["0.1"])
+    ours = "; ".join(f"{kind} {np.ptp(values):.0f}" for kind, values in by_kind.items())
+    steady = max(map(np.ptp, by_kind.values())) <= 10
+    return [
+        _judged(
+            found,
+            "Robustness needs a low temperature",
+            "56 to 82",
+            "points that τ = 0.1 gains over τ = 1",
+            (20, 100),
+            lambda _, rest: [r["corrupted"]["0.1"] - r["corrupted"]["1"] for r in rest],
+        ),
+        Claim(
+            "It hardly depends on γ", "2 to 4", f"its range over γ: {ours}", "10 or less", steady
+        ),
+        "These read Result 11's grid.",
+    ]

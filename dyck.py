@@ -1,0 +1,203 @@
+"""The second paper: does an LSTM learn the rules of brackets? (Sennhauser and Berwick, 2018).
+
+A model reads the start of a sentence, and says whether the next closing bracket is ] or }. An
+experiment is a list of trials, one model each. They run side by side, a CPU core to each, and
+every finished one is kept, so the same command again continues a sweep.
+
+    python dyck.py --hidden 50 --seed 0               one model
+    python dyck.py --experiment sizes                 error and memory demand, for 2 to 50 units
+    python dyck.py --experiment generalisation        train on some distances or depths only
+    python dyck.py --experiment decoders              what the state holds
+    python dyck.py --experiment transformer           attention on the same splits
+    python dyck.py --experiment all --seeds 100       the paper's number of seeds
+"""
+
+import itertools
+import json
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import asdict, dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+
+import bracket_models
+import bracket_results
+import brackets
+import evaluate
+import machine
+import runs
+from brackets import LENGTH, MEASURES, SPLITS, Corpus
+from config import InputError, flag, notice, progress, read_flags, run_script
+
+
+@dataclass(frozen=True)
+class DyckConfig:
+    experiment: Literal["one", "sizes", "generalisation", "decoders", "transformer", "all"] = flag(
+        "one", "what to run; all is the four after one"
+    )
+    out: str = flag("runs/dyck", "the folder for results, figures and finished trials")
+    hidden: tuple[int, ...] = flag((), "the LSTMs' units (default: the experiment's own)", 1)
+    seed: int = flag(0, "the first seed; it fixes the weights, the batches and a random split", 0)
+    seeds: int | None = flag(None, "how many seeds (default: the experiment's own)", 1)
+    steps: int | None = flag(None, "optimiser steps for each model (default: likewise)", 1)
+    sentences: int = flag(1_000_000, "the corpus's size; its second half is for testing", 2)
+    tested: int | None = flag(None, "test sentences (default: all for one, or else 10,000)", 1)
+    json: bool = flag(False, "print JSON in place of the tables")
+
+
+class Budget(NamedTuple):
+    hidden: tuple[int, ...]
+    seeds: int
+    steps: int
+
+
+BUDGETS = {
+    "one": Budget((50,), 1, 16_000),
+    "sizes": Budget(tuple(range(2, 51, 2)), 3, 3000),
+    "generalisation": Budget((10, 20, 50), 10, 1500),
+    "decoders": Budget((20,), 3, 3000),
+    "transformer": Budget((50,), 3, 1500),
+}
+
+
+@dataclass(frozen=True)
+class Trial:
+    """All that decides one model's result."""
+
+    model: str  # "lstm" or "transformer"
+    hidden: int
+    split: str  # one of SPLITS, or "none"
+    measure: str  # what the split goes by
+    seed: int
+    steps: int
+    sentences: int
+    tested: int
+    decoded: bool
+
+
+class Data(NamedTuple):
+    short: Corpus  # for the first phase of training
+    train: Corpus
+    test: Corpus
+
+
+def plan(experiment: str, c: DyckConfig) -> list[Trial]:
+    hidden, seeds, steps = BUDGETS[experiment]
+    models = [("lstm", units) for units in sorted(set(c.hidden or hidden))]
+    models += [("transformer", bracket_models.TRANSFORMER_WIDTH)] * (experiment == "transformer")
+    splits = [("none", "distance")]
+    if experiment in ("generalisation", "transformer"):
+        splits += itertools.product(SPLITS, MEASURES)
+    tested = min(c.tested or (c.sentences if experiment == "one" else 10_000), c.sentences // 2)
+    rest = (c.steps or steps, c.sentences, tested, experiment == "decoders")
+    return [
+        Trial(*model, *split, seed, *rest)
+        for seed in range(c.seed, c.seed + (c.seeds or seeds))
+        for model, split in itertools.product(models, splits)
+    ]
+
+
+@cache
+def make_data(sentences: int) -> Data:
+    """The corpus is the same for every seed."""
+    notice(f"making {sentences:,} sentences")
+    rng, half = np.random.default_rng(0), sentences // 2
+    corpus = brackets.label(brackets.sample(sentences, LENGTH, rng))
+    short = brackets.label(brackets.sample(max(half // 4, 1), LENGTH // 2, rng))
+    return Data(short, corpus.take(slice(-half)), corpus.take(slice(-half, None)))
+
+
+_SEEDING = threading.Lock()  # threads share torch's random generator
+
+
+def run_trial(t: Trial, data: Data, tick: Callable[[], object] = lambda: None) -> dict[str, Any]:
+    """Train one model, calling tick() at each step, and count its mistakes on the test half."""
+    with _SEEDING:
+        torch.manual_seed(t.seed)
+        lstm, decoder = bracket_models.LSTM(t.hidden), bracket_models.Decoder(2 * t.hidden)
+        model = lstm if t.model == "lstm" else bracket_models.Transformer(t.hidden)
+    rng, test = np.random.default_rng([t.seed, 1]), data.test.take(slice(t.tested))
+    inside = brackets.in_sample(data.train, t.split, t.measure, np.random.default_rng([t.seed, 2]))
+
+    def counts(part: Corpus) -> np.ndarray:
+        return inside[getattr(part, t.measure)]
+
+    bracket_models.fit(model, data.short, data.train, counts, t.steps, rng, tick)
+    wrong = bracket_models.mistakes(model, test)
+    errors = wrong.sum(1) / (LENGTH // 2)  # a sentence's brackets err together, so it is the unit
+    result = asdict(t) | {"parameters": sum(p.numel() for p in model.parameters())}
+    result |= {"error": float(errors.mean()), "error_interval": evaluate.mean_interval(errors)}
+    result["in_sample"] = np.flatnonzero(inside).tolist()
+    for measure in MEASURES:
+        values = getattr(test, measure)
+        result[f"by_{measure}"] = {
+            name: np.bincount(values[which], minlength=LENGTH + 1).tolist()
+            for name, which in (("wrong", wrong), ("brackets", values > 0))
+        }
+    if t.decoded:
+        known, fresh = data.train.ids[:3000], test.ids[:2000]
+        result["depth_decoder"] = bracket_models.decode_depth(lstm, known, fresh)
+        result["past_decoder"] = bracket_models.decode_past(
+            lstm, decoder, known, fresh, t.steps // 2, rng
+        )
+    return result
+
+
+def run_trials(trials: list[Trial], folder: Path, name: str) -> list[dict[str, Any]]:
+    """Each trial's result, from the folder if it is there."""
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = {t: folder / ("-".join(map(str, asdict(t).values())) + ".json") for t in trials}
+    if todo := [t for t in trials if not paths[t].exists()]:
+        if len(todo) < len(trials):
+            notice(f"resuming, with {len(trials) - len(todo)} of {len(trials)} trials done")
+        data, stop, cores = make_data(todo[0].sentences), threading.Event(), torch.get_num_threads()
+        bar = progress(total=sum(t.steps for t in todo), desc=name, unit="step", smoothing=0)
+
+        def tick() -> None:
+            if stop.is_set():
+                raise KeyboardInterrupt
+            bar.update()
+
+        def work(t: Trial) -> None:
+            torch.set_num_threads(1)  # so small a model cannot keep two cores busy
+            machine.tune_cpu()
+            runs.write_json(paths[t], run_trial(t, data, tick))
+
+        pool = ThreadPoolExecutor(cores)
+        try:
+            for finished in as_completed([pool.submit(work, t) for t in todo]):
+                finished.result()
+        finally:
+            stop.set()
+            pool.shutdown(cancel_futures=True)
+            torch.set_num_threads(cores)
+            bar.close()
+    return [runs.read_json(paths[t]) for t in trials]
+
+
+def main() -> None:
+    config = DyckConfig(**read_flags(DyckConfig, __doc__))
+    if config.experiment == "one" and max(len(config.hidden), config.seeds or 1) > 1:
+        raise InputError("for several sizes or seeds, add --experiment sizes")
+    if max(config.hidden, default=0) > 2000 or config.sentences > 20_000_000:
+        raise InputError("--hidden is at most 2,000, and --sentences at most 20,000,000")
+    folder, results = Path(config.out), {}
+    for name in list(BUDGETS)[1:] if config.experiment == "all" else [config.experiment]:
+        trials = run_trials(plan(name, config), folder / "trials", name)
+        summarise, show = bracket_results.EXPERIMENTS[name]
+        path = folder / ("dyck.json" if name == "one" else f"dyck_{name}.json")
+        runs.write_json(path, result := summarise(trials))
+        results[name], text = result, show(result, path.with_suffix(".png"))
+        if not config.json:
+            print(text, end="\n\n", flush=True)
+    if config.json:
+        print(json.dumps(results.get(config.experiment, results)))
+
+
+if __name__ == "__main__":
+    run_script(main)
