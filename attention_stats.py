@@ -122,12 +122,11 @@ def _boundary_sums(a: Tensor, by_distance: Tensor, d: Derivation) -> list[tuple[
     def sums(x: Tensor) -> list[Tensor]:  # x is (layers, heads, query, key)
         by_key = (x @ near_ends.flatten(0, 1).T).unflatten(3, (levels, 3))
         binned = x.new_zeros(*x.shape[:2], levels * levels * STEPS)
+        binned.index_add_(2, bins, x[..., at[query], at[key]])
         return [
             torch.einsum("abi,lki->ablk", x.sum(2), near_deepest),
             torch.einsum("abjlk,lqj->ablkq", by_key, near_ends),
-            binned.index_add(2, bins, x[..., at[query], at[key]]).unflatten(
-                2, (levels, levels, -1)
-            ),
+            binned.unflatten(2, (levels, levels, -1)),
         ]
 
     return list(zip(sums(b), sums(causal[None, None]), strict=True))

@@ -45,14 +45,12 @@ class LSTM(nn.Module):
 
 
 class Transformer(nn.Module):
-    """The other paper's GPT, with rotary attention. It reads a BOS first."""
+    """The GPT of the quick presets: rotary attention, with Canon layers. It reads a BOS first."""
 
-    def __init__(self, dim: int, **k) -> None:
+    def __init__(self, dim: int) -> None:
         super().__init__()
         self.gpt = GPT(
-            ModelConfig(
-                5, dim=dim, context=brackets.LENGTH, **dict(pos="rot", layers=2, heads=2) | k
-            )
+            ModelConfig(5, "rot", 2, 2, dim, brackets.LENGTH, block="modern", canon=True)
         )
 
     def forward(self, ids: Tensor) -> Tensor:
@@ -73,14 +71,11 @@ def fit(
     steps: int,
     rng: np.random.Generator,
     tick: Callable[[], object] = lambda: None,
-    lr=0.01,
-    first=0.25,
-    B=32,
 ) -> None:
     """Learn the brackets that `counts` picks: in short sentences first, and in a growing batch."""
 
     def loss(done: float) -> Tensor:
-        phase, size = short if done < first else corpus, round(B * min(0.5 + done, 1))
+        phase, size = short if done < 0.25 else corpus, round(32 * min(0.5 + done, 1))
         part = phase.take(rng.integers(len(phase.ids), size=size))
         ids, weights = torch.from_numpy(part.ids).long(), torch.from_numpy(counts(part)).float()
         total = F.binary_cross_entropy_with_logits(
@@ -88,7 +83,7 @@ def fit(
         )
         return total / weights.sum().clamp(min=1)
 
-    _minimise(model, loss, steps, lr, tick)
+    _minimise(model, loss, steps, 0.01, tick)
 
 
 def _minimise(
@@ -153,7 +148,7 @@ def decode_past(
     rng: np.random.Generator,
     tick: Callable[[], object] = lambda: None,
 ) -> dict[str, list[float]]:
-    """The error in the type of the k-th last character, from k = 1, if it is relevant and if not."""
+    """From k = 1 on, the error in the k-th last character's type, if it is relevant and if not."""
 
     def examples(ids: np.ndarray) -> tuple[Tensor, Tensor]:
         text = torch.from_numpy(ids).long()

@@ -33,7 +33,7 @@ def read(folder: Path, script: str) -> dict[str, Any]:
 
 def scale(folder: Path, shape: bool = True) -> str:
     """What a model is, and how it was trained."""
-    c, tokens = runs.read_config(folder), runs.read_log(folder)[-1]["tokens"]
+    c, tokens = read(folder, "train")["config"], runs.read_log(folder)[-1]["tokens"]
     kind = "a masked LM" if c.objective == "masked" else f"`{c.pos}` attention"
     words = [f"{Path(c.data).stem}, {kind}, {c.heads} heads, width {c.dim}"] * shape
     words += [

@@ -46,7 +46,8 @@ def _memory(r: Result) -> list[Claim]:
     errors = {int(units): s for units, s in r["error"].items()}
     most, near = max(errors), min(errors, key=lambda units: abs(units - 20))
     first = min((units for units, s in errors.items() if s["median"] <= 0.01), default=0)
-    ours = f"{spread_text(errors[near])}% at {near}; 1% is reached {f'at {first}' if first else 'nowhere'}"
+    ours = f"{spread_text(errors[near])}% at {near}; "
+    ours += f"1% is reached at {first}" if first else "no size reaches 1%"
     found = [
         Claim(
             f"{most} units make few mistakes",

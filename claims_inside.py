@@ -88,10 +88,9 @@ def full_probe(found: Folders, figures: Path) -> list[Part]:
             worst - floor >= 0.15,
         ),
         _boundaries(r, "full"),
-        "The probes have {heads} heads and d' = {dim}, take {steps:,} steps of {batch_size} strings, "
-        "and are scored on {samples:,}. The paper's have 16 and 1,024, and take 30,000 of 60.".format(
-            **r["settings"]
-        ),
+        "The probes have {heads} heads and d' = {dim}, take {steps:,} steps of "
+        "{batch_size} strings, and are scored on {samples:,}. The paper's have 16 and 1,024, and "
+        "take 30,000 of 60.".format(**r["settings"]),
         f"The masked LM: {scale(found['masked'][0])}.",
         _probe_table(found, "ancestors", "full"),
         folder / "probe_layers.png",

@@ -195,7 +195,7 @@ def uniform_attention(found: Folders, figures: Path) -> list[Part]:
         Claim(
             "uni beats abs, even one with more parameters",
             "in every setting",
-            f"KL of the worse uni {mean(uni, 'kl', '.4f')}, and of the best abs {mean(best, 'kl', '.4f')}",
+            f"KL of the worse uni {mean(uni, 'kl', '.4f')}; best abs {mean(best, 'kl', '.4f')}",
             "it is lower",
             uni["kl"] < best["kl"],
         ),

@@ -96,9 +96,9 @@ def plan(experiment: str, c: DyckConfig) -> list[Trial]:
     tested = min(c.tested or (c.sentences if experiment == "one" else 10_000), c.sentences // 2)
     rest = (c.steps or steps, c.sentences, tested, experiment == "decoders")
     return [
-        Trial(*model, *split, seed, *rest)
+        Trial(model, units, split, measure, seed, *rest)
         for seed in range(c.seed, c.seed + (c.seeds or seeds))
-        for model, split in itertools.product(models, splits)
+        for (model, units), (split, measure) in itertools.product(models, splits)
     ]
 
 

@@ -31,10 +31,10 @@ from config import InputError, flag, notice, progress, read_flags, run_script
 from notation import PlainRule, Symbol
 
 _FOLDER = Path(__file__).parent / "grammars"
-_CUTS = {"demo": 15, "demo3f": 15, "english": 4} | {f"cfg3{x}": 50 for x in "bihgf"}
+_CUTS = {"demo": 15, "demo3f": 15, "mini": 6, "english": 4} | {f"cfg3{x}": 50 for x in "bihgf"}
 _CUTS |= {name: 50 if name.startswith("cfg3") else 20 for name in families.SHAPES}
 BUILT_IN = tuple(_CUTS)
-_MAX_MEAN_LENGTH, _MAX_NONTERMINALS, _MAX_TERMINALS = 20_000, 2_000, 20_000
+_MAX_MEAN_LENGTH = 20_000
 
 
 @dataclass(frozen=True)
@@ -280,36 +280,10 @@ def from_text(text: str, name: str = "grammar") -> Grammar:
 
 
 def from_rules(plain: list[PlainRule], name: str) -> Grammar:
-    """Number the symbols, add up repeated rules and normalise. The first rule's is the start."""
-    weights: dict[str, dict[tuple[Symbol, ...], float]] = {rule.lhs: {} for rule in plain}
-    for lhs, rhs, weight in plain:
-        if weight > 0:
-            weights[lhs][rhs] = weights[lhs].get(rhs, 0.0) + weight
-    for count, most, what in [
-        (len(plain), notation.MAX_RULES, "rules"),
-        (len(weights), _MAX_NONTERMINALS, "nonterminals"),
-        (len({s for rule in plain for s in rule.rhs if s.terminal}), _MAX_TERMINALS, "terminals"),
-    ]:
-        if count > most:
-            raise InputError(f"{name}: it has {count:,} {what}, and the limit is {most:,}")
-    start = plain[0].lhs
-    used = [PlainRule(lhs, rhs, w) for lhs, sides in weights.items() for rhs, w in sides.items()]
-    reached = notation.reachable(used) if weights[start] else {start}
-    if idle := sorted(lhs for lhs in reached if not weights.get(lhs)):
-        raise InputError(f"{name}: {idle[0]} has no rule with a weight above 0")
-    if endless := sorted(reached - notation.productive(used)):
-        fault = f"{name}: no derivation from {notation.listed(endless)} ever ends"
-        if start in endless:
-            raise InputError(f"{fault}; add a rule that leads to terminals alone")
-        notice(f"warning: {fault}")
-    if unused := sorted(weights.keys() - reached):
-        notice(
-            f"warning: {name}: the start symbol {start} never leads to {notation.listed(unused)}"
-        )
-
-    words = {s.name for lhs in reached for rhs in weights[lhs] for s in rhs if s.terminal}
-    terminals = sorted(words, key=_natural)
-    nonterminals = [lhs for lhs in weights if lhs in reached]
+    """Number the symbols, and normalise the weights. The first rule's is the start."""
+    weights = notation.tidied(plain, name)
+    words = {s.name for sides in weights.values() for rhs in sides for s in rhs if s.terminal}
+    terminals, nonterminals = sorted(words, key=_natural), [*weights]
     symbols = [Symbol(t, True) for t in terminals] + [Symbol(a, False) for a in nonterminals]
     number = {symbol: i for i, symbol in enumerate(symbols)}
     rules = []
@@ -369,22 +343,19 @@ class GrammarConfig:
 
 
 def main() -> None:
-    config = c = GrammarConfig(**read_flags(GrammarConfig, __doc__))
+    c = GrammarConfig(**read_flags(GrammarConfig, __doc__))
     if c.sizes:
         shape = families.Shape(c.sizes, c.degrees, c.lengths, c.seed, c.distinct)
         g = from_rules(families.draw(shape), "random")
     else:
         g = load(c.data, c.min_count)
-    g, rng = (
-        g.with_mean_length(c.mean_length) if c.mean_length else g,
-        np.random.default_rng(c.seed),
-    )
-    n = config.samples or 1000
+    g = g.with_mean_length(c.mean_length) if c.mean_length else g
+    n, rng = c.samples or 1000, np.random.default_rng(c.seed)
     batches = [min(1000, n - done) for done in range(0, n, 1000)]
-    if config.labels:
-        save_labels(g, [d for k in batches for d in g.sample_derivations(k, rng)], config.labels)
-        notice(f"wrote {n:,} labelled strings to {config.labels}")
-    elif config.samples:
+    if c.labels:
+        save_labels(g, [d for k in batches for d in g.sample_derivations(k, rng)], c.labels)
+        notice(f"wrote {n:,} labelled strings to {c.labels}")
+    elif c.samples:
         for k in progress(batches, disable=sys.stdout.isatty()):
             print("\n".join(map(g.decode, g.sample(k, rng))))
     else:
@@ -392,9 +363,8 @@ def main() -> None:
         kind = f"{len(g.levels)} levels" if g.levels else kind
         print(g.to_text())
         print(f"# {g.name}: start {g.nonterminals[0]}, {len(g.rules)} rules, {kind}")
-        print(
-            "# the weights are as written; what follows is re-weighted\n" * (g.finite != g), end=""
-        )
+        if g.finite != g:
+            print("# the weights are as written; what follows is re-weighted")
         n = math.ceil(min(1000, 500_000 / (g.finite.mean_length + 1)))
         lengths = [len(x) for _ in range(20) for x in g.sample(n, rng)]
         shown = ", ".join(f"{q}% {np.percentile(lengths, q):.0f}" for q in (25, 50, 75, 95))

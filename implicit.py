@@ -75,11 +75,7 @@ def report(embeddings: np.ndarray, bags: list[str], folder: Path) -> str:
         "Embeddings group by {grouping:.2f}: their correlation is {within_bags:.2f} within bags, "
         "and {between_bags:.2f} between"
     ).format(**grouping(embeddings, bags))
-    panel, axis = (
-        {"": Grid(np.corrcoef(embeddings[order]), labels, labels)},
-        "tokens, by their bags",
-    )
-    plots.heat_maps(
-        folder / "embeddings.png", finding, panel, axis, axis, "correlation", "", (-1, 1)
-    )
+    panel = {"": Grid(np.corrcoef(embeddings[order]), labels, labels)}
+    path, axis = folder / "embeddings.png", "tokens, by their bags"
+    plots.heat_maps(path, finding, panel, axis, axis, "correlation", "", (-1, 1))
     return finding

@@ -287,9 +287,8 @@ class ModernAttention(nn.Module):
         self.qkv, self.out = nn.Linear(dim, 3 * dim, bias=False), nn.Linear(dim, dim, bias=False)
         pairs = dim // heads // 2
         angles = torch.arange(context)[:, None] * 200 ** -(torch.arange(pairs) / pairs)
-        self.register_buffer(
-            "turns", torch.stack([angles.cos(), angles.sin()], 2), persistent=False
-        )
+        turns = torch.stack([angles.cos(), angles.sin()], 2)
+        self.register_buffer("turns", turns, persistent=False)
 
     def forward(self, x: Tensor, cache: Cache | None = None, weights: list | None = None) -> Tensor:
         T, start = x.size(1), cache.length if cache else 0
@@ -333,16 +332,12 @@ class Canon(nn.Module):
 
     def forward(self, x: Tensor, cache: Cache | None = None) -> Tensor:
         B, T, C = x.shape
-        before = (
-            cache.state[self.name] if cache and cache.length else x.new_zeros(B, self.span - 1, C)
-        )
-        padded = torch.cat([before, x], 1)
+        blank = x.new_zeros(B, self.span - 1, C)
+        padded = torch.cat([cache.state.get(self.name, blank) if cache else blank, x], 1)
         if cache:
             cache.state[self.name] = padded[:, T:].clone()
         image = padded[:, None].permute(0, 3, 1, 2)  # conv2d reads this layout without a copy
-        kernel = torch.cat(
-            [self.kernel[:, :-1], self.kernel[:, -1:] + 1], 1
-        )  # the 1 keeps x itself
+        kernel = torch.cat([self.kernel[:, :-1], self.kernel[:, -1:] + 1], 1)  # + 1 keeps x
         return F.conv2d(image, kernel[:, None, None], groups=C).permute(0, 2, 3, 1).squeeze(1)
 
 

@@ -42,7 +42,7 @@ class _Written(NamedTuple):
     weight: float | None
 
 
-_MAX_BYTES, MAX_RULES = 50_000_000, 100_000
+_MAX_BYTES, _MAX_RULES, _MAX_NONTERMINALS, _MAX_TERMINALS = 50_000_000, 100_000, 2_000, 20_000
 _ARROW = r"(?:\|?--?>|[→↦⟶]|::=)"
 _NUMBER = r"[-+]?(?:(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf))"
 _WEIGHT = rf"\[\s*(?P<weight>{_NUMBER})\s*\]"
@@ -85,8 +85,8 @@ def rules_of(text: str, source: str = "<text>") -> list[PlainRule]:
     start = next(
         (m[1] for line in lines if (m := re.match(r"\s*%\s*start\s+<?([^\s<>]+)", line))), None
     )
-    if len(lines) > 3 * MAX_RULES or text.count("|") > 2 * MAX_RULES:
-        raise InputError(f"{source}: a grammar may have {MAX_RULES:,} rules at most")
+    if len(lines) > 3 * _MAX_RULES or text.count("|") > 2 * _MAX_RULES:
+        raise InputError(f"{source}: a grammar may have {_MAX_RULES:,} rules at most")
     if first.startswith("{") and not re.search(_ARROW, first):
         return _from_json(text, source)
     if re.match(rf"{_NUMBER}\s+\S", first) and not re.match(
@@ -234,11 +234,39 @@ def _resolve(
     if start is not None and start not in weighted:
         raise InputError(f"{source}: the start symbol {start} has no rule")
     if far := [a for a, total in sums.items() if weighted[a] and total and abs(total - 1) > 0.05]:
-        notice(f"{source}: normalised the weights of {listed(far)}, which did not sum to 1")
+        notice(f"{source}: normalised the weights of {_listed(far)}, which did not sum to 1")
     return sorted(rules, key=lambda rule: rule.lhs != start)
 
 
-def listed(names: list[str]) -> str:
+def tidied(plain: list[PlainRule], name: str) -> dict[str, dict[tuple[Symbol, ...], float]]:
+    """Each usable symbol's weights, with repeated rules added up. A hopeless grammar is refused."""
+    weights: dict[str, dict[tuple[Symbol, ...], float]] = {rule.lhs: {} for rule in plain}
+    for lhs, rhs, weight in plain:
+        if weight > 0:
+            weights[lhs][rhs] = weights[lhs].get(rhs, 0.0) + weight
+    for count, most, what in [
+        (len(plain), _MAX_RULES, "rules"),
+        (len(weights), _MAX_NONTERMINALS, "nonterminals"),
+        (len({s for rule in plain for s in rule.rhs if s.terminal}), _MAX_TERMINALS, "terminals"),
+    ]:
+        if count > most:
+            raise InputError(f"{name}: it has {count:,} {what}, and the limit is {most:,}")
+    start = plain[0].lhs
+    used = [PlainRule(lhs, rhs, w) for lhs, sides in weights.items() for rhs, w in sides.items()]
+    reached = reachable(used) if weights[start] else {start}
+    if idle := sorted(lhs for lhs in reached if not weights.get(lhs)):
+        raise InputError(f"{name}: {idle[0]} has no rule with a weight above 0")
+    if endless := sorted(reached - productive(used)):
+        fault = f"{name}: no derivation from {_listed(endless)} ever ends"
+        if start in endless:
+            raise InputError(f"{fault}; add a rule that leads to terminals alone")
+        notice(f"warning: {fault}")
+    if unused := sorted(weights.keys() - reached):
+        notice(f"warning: {name}: the start symbol {start} never leads to {_listed(unused)}")
+    return {lhs: sides for lhs, sides in weights.items() if lhs in reached}
+
+
+def _listed(names: list[str]) -> str:
     return ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if names[5:] else "")
 
 

@@ -2,8 +2,8 @@
 
 This is the paper's dynamic programme (section 5.3), with weights. The strings of a batch lie end
 to end, and each symbol has a chart: a sparse matrix whose entry (i, j) is the probability that the
-symbol derives the tokens between positions i and j. A rule is then a product of charts.
-A recursive grammar has no order in which to fill them, so it goes to earley.py.
+symbol derives the tokens between positions i and j. A rule is then a product of charts
+(charts.py). A recursive grammar has no order in which to fill them, so it goes to earley.py.
 
     python grammar.py --data cfg3f --samples 3 | python parse.py --data cfg3f
 """
@@ -16,22 +16,22 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+import charts
 import earley
 import grammar
 import plots
 import trees
+from charts import COUNTS, LOGS, PLAIN, Chart, Numbers
 from config import InputError, flag, progress, read_flags, run_script
 from grammar import Grammar
 
 Strings = Sequence[np.ndarray | Sequence[int]]
 _GAP = np.array([-1])
 _CHUNK_TOKENS = 25_000  # small enough for the charts to stay in the CPU's cache
-_MAX_SPANS = 10_000_000  # in one product of charts; about 0.7 GiB while they are merged
 
 
 def accepts(g: Grammar, xs: Strings) -> np.ndarray:
@@ -79,92 +79,31 @@ def symbol_ends(g: Grammar, xs: Strings) -> list[np.ndarray]:
     return list(_in_chunks(_symbol_ends, g, xs))
 
 
-class _Numbers(NamedTuple):
-    """How probabilities are held. Plain ones are faster; logs take over if those underflow."""
-
-    plus: np.ufunc
-    times: np.ufunc
-    zero: float
-    of: Callable  # from a probability
-    log: Callable  # to its log
-
-
-_PLAIN = _Numbers(np.add, np.multiply, 0.0, float, np.log)
-_LOGS = _Numbers(np.logaddexp, np.add, -np.inf, np.log, np.asarray)
-_COUNTS = _Numbers(np.add, np.multiply, 0.0, lambda _: 1.0, np.log)
-
-
-@dataclass(frozen=True)
-class _Chart:
-    """A sparse matrix: spans from `start` to `end`, sorted by start, each with a weight."""
-
-    start: np.ndarray
-    end: np.ndarray
-    weight: np.ndarray
-    size: int  # positions in the batch
-
-    @cached_property
-    def rows(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """By position: whether spans start there, how many, and the index past the last of them."""
-        counts, past = np.bincount(self.start, minlength=self.size), np.empty(self.size, int)
-        past[self.start] = np.arange(1, len(self.start) + 1)  # of repeated indices, the last wins
-        return counts > 0, counts, past
-
-
-def _product(a: _Chart, b: _Chart, numbers: _Numbers) -> _Chart:
-    """Join each span (i, j) of a to each span (j, k) of b."""
-    occupied, counts, past = b.rows
-    left = occupied.take(a.end).nonzero()[0]
-    middle = a.end[left]
-    counts, right = counts[middle], past[middle] - 1
-    if (total := counts.sum()) > _MAX_SPANS:
-        raise MemoryError
-    if total > len(left):  # a span with three partners is listed thrice, beside each in turn
-        left, right = left.repeat(counts), (right + 1 - counts.cumsum()).repeat(counts)
-        right += np.arange(total)
-    return _Chart(
-        a.start[left], b.end[right], numbers.times(a.weight[left], b.weight[right]), a.size
-    )
-
-
-def _sum(terms: list[tuple[float, _Chart]], numbers: _Numbers) -> _Chart:
-    """Add charts, each times a probability, merging the entries for the same span."""
-    spans = np.concatenate([chart.start << 32 | chart.end for _, chart in terms])
-    weight = np.concatenate([numbers.times(chart.weight, numbers.of(p)) for p, chart in terms])
-    order = spans.argsort(kind="stable")
-    spans, weight = spans[order], weight[order]
-    repeats = (spans[1:] == spans[:-1]).nonzero()[0] + 1
-    if len(repeats):  # they are few, so add each to the entry that stays for its span
-        spans, extra, weight = (
-            np.delete(spans, repeats),
-            weight[repeats],
-            np.delete(weight, repeats),
-        )
-        numbers.plus.at(weight, repeats - np.arange(1, len(repeats) + 1), extra)
-    return _Chart(spans >> 32, spans & 2**32 - 1, weight, terms[0][1].size)
-
-
-def _inside(g: Grammar, tokens: np.ndarray, numbers: _Numbers) -> dict[tuple[int, ...], _Chart]:
+def _inside(g: Grammar, tokens: np.ndarray, numbers: Numbers) -> dict[tuple[int, ...], Chart]:
     """inside[symbols][i, j] = P(the symbols derive tokens[i:j]), from the terminals up.
 
     It holds each single symbol, and each beginning of a right-hand side.
     """
 
-    def points(start: np.ndarray, width: int) -> _Chart:
-        return _Chart(start, start + width, np.full(len(start), numbers.of(1)), len(tokens))
+    def points(start: np.ndarray, width: int) -> Chart:
+        return Chart(start, start + width, np.full(len(start), numbers.of(1)), len(tokens))
 
-    inside: dict[tuple[int, ...], _Chart] = {(): points(np.arange(len(tokens)), 0)}
+    inside: dict[tuple[int, ...], Chart] = {(): points(np.arange(len(tokens)), 0)}
     inside |= {(t,): points((tokens == t).nonzero()[0], 1) for t in range(g.start)}
     for a in g.bottom_up or ():
         for _, rhs, _ in g.rules_of[a]:
             for k in range(2, len(rhs) + 1):
                 if rhs[:k] not in inside:
-                    inside[rhs[:k]] = _product(inside[rhs[: k - 1]], inside[rhs[k - 1],], numbers)
-        inside[a,] = _sum([(prob, inside[rhs]) for _, rhs, prob in g.rules_of[a]], numbers)
+                    inside[rhs[:k]] = charts.product(
+                        inside[rhs[: k - 1]], inside[rhs[k - 1],], numbers
+                    )
+        inside[a,] = charts.weighted_sum(
+            [(prob, inside[rhs]) for _, rhs, prob in g.rules_of[a]], numbers
+        )
     return inside
 
 
-def _expect(g: Grammar, inside: dict, edges: np.ndarray, numbers: _Numbers) -> np.ndarray:
+def _expect(g: Grammar, inside: dict, edges: np.ndarray, numbers: Numbers) -> np.ndarray:
     """expect[a, i] = P(a string begins as this one does up to i, and an a starts at i)."""
     plus, times = numbers.plus, numbers.times
     expect = np.full((len(g.symbols), edges[-1]), numbers.zero)
@@ -189,28 +128,28 @@ def _beginnings(g: Grammar, a: int) -> dict[tuple[int, ...], float]:
     return found
 
 
-def _whole(root: _Chart, edges: np.ndarray, numbers: _Numbers) -> np.ndarray:
+def _whole(root: Chart, edges: np.ndarray, numbers: Numbers) -> np.ndarray:
     """By position, the probability that the tokens before it are a whole string."""
     weights, mine = np.full(root.size, numbers.zero), np.isin(root.start, edges, kind="table")
     weights[root.end[mine]] = root.weight[mine]
     return weights
 
 
-def _log_prob(g: Grammar, tokens: np.ndarray, edges: np.ndarray, numbers: _Numbers) -> np.ndarray:
+def _log_prob(g: Grammar, tokens: np.ndarray, edges: np.ndarray, numbers: Numbers) -> np.ndarray:
     if g.bottom_up is None:
-        return earley.parse(g, tokens, edges, numbers is _LOGS).log_probs
+        return earley.parse(g, tokens, edges, numbers is LOGS).log_probs
     whole = _whole(_inside(g, tokens, numbers)[g.start,], edges, numbers)
     return numbers.log(whole[edges[1:] - 1])
 
 
 @np.errstate(over="ignore")
-def _count(g: Grammar, tokens: np.ndarray, edges: np.ndarray, numbers: _Numbers) -> np.ndarray:
-    return _whole(_inside(g, tokens, _COUNTS)[g.start,], edges, _COUNTS)[edges[1:] - 1]
+def _count(g: Grammar, tokens: np.ndarray, edges: np.ndarray, numbers: Numbers) -> np.ndarray:
+    return _whole(_inside(g, tokens, COUNTS)[g.start,], edges, COUNTS)[edges[1:] - 1]
 
 
-def _next_token(g: Grammar, tokens: np.ndarray, edges: np.ndarray, numbers: _Numbers) -> list:
+def _next_token(g: Grammar, tokens: np.ndarray, edges: np.ndarray, numbers: Numbers) -> list:
     if g.bottom_up is None:
-        table = earley.parse(g, tokens, edges, numbers is _LOGS).tables
+        table = earley.parse(g, tokens, edges, numbers is LOGS).tables
     else:
         inside = _inside(g, tokens, numbers)
         table = _expect(g, inside, edges, numbers)[: g.eos + 1]
@@ -219,7 +158,7 @@ def _next_token(g: Grammar, tokens: np.ndarray, edges: np.ndarray, numbers: _Num
     return [table[i:j] for i, j in itertools.pairwise(edges.tolist())]
 
 
-def _symbol_ends(g: Grammar, tokens: np.ndarray, edges: np.ndarray, numbers: _Numbers) -> list:
+def _symbol_ends(g: Grammar, tokens: np.ndarray, edges: np.ndarray, numbers: Numbers) -> list:
     inside = _inside(g, tokens, numbers)
     expect = _expect(g, inside, edges, numbers)
     table = np.full_like(expect, numbers.zero)
@@ -230,21 +169,21 @@ def _symbol_ends(g: Grammar, tokens: np.ndarray, edges: np.ndarray, numbers: _Nu
     return [table[i + 1 : j] for i, j in itertools.pairwise(edges.tolist())]
 
 
-def _given_prefix(table: np.ndarray, cases: int, numbers: _Numbers) -> np.ndarray:
+def _given_prefix(table: np.ndarray, cases: int, numbers: Numbers) -> np.ndarray:
     """Divide by the prefix's probability, which the first `cases` rows share out, and transpose."""
-    if numbers is _LOGS:
+    if numbers is LOGS:
         table = np.exp(table - table.max(0).clip(min=-1e300))  # the clip keeps dead rows at zero
     totals = table[:cases].sum(0)
     return (table / np.where(totals > 0, totals, 1)).T
 
 
-def _spans(g: Grammar, tokens: np.ndarray, edges: np.ndarray, numbers: _Numbers) -> Iterator[dict]:
+def _spans(g: Grammar, tokens: np.ndarray, edges: np.ndarray, numbers: Numbers) -> Iterator[dict]:
     """For each string, where each (symbol, start) can end."""
     if g.bottom_up is None:
-        spans = earley.parse(g, tokens, edges, numbers is _LOGS, spans=True).spans
+        spans = earley.parse(g, tokens, edges, numbers is LOGS, spans=True).spans
     else:
-        charts = [(s[0], c) for s, c in _inside(g, tokens, numbers).items() if len(s) == 1]
-        spans = np.concatenate([np.stack([0 * c.end + a, c.start, c.end], 1) for a, c in charts])
+        single = [(s[0], c) for s, c in _inside(g, tokens, numbers).items() if len(s) == 1]
+        spans = np.concatenate([np.stack([0 * c.end + a, c.start, c.end], 1) for a, c in single])
     spans = spans[spans[:, 1].argsort(kind="stable")]
 
     def by_start(part: np.ndarray, first: int) -> dict:
@@ -261,22 +200,22 @@ def _in_chunks(answer: Callable, g: Grammar, xs: Strings) -> Iterator[Any]:
     ends = np.cumsum([0] + [len(x) + 1 for x in xs])
     if (longest := np.diff(ends).max(initial=1) - 1) > (most := max_length(g)):
         raise InputError(f"a string has {longest:,} tokens; the limit under {g.name} is {most:,}")
-    done, budget, numbers = 0, _MAX_SPANS // len(g.symbols), _PLAIN
-    budget = min(budget, _CHUNK_TOKENS if g.bottom_up else _MAX_SPANS // len(g.rules) + 1)
+    done, budget, numbers = 0, charts.MAX_SPANS // len(g.symbols), PLAIN
+    budget = min(budget, _CHUNK_TOKENS if g.bottom_up else charts.MAX_SPANS // len(g.rules) + 1)
     while done < len(xs):
         stop = max(done + 1, int(np.searchsorted(ends, ends[done] + budget, "right")) - 1)
         # A -1 after each string matches no terminal, so no span reaches into the next string.
         tokens = np.concatenate([part for x in xs[done:stop] for part in (x, _GAP)]).astype(int)
         try:
-            with np.errstate(under="raise" if numbers is _PLAIN else "ignore", divide="ignore"):
+            with np.errstate(under="raise" if numbers is PLAIN else "ignore", divide="ignore"):
                 answers = answer(g, tokens, ends[done : stop + 1] - ends[done], numbers)
         except FloatingPointError:
-            numbers = _LOGS
+            numbers = LOGS
         except MemoryError:  # dense charts
             if stop == done + 1:
                 raise InputError(
                     f"a string of {len(xs[done]):,} tokens has too many partial parses under "
-                    f"{g.name} (the limit is {_MAX_SPANS:,})"
+                    f"{g.name} (the limit is {charts.MAX_SPANS:,})"
                 ) from None
             budget = len(tokens) // 4
         else:
@@ -318,9 +257,8 @@ def _verdict(g: Grammar, line: str, x: np.ndarray, logp: float, table: np.ndarra
     if i == len(x):
         reason = "the string ends too early"
     else:
-        reason = f"{g.split(line)[i]} " + (
-            "is not in the grammar" if x[i] < 0 else "cannot come here"
-        )
+        fault = "is not in the grammar" if x[i] < 0 else "cannot come here"
+        reason = f"{g.split(line)[i]} {fault}"
     return {"valid": False, "log_prob": None, "position": i + 1, "reason": reason}
 
 

@@ -36,11 +36,8 @@ class Grid(NamedTuple):
 
 def checked_path(name: str | Path) -> Path:
     """A user's name for a figure, refused before any work if it cannot be written."""
-    if (path := Path(name)).suffix.lower() not in (
-        ".png",
-        ".pdf",
-        ".svg",
-    ) or not path.parent.is_dir():
+    path = Path(name)
+    if path.suffix.lower() not in (".png", ".pdf", ".svg") or not path.parent.is_dir():
         raise InputError(f"{path}: a figure is a .png, .pdf or .svg file, in a folder that exists")
     return path
 

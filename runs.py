@@ -141,9 +141,8 @@ def read_grammar(folder: Path) -> Grammar:
 
 def read_log(folder: Path) -> list[dict[str, Any]]:
     with _reading(path := folder / "log.jsonl"):
-        return (
-            [json.loads(line) for line in path.read_bytes().splitlines()] if path.exists() else []
-        )
+        lines = path.read_bytes().splitlines() if path.exists() else []
+        return [json.loads(line) for line in lines]
 
 
 def write_log(folder: Path, log: list[dict[str, Any]]) -> None:

@@ -21,9 +21,7 @@ TINY = (
     "--data demo --layers 1 --heads 2 --dim 16 --context 80 --batch_size 4 --held_out 4 --samples 8"
 )
 
-os.environ["OMP_NUM_THREADS"] = (
-    "1"  # tests run side by side, and tiny models gain nothing from more
-)
+os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side, and their models are tiny
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -7,6 +7,7 @@ from conftest import language, random_grammar, refusal, script
 from hypothesis import given
 from hypothesis import strategies as st
 
+import charts
 import grammar
 import parse
 from config import InputError
@@ -60,7 +61,7 @@ def test_logs_give_the_answers_of_plain_numbers(seed, monkeypatch):
     g = random_grammar(seed)
     xs = [*g.sample(5, np.random.default_rng(0)), [1, 0, 0, 1, 1, 1, 0], []]
     plain = np.concatenate(parse.next_token(g, xs)), parse.log_prob(g, xs)
-    monkeypatch.setattr(parse, "_PLAIN", parse._LOGS)
+    monkeypatch.setattr(parse, "PLAIN", charts.LOGS)
     np.testing.assert_allclose(np.concatenate(parse.next_token(g, xs)), plain[0])
     np.testing.assert_allclose(parse.log_prob(g, xs), plain[1], atol=1e-12)
 
@@ -78,9 +79,9 @@ def test_chunks_change_nothing_and_bound_the_memory(monkeypatch):
     g = grammar.load("cfg3f")
     xs = g.sample(30, np.random.default_rng(0))
     whole = np.concatenate(parse.next_token(g, xs))
-    monkeypatch.setattr(parse, "_MAX_SPANS", 1000)
+    monkeypatch.setattr(charts, "MAX_SPANS", 1000)
     np.testing.assert_allclose(np.concatenate(parse.next_token(g, xs)), whole)
-    monkeypatch.setattr(parse, "_MAX_SPANS", 5)
+    monkeypatch.setattr(charts, "MAX_SPANS", 5)
     with pytest.raises(InputError, match="too many partial parses"):
         parse.accepts(g, xs)
 

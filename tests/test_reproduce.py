@@ -6,17 +6,18 @@ from pathlib import Path
 import pytest
 from conftest import refusal, script
 
+import experiments
 import report
 import reproduce
 from config import MAY_CHANGE, read_flags
 
 
-@pytest.mark.parametrize("scale", reproduce.SCALES.values(), ids=reproduce.SCALES)
+@pytest.mark.parametrize("scale", experiments.SCALES.values(), ids=experiments.SCALES)
 def test_every_command_parses_and_no_two_runs_share_a_folder(scale):
-    jobs, configs = reproduce.jobs(scale, "my trees"), {}
+    jobs, configs = experiments.jobs(scale, "my trees"), {}
     for job in jobs:
-        config = {k: v for k, v in vars(reproduce._config(job)).items() if k not in MAY_CHANGE}
-        assert configs.setdefault(reproduce._name(job), config) == config
+        config = {k: v for k, v in vars(job.config).items() if k not in MAY_CHANGE}
+        assert configs.setdefault(job.name, config) == config
     chains = reproduce.commands(jobs, scale, Path("nowhere"), lstm=True)
     for name, *flags in (words for chain in chains.values() for words in chain):
         settings = getattr(import_module(name), f"{name.title().replace('_', '')}Config")
@@ -25,7 +26,7 @@ def test_every_command_parses_and_no_two_runs_share_a_folder(scale):
 
 def test_the_papers_scale_states_its_cost_and_prints_torchrun_commands(tmp_path):
     done = script("reproduce", "--preset paper --only H --print --out", tmp_path)
-    assert done.stderr.startswith("6 models to train, on about 29,491 million tokens")
+    assert done.stderr.startswith("6 GPTs to train, on about 29,491 million tokens")
     lines = [shlex.split(line) for line in done.stdout.splitlines()]
     assert [words[0] for words in lines] == ["torchrun"] * 6 and not [*tmp_path.iterdir()]
     assert "there is no result 14" in refusal("reproduce", "--only 14")

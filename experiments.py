@@ -1,0 +1,141 @@
+"""The first paper's experiments at three scales, as flags of train.py. reproduce.py runs them.
+
+for job in experiments.jobs(experiments.SCALES["laptop"]): print(job.name, job.flags)
+"""
+
+import itertools
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import robust
+from config import TrainConfig, read_flags, train_config
+from model import ATTENTION
+
+
+@dataclass(frozen=True)
+class Scale:
+    inside: list[str]  # the probed models; the verdicts are on the first
+    masked: list[str]
+    compared: str  # what Figure 4 and Appendix H share
+    grammars: list[str]  # Figure 4's, with the hardest last
+    seeds: int
+    widths: dict[str, int]  # of the kinds that need their own in Figure 4, to be of equal size
+    six: list[tuple[str, int, int]]  # Appendix H's kinds, heads and widths
+    implicit: str
+    robust: dict[str, list[float]]  # each grid's values of gamma; the verdicts are on the first
+    families: list[str]
+    finite: list[str]  # Appendix A.3's control, with a finite training set
+    sizes: list[tuple[int, int, int]]  # layers, heads and widths, for Figures 30 and 31
+    after: dict[str, str]  # the flags of the other scripts
+
+
+_CFG3 = [f"cfg3{x}" for x in ("b", "i", "h", "g", "e1", "e2", "f")]
+_FAMILIES = [f"cfg{family}{x}" for family in "890" for x in "abcde"]
+_PAPER = Scale(
+    inside=[f"--data {g} --pos {pos}" for g in _CFG3 for pos in ("rot", "rel", "abs", "pos", "uni")]
+    + [f"--data cfg9{x} --pos rot" for x in "abcde"],
+    masked=[f"--data {g} --objective masked" for g in _CFG3],
+    compared="",
+    grammars=_CFG3,
+    seeds=1,
+    widths={},
+    six=[("abs", 12, 768), ("uni", 8, 840), ("uni", 8, 1024)]
+    + [("abs", 12, 936), ("abs", 8, 936), ("abs", 8, 1024)],
+    implicit="--data cfg3i --pos rel",
+    robust={"--data cfg3b --pos rel": [n / 10 for n in range(1, 11)]},
+    families=[f"--data {g} --pos {pos}" for g in _FAMILIES for pos in ATTENTION],
+    finite=[f"--data cfg3f --pos {pos} --train_tokens 100000000" for pos in ATTENTION],
+    sizes=[(2, 4, 64), (4, 4, 64), (6, 4, 128), (6, 8, 256), (8, 8, 512), (12, 12, 768)],
+    after={"evaluate": "--samples 20000", "probe": "--preset paper", "dyck": "--seeds 100"},
+)
+
+_SMALL = "--preset gpt2_demo --samples 500"
+_UNI = f"{_SMALL} --pos uni --dim 72"  # the kind that learns soonest at this size
+_LONG = "--data cfg3b --context 384 --batch_size 4 --layers 4 --heads 2 --lr 0.005"
+_LAPTOP = Scale(
+    inside=["--preset gpt2_laptop"],
+    masked=[f"{_SMALL} {_LONG} --objective masked"],
+    compared=f"{_SMALL} --steps 1200",
+    grammars=["demo", "demo3f"],
+    seeds=2,
+    widths={"rel": 60, "pos": 72, "uni": 72},
+    six=[("abs", 4, 64), ("uni", 8, 72), ("uni", 8, 88)]
+    + [("abs", 4, 80), ("abs", 8, 80), ("abs", 8, 88)],
+    implicit=f"{_UNI} --data mini --context 48 --batch_size 16 --steps 2000 --invalid_penalty 3",
+    robust={_UNI: [0.1, 0.5, 1], "--preset laptop --steps 2000 --samples 100": [0.5]},
+    families=[f"{_UNI} --data cfg{x} --context 288 --batch_size 3" for x in ("8a", "9b", "0a")],
+    finite=[],
+    sizes=[],
+    after={"evaluate": "--samples 1000", "robust": "--samples 500"},
+)
+
+_TINY = "--preset gpt2_demo --layers 1 --dim 32 --steps 20 --held_out 4 --samples 4"
+_SMOKE = Scale(
+    inside=[f"{_TINY} --block modern --canon --steps 150"],
+    masked=[f"{_TINY} --objective masked"],
+    compared=_TINY,
+    grammars=["demo"],
+    seeds=1,
+    widths={},
+    six=[("abs", 4, 32), ("uni", 8, 32)],
+    implicit=_TINY,
+    robust={_TINY: [0.5]},
+    families=[f"{_TINY} --data cfg8a"],
+    finite=[f"{_TINY} --targets sampled --train_tokens 1000"],
+    sizes=[],
+    after={
+        "evaluate": "--samples 50",
+        "probe": "--steps 5 --samples 10",
+        "attention_stats": "--samples 10",
+        "robust": "--samples 10 --learner_samples 2",
+        "dyck": "--sentences 400 --steps 10 --seeds 2 --hidden 4 10",
+    },
+)
+SCALES = {"smoke": _SMOKE, "laptop": _LAPTOP, "paper": _PAPER}
+
+
+class Job(NamedTuple):
+    group: str  # its experiment, by which the report finds it
+    flags: str  # of train.py
+    scripts: tuple[str, ...] = ("evaluate",)  # that follow
+
+    @property
+    def config(self) -> TrainConfig:
+        return train_config(read_flags(TrainConfig, None, shlex.split(self.flags)))
+
+    @property
+    def name(self) -> str:
+        """It depends on the run alone, so experiments that need the same run share its folder."""
+        c = self.config
+        parts = [Path(c.data).stem, "masked" if c.objective == "masked" else c.pos]
+        parts += [f"{c.layers}x{c.heads}x{c.dim}", f"{c.steps}steps"]
+        parts += [f"{c.perturb}{c.gamma:g}"] * (c.perturb != "none")
+        parts += [f"implicit{c.implicit}"] * bool(c.implicit) + ["finite"] * bool(c.train_tokens)
+        parts += ["overlapping"] * c.overlapping + ["nonuniform"] * c.nonuniform
+        return "-".join([*parts, f"seed{c.seed}"])
+
+
+def jobs(s: Scale, treebank: str | None = None) -> list[Job]:
+    """Every model, the slowest first."""
+    found = [Job("inside", flags, ("evaluate", "probe", "attention_stats")) for flags in s.inside]
+    found += [Job("masked", flags, ("probe",)) for flags in s.masked]
+    for flags, gammas in s.robust.items():
+        noise = [f"--perturb {kind} --gamma {x:g}" for kind in robust.RATES for x in gammas]
+        found += [Job("robust", f"{flags} {more}", ("robust",)) for more in ["", *noise]]
+    bags = itertools.product((90, 300), ("", " --overlapping"), ("", " --nonuniform"))
+    for more in ["", *("--implicit {}{}{}".format(*choice) for choice in bags)]:
+        found.append(Job("implicit", f"{s.implicit} {more}"))
+    for g, pos, seed in itertools.product(s.grammars, ATTENTION, range(s.seeds)):
+        width = f"--dim {s.widths[pos]}" if pos in s.widths else ""
+        found.append(Job("kinds", f"{s.compared} --data {g} --pos {pos} {width} --seed {seed}"))
+    for pos, heads, dim in s.six:
+        shape = f"--pos {pos} --heads {heads} --dim {dim}"
+        found.append(Job("six", f"{s.compared} --data {s.grammars[-1]} {shape}"))
+    found += [Job("finite", flags) for flags in s.finite]
+    found += [Job("families", flags) for flags in s.families]
+    for data in ["cfg3f", shlex.quote(treebank)] if treebank else ["cfg3f"]:
+        shapes = ("--layers {} --heads {} --dim {}".format(*size) for size in s.sizes)
+        found += [Job("sizes", f"--data {data} {shape}") for shape in shapes]
+    return found
