@@ -39,9 +39,10 @@ def sample(count: int, length: int, rng: np.random.Generator) -> np.ndarray:
     # quadrature integrates those exactly, so its few points can stand for the uniform draws.
     points, weights = np.polynomial.legendre.leggauss(pairs // 2 + 1)
     r_b, r_c = (r.ravel() for r in np.meshgrid(0.6 + 0.2 * points, 0.6 + 0.2 * points))
-    inside = np.zeros((len(r_b), 2 * length + 1, pairs + 1))  # P(an S that starts at l has k pairs)
+    inside = np.zeros((len(r_b), length + 2, pairs + 1))  # P(an S that starts at l has k pairs)
     for at in reversed(range(length)):
-        inside[:, at] = _splits(inside, at, length, r_b, r_c).sum(2)
+        table = _splits(inside, at, length, r_b, r_c)
+        inside[:, at, : table.shape[1]] = table.sum(2)
     chances = np.outer(weights, weights).ravel() * inside[:, 0, pairs]
     point = np.repeat(np.arange(len(r_b)), rng.multinomial(count, chances / chances.sum()))
 
@@ -51,9 +52,8 @@ def sample(count: int, length: int, rng: np.random.Generator) -> np.ndarray:
     for at in progress(range(length), desc="sampling"):
         rows = np.flatnonzero(size[at])
         k, table = size[at, rows], _splits(inside, at, length, r_b, r_c)
-        nested = np.minimum(
-            _draw(table.reshape(-1, pairs), point[rows] * (pairs + 1) + k, rng), k - 1
-        )
+        nested = _draw(np.concatenate(table), point[rows] * table.shape[1] + k, rng)
+        nested = np.minimum(nested, k - 1)  # against rounding
         kind, close = rng.integers(2, size=len(rows)), at + 2 * nested + 1
         ids[at, rows], ids[close, rows] = kind, kind + 2
         size[at + 1, rows], size[close + 1, rows] = nested, k - 1 - nested
@@ -64,7 +64,7 @@ def _splits(
     inside: np.ndarray, at: int, length: int, r_b: np.ndarray, r_c: np.ndarray
 ) -> np.ndarray:
     """P(an S that starts here has k pairs, and its first pair holds m of them): (points, k, m)."""
-    s, pairs = min(1, 3 - 3 * at / length), length // 2
+    s, pairs = min(1, 3 - 3 * at / length), (length - at + 1) // 2  # no more can fit
     p_b, p_c = s * r_b[:, None, None], s * r_c[:, None, None]
     k, m = np.ogrid[: pairs + 1, :pairs]
     rest = k - 1 - m

@@ -1,6 +1,8 @@
 """The first paper's experiments at three scales, as flags of train.py. reproduce.py runs them.
 
-for job in experiments.jobs(experiments.SCALES["laptop"]): print(job.name, job.flags)
+To add a run to the report, or to change a size, edit a Scale.
+
+    python reproduce.py --preset laptop --print
 """
 
 import itertools
@@ -24,7 +26,9 @@ class Scale:
     widths: dict[str, int]  # of the kinds that need their own in Figure 4, to be of equal size
     six: list[tuple[str, int, int]]  # Appendix H's kinds, heads and widths
     implicit: str
-    robust: dict[str, list[float]]  # each grid's values of gamma; the verdicts are on the first
+    robust: list[
+        tuple[str, list[float], int]
+    ]  # grids, with gammas and samples; the first is judged
     families: list[str]
     finite: list[str]  # Appendix A.3's control, with a finite training set
     sizes: list[tuple[int, int, int]]  # layers, heads and widths, for Figures 30 and 31
@@ -44,7 +48,7 @@ _PAPER = Scale(
     six=[("abs", 12, 768), ("uni", 8, 840), ("uni", 8, 1024)]
     + [("abs", 12, 936), ("abs", 8, 936), ("abs", 8, 1024)],
     implicit="--data cfg3i --pos rel",
-    robust={"--data cfg3b --pos rel": [n / 10 for n in range(1, 11)]},
+    robust=[("--data cfg3b --pos rel", [n / 10 for n in range(1, 11)], 2000)],
     families=[f"--data {g} --pos {pos}" for g in _FAMILIES for pos in ATTENTION],
     finite=[f"--data cfg3f --pos {pos} --train_tokens 100000000" for pos in ATTENTION],
     sizes=[(2, 4, 64), (4, 4, 64), (6, 4, 128), (6, 8, 256), (8, 8, 512), (12, 12, 768)],
@@ -64,11 +68,11 @@ _LAPTOP = Scale(
     six=[("abs", 4, 64), ("uni", 8, 72), ("uni", 8, 88)]
     + [("abs", 4, 80), ("abs", 8, 80), ("abs", 8, 88)],
     implicit=f"{_UNI} --data mini --context 48 --batch_size 16 --steps 2000 --invalid_penalty 3",
-    robust={_UNI: [0.1, 0.5, 1], "--preset laptop --steps 2000 --samples 100": [0.5]},
+    robust=[(_UNI, [0.1, 0.5, 1], 500), ("--preset laptop --steps 2000 --samples 100", [0.5], 200)],
     families=[f"{_UNI} --data cfg{x} --context 288 --batch_size 3" for x in ("8a", "9b", "0a")],
     finite=[],
     sizes=[],
-    after={"evaluate": "--samples 1000", "robust": "--samples 500"},
+    after={"evaluate": "--samples 1000"},
 )
 
 _TINY = "--preset gpt2_demo --layers 1 --dim 32 --steps 20 --held_out 4 --samples 4"
@@ -81,7 +85,7 @@ _SMOKE = Scale(
     widths={},
     six=[("abs", 4, 32), ("uni", 8, 32)],
     implicit=_TINY,
-    robust={_TINY: [0.5]},
+    robust=[(_TINY, [0.5], 4)],
     families=[f"{_TINY} --data cfg8a"],
     finite=[f"{_TINY} --targets sampled --train_tokens 1000"],
     sizes=[],
@@ -89,7 +93,6 @@ _SMOKE = Scale(
         "evaluate": "--samples 50",
         "probe": "--steps 5 --samples 10",
         "attention_stats": "--samples 10",
-        "robust": "--samples 10 --learner_samples 2",
         "dyck": "--sentences 400 --steps 10 --seeds 2 --hidden 4 10",
     },
 )
@@ -99,7 +102,7 @@ SCALES = {"smoke": _SMOKE, "laptop": _LAPTOP, "paper": _PAPER}
 class Job(NamedTuple):
     group: str  # its experiment, by which the report finds it
     flags: str  # of train.py
-    scripts: tuple[str, ...] = ("evaluate",)  # that follow
+    scripts: tuple[str, ...] = ("evaluate",)  # that follow, with any flags of their own
 
     @property
     def config(self) -> TrainConfig:
@@ -121,9 +124,10 @@ def jobs(s: Scale, treebank: str | None = None) -> list[Job]:
     """Every model, the slowest first."""
     found = [Job("inside", flags, ("evaluate", "probe", "attention_stats")) for flags in s.inside]
     found += [Job("masked", flags, ("probe",)) for flags in s.masked]
-    for flags, gammas in s.robust.items():
+    for flags, gammas, samples in s.robust:
         noise = [f"--perturb {kind} --gamma {x:g}" for kind in robust.RATES for x in gammas]
-        found += [Job("robust", f"{flags} {more}", ("robust",)) for more in ["", *noise]]
+        script = f"robust --samples {samples}"
+        found += [Job("robust", f"{flags} {more}", (script,)) for more in ["", *noise]]
     bags = itertools.product((90, 300), ("", " --overlapping"), ("", " --nonuniform"))
     for more in ["", *("--implicit {}{}{}".format(*choice) for choice in bags)]:
         found.append(Job("implicit", f"{s.implicit} {more}"))

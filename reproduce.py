@@ -48,8 +48,8 @@ def commands(jobs: list[Job], s: Scale, root: Path, lstm: bool) -> Chains:
     for job in jobs:
         chain = chains.setdefault(folder := root / job.name, {})
         chain.setdefault("train.json", ["train", *shlex.split(job.flags), "--out", str(folder)])
-        for script in job.scripts:
-            chain[f"{script}.json"] = [script, str(folder), *s.after.get(script, "").split()]
+        for script, *own in map(str.split, job.scripts):
+            chain[f"{script}.json"] = [script, str(folder), *own, *s.after.get(script, "").split()]
     if lstm:
         flags = [
             "--experiment",

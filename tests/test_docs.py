@@ -2,18 +2,21 @@
 
 import re
 from importlib import import_module
+from unittest.mock import patch
 
 import pytest
 from conftest import ROOT
 
 from config import read_flags
+from model import ATTENTION
 
 TEXT = "\n".join(path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
 
 
 @pytest.mark.parametrize("code", re.findall(r"```python\n(.*?)```", TEXT, re.DOTALL), ids=len)
 def test_python_examples_run(code, capsys):
-    exec(code, {})
+    with patch.dict(ATTENTION):  # a recipe adds to it
+        exec(code, {})
     assert capsys.readouterr().out
 
 
