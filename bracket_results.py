@@ -14,11 +14,12 @@ from typing import Any
 import numpy as np
 
 import plots
-from brackets import MEASURES
+from brackets import MEASURES, SPLITS
 from plots import Grid
 
 Result = dict[str, Any]
 TOLERANCE = 0.05  # the error that the memory demand allows
+CONTROL = "The control is the error on the held-out brackets of a model that trained on them too."
 _FEWEST = 200  # a distance or a depth with fewer test brackets is left out of the curves
 
 
@@ -104,36 +105,41 @@ def demand(errors: dict[int, dict[int, float]]) -> dict[int, int]:
 
 
 def growth(units: dict[int, float]) -> dict[str, float] | None:
-    """The R² of a straight line through the units, and of one through their logarithms."""
+    """How much of the variance of log(units) an exponential explains, and how much a power law."""
     if len(set(units.values())) < 3:
         return None
     x, y = np.array([*units.items()]).T
-    fits = {"linear": y, "exponential": np.log(y)}
-    return {name: float(np.corrcoef(x, values)[0, 1] ** 2) for name, values in fits.items()}
+    fits = {"exponential": x, "power_law": np.log(x)}
+    return {name: float(np.corrcoef(xs, np.log(y))[0, 1] ** 2) for name, xs in fits.items()}
+
+
+def growth_text(r: Result, measure: str) -> str:
+    if not (fits := r[f"growth_with_{measure}"]):
+        return f"too few sizes reach {TOLERANCE:.0%} error to fit the growth with {measure}"
+    value, units = [*r[f"units_by_{measure}"].items()][-1]
+    text = f"{spread_text(units, 1, 'g')} units reach {measure} {value}; up to there, R² is "
+    return text + "{exponential:.3f} if exponential, {power_law:.3f} if a power law".format(**fits)
 
 
 def show_sizes(r: Result, path: Path) -> str:
     (most, last), units = [*r["error"].items()][-1], [*r["error"]]
     title = f"{most} units get {last['median']:.2%} of the closing brackets wrong"
-    panels = {"hidden units": _band(r["error"], 100)}
-    shown = sorted({*units[:: -max(len(units) // 5, 1)], units[0]})
-    for m in MEASURES:
-        panels[m] = {f"{n} units": _curve(r[f"error_by_{m}"][n]) for n in shown}
-    plots.lines(path, title, panels, None, "error, %")
+    plots.lines(path, title, {"": _band(r["error"], 100)}, "hidden units", "error, %", log_y=True)
     cells = [[spread_text(s)] for s in r["error"].values()]
     text = [title, plots.table("units", Grid(None, units, ["error, %"], cells))]
 
+    shown = sorted(units[:: -max(len(units) // 5, 1)])
+    panels = {m: {f"{n} units": _curve(r[f"error_by_{m}"][n]) for n in shown} for m in MEASURES}
+    title = "The median seed's error, by the bracket's distance and embedded depth"
+    plots.lines(path.with_stem("dyck_errors"), title, panels, None, "error, %")
+
     title = f"The units needed for {TOLERANCE:.0%} error, up to each distance and depth"
-    panels = {m: _band(r[f"units_by_{m}"], 1) for m in MEASURES}
-    if any(r[f"units_by_{m}"] for m in MEASURES):
+    if panels := {m: _band(needed, 1) for m in MEASURES if (needed := r[f"units_by_{m}"])}:
         plots.lines(path.with_stem("dyck_memory"), title, panels, None, "hidden units", log_y=True)
     for m in MEASURES:
         cells = [[spread_text(s, 1, "g")] for s in r[f"units_by_{m}"].values()]
-        text.append(plots.table(m, Grid(None, [*r[f"units_by_{m}"]], ["units needed"], cells)))
-        if fits := r[f"growth_with_{m}"]:
-            text[-1] += "\nR² is {exponential:.3f} if exponential, {linear:.3f} if linear".format(
-                **fits
-            )
+        grid = Grid(None, [*r[f"units_by_{m}"]], ["units needed"], cells)
+        text += [plots.table(m, grid), growth_text(r, m)]
     return "\n\n".join(text)
 
 
@@ -152,23 +158,22 @@ def generalisation(trials: list[Result]) -> Result:
     for values, group in _grouped(held, *keys).items():
         row, m = dict(zip(keys, values, strict=True)), group[0]["measure"]
         inside, outside = np.array([_sides(t, m, t["in_sample"]) for t in group]).T
-        free = np.array(
-            [
-                _sides(controls[t["model"], t["hidden"], t["seed"]][0], m, t["in_sample"])
-                for t in group
-            ]
+        twins = [controls[t["model"], t["hidden"], t["seed"]][0] for t in group]
+        control = np.array(
+            [_sides(c, m, t["in_sample"])[1] for c, t in zip(twins, group, strict=True)]
         )
         floor = 1 / sum(group[0][f"by_{m}"]["brackets"])  # so that no mistakes give a finite ratio
-        row |= {"in_sample": spread(inside), "out_of_sample": spread(outside)}
-        row |= {"ratio": spread(outside / inside.clip(min=floor)), "control": spread(free[:, 1])}
+        figures = {"in_sample": inside, "out_of_sample": outside, "control": control}
+        figures |= {"ratio": outside / inside.clip(floor), "gap": outside / control.clip(floor)}
+        row |= {name: spread(values) for name, values in figures.items()}
         for side, wanted in (("in_sample", True), ("out_of_sample", False)):
-            row[f"{side}_curve"] = _medians(
-                [
-                    {v: e for v, e in _errors(t, m).items() if (v in t["in_sample"]) == wanted}
-                    for t in group
-                ]
-            )
+            curves = [
+                {v: e for v, e in _errors(t, m).items() if (v in t["in_sample"]) == wanted}
+                for t in group
+            ]
+            row[f"{side}_curve"] = _medians(curves)
         rows.append(row)
+    rows.sort(key=lambda row: (MEASURES.index(row["measure"]), SPLITS.index(row["split"])))
     return _about(trials) | {"rows": rows}
 
 
@@ -179,39 +184,34 @@ def _sides(trial: Result, measure: str, in_sample: list[int]) -> list[float]:
     return [wrong[side].sum() / max(n[side].sum(), 1) for side in (inside, ~inside)]
 
 
-def model_name(row: Result) -> str:
+def _model_name(row: Result) -> str:
     return f"LSTM, {row['hidden']} units" if row["model"] == "lstm" else "transformer"
 
 
 def generalisation_grid(r: Result) -> Grid:
-    columns = {"in_sample": "in sample, %", "out_of_sample": "out of sample, %"}
-    columns |= {"ratio": "ratio", "control": "the same if trained on all, %"}
-    rows = sorted(
-        r["rows"],
-        key=lambda row: (
-            row["measure"] == "depth",
-            row["split"] != "regular",
-            row["split"] != "random",
-        ),
-    )
-    labels = [f"{row['split']} by {row['measure']}: {model_name(row)}" for row in rows]
+    columns = {"in_sample": "in sample, %", "out_of_sample": "out of it, %", "ratio": "out / in"}
+    columns |= {"control": "control, %", "gap": "out / control"}
+    labels = [f"{row['split']} by {row['measure']}: {_model_name(row)}" for row in r["rows"]]
     cells = [
-        [spread_text(row[k], 1, ".1f") if k == "ratio" else spread_text(row[k]) for k in columns]
-        for row in rows
+        [
+            spread_text(row[k], 1, ".1f") if "/" in c else spread_text(row[k])
+            for k, c in columns.items()
+        ]
+        for row in r["rows"]
     ]
     return Grid(None, labels, [*columns.values()], cells)
 
 
 def show_generalisation(r: Result, path: Path) -> str:
     panels: dict[str, dict] = defaultdict(dict)
-    for row in sorted(r["rows"], key=lambda row: row["measure"] == "depth"):
+    for row in r["rows"]:
         for side in ("in_sample", "out_of_sample"):
-            name = f"{model_name(row)}, {side.replace('_', ' ')}"
+            name = f"{_model_name(row)}, {side.replace('_', ' ')}"
             panels[f"{row['split']}: {row['measure']}"][name] = _curve(row[f"{side}_curve"])
     ratios = [row["ratio"]["median"] for row in r["rows"]]
-    title = f"Out of sample, the error is {min(ratios):.1f} to {max(ratios):,.0f} times that in it"
+    title = f"Out of sample, the error is {min(ratios):.1f} to {max(ratios):.1f} times that in it"
     plots.lines(path, title, panels, None, "error, %", paired=True)
-    return f"{title}; {len(r['seeds'])} seeds\n\n" + plots.table("", generalisation_grid(r))
+    return "\n\n".join([title, plots.table("", generalisation_grid(r)), CONTROL])
 
 
 def decoders(trials: list[Result]) -> Result:

@@ -25,6 +25,7 @@ class Claim(NamedTuple):
 
 Part = Claim | str | Path
 Folders = dict[str, list[Path]]
+COMPETENT = 0.8  # a comparison with a model that is less accurate than this gets no verdict
 
 
 def read(folder: Path, script: str) -> dict[str, Any]:
@@ -44,6 +45,10 @@ def scale(folder: Path, shape: bool = True) -> str:
     words += [f"{tokens / 1e6:,.1f} million tokens", "SOAP" if c.optimizer == "soap" else "AdamW"]
     words += ["exact targets"] * (c.targets == "exact")
     return ", ".join(words + ["a penalty on impossible tokens"] * bool(c.invalid_penalty))
+
+
+def the_model(found: Folders) -> str:
+    return f"The model: {scale(found['inside'][0])}."
 
 
 def rate(r: dict[str, Any]) -> str:

@@ -1,42 +1,55 @@
 """The second paper's claims, each beside our number and the threshold at which it holds.
 
-python reproduce.py --preset laptop --only lstm
+claims.py says what a section is.
+
+    python reproduce.py --preset laptop --only lstm
 """
 
 from pathlib import Path
 
 import plots
 import runs
-from bracket_results import Result, generalisation_grid, spread_text
+from bracket_results import CONTROL, Result, generalisation_grid, growth_text, spread_text
 from brackets import MEASURES
 from claims import Claim, Folders, Part
 
 
 def study(found: Folders, figures: Path) -> list[Part]:
     (folder,) = found["lstm"]
-    names = ("sizes", "generalisation", "decoders", "transformer")
+    one, names = (
+        runs.read_json(folder / "dyck.json"),
+        ("sizes", "generalisation", "decoders", "transformer"),
+    )
     results = {name: runs.read_json(folder / f"dyck_{name}.json") for name in names}
     sizes, general, decoders, transformer = results.values()
     budgets = [
-        f"{name}, {len(r['seeds'])} seeds of {r['steps']:,} steps" for name, r in results.items()
+        f"{k} has {len(r['seeds'])} seeds of {r['steps']:,} steps" for k, r in results.items()
     ]
+    ours = "{error:.3%} ({0:.3%} to {1:.3%}), for one seed after {steps:,} steps"
+    ours = ours.format(*one["error_interval"], **one)
     return [
+        Claim(
+            f"{one['hidden']} units make few mistakes",
+            "0.38%",
+            ours,
+            "0.5% or less",
+            one["error"] <= 0.005,
+        ),
         *_memory(sizes),
         *_generalisation(general["rows"]),
         *_decoders(decoders["rows"][-1]),
         _attention(transformer["rows"]),
-        f"The corpus has {sizes['sentences']:,} sentences, and each model is tested on "
-        f"{sizes['tested']:,} of its second half. A step has up to 32 sentences. The experiments: "
-        f"{'; '.join(budgets)}. The paper has 100 seeds, and does not give its steps.",
-        folder / "dyck_sizes.png",
-        folder / "dyck_memory.png",
-        "The last column is a control: the error on the same held-out brackets, of a model that "
-        "trained on every bracket.",
+        f"The corpus has {one['sentences']:,} sentences. The first model is tested on "
+        f"{one['tested']:,}, the decoders on {decoders['tested']:,}, and the others on "
+        f"{sizes['tested']:,}. Of the experiments, {'; '.join(budgets)}. A step has up to 32 "
+        "sentences. The paper has 100 seeds, and does not give its steps.",
+        *(folder / f"dyck_{name}.png" for name in ("sizes", "errors", "memory")),
+        f"{CONTROL} It matters, since some brackets are hard for any model.",
         plots.markdown("split and model", generalisation_grid(general)),
-        folder / "dyck_generalisation.png",
-        folder / "dyck_decoders.png",
-        folder / "dyck_depth.png",
-        "The transformer has {:,} parameters.".format(transformer["rows"][-1]["parameters"]),
+        *(folder / f"dyck_{name}.png" for name in ("generalisation", "decoders", "depth")),
+        "The transformer has Canon layers, and {parameters:,} parameters.".format(
+            **transformer["rows"][-1]
+        ),
         plots.markdown("split and model", generalisation_grid(transformer)),
         folder / "dyck_transformer.png",
     ]
@@ -44,70 +57,35 @@ def study(found: Folders, figures: Path) -> list[Part]:
 
 def _memory(r: Result) -> list[Claim]:
     errors = {int(units): s for units, s in r["error"].items()}
-    most, near = max(errors), min(errors, key=lambda units: abs(units - 20))
+    near = min(errors, key=lambda units: abs(units - 20))
     first = min((units for units, s in errors.items() if s["median"] <= 0.01), default=0)
-    ours = f"{spread_text(errors[near])}% at {near}; "
+    ours = f"after {r['steps']:,} steps, {spread_text(errors[near])}% at {near}; "
     ours += f"1% is reached at {first}" if first else "no size reaches 1%"
-    found = [
-        Claim(
-            f"{most} units make few mistakes",
-            "0.38%",
-            f"{spread_text(errors[most])}%",
-            "0.5% or less",
-            errors[most]["median"] <= 0.005,
-        ),
-        Claim("About 20 units reach 1%", "1% near 20", ours, "at 14 to 26", 14 <= first <= 26),
-    ]
+    found = [Claim("About 20 units reach 1%", "1% near 20", ours, "at 14 to 26", 14 <= first <= 26)]
     for m in MEASURES:
-        fits = r[f"growth_with_{m}"]
-        ours = (
-            "R² {exponential:.3f} if exponential, {linear:.3f} if linear".format(**fits)
-            if fits
-            else "too few sizes"
-        )
-        held = fits and fits["exponential"] > fits["linear"]
-        found.append(
-            Claim(
-                f"Memory grows exponentially with {m}",
-                "exponentially",
-                ours,
-                "the first is higher",
-                held,
-            )
-        )
+        text, fits = f"Memory grows exponentially with {m}", r[f"growth_with_{m}"]
+        held = fits and fits["exponential"] > fits["power_law"]
+        found.append(Claim(text, "exponentially", growth_text(r, m), "the first is higher", held))
     return found
 
 
 def _generalisation(rows: list[Result]) -> list[Claim]:
-    by_key = {(r["split"], r["measure"], r["hidden"]): r for r in rows}
+    """A gap of 2 over the control is asked for too, or else hard brackets alone would pass."""
+    by_key = {(r["split"], r["hidden"], r["measure"]): r for r in rows}
     small, *_ = units = sorted({r["hidden"] for r in rows})
+    cases = [("regular", small, "5.4 and 5.9", 3), ("regular", units[-1], "8.1 to 14.3", 4)]
+    cases += [(split, small, "worse still", 3) for split in ("random", "extrapolation")]
     found = []
-    for size, paper, least in ((small, "5.4 and 5.9", 3), (units[-1], "8.1 to 14.3", 4)):
-        ratios = [by_key["regular", m, size]["ratio"] for m in MEASURES]
+    for split, size, paper, least in cases:
+        both = [by_key[split, size, m] for m in MEASURES]
         ours = "; ".join(
-            f"by {m} {spread_text(s, 1, '.1f')}" for m, s in zip(MEASURES, ratios, strict=True)
+            f"by {r['measure']} {spread_text(r['ratio'], 1, '.1f')}, "
+            f"and {r['gap']['median']:.1f} times the control"
+            for r in both
         )
-        text = f"With {size} units, regular interpolation multiplies the error"
-        found.append(
-            Claim(
-                text,
-                paper,
-                ours,
-                f"by {least} or more, in both",
-                min(s["median"] for s in ratios) >= least,
-            )
-        )
-    for split in ("random", "extrapolation"):
-        pairs = {
-            m: [by_key[s, m, small]["out_of_sample"] for s in (split, "regular")] for m in MEASURES
-        }
-        ours = "; ".join(
-            f"by {m} {spread_text(a, 100, '.1f')}% against {b['median']:.1%}"
-            for m, (a, b) in pairs.items()
-        )
-        held = all(a["median"] > b["median"] for a, b in pairs.values())
-        text = f"With {small} units, the {split} split is worse than the regular one"
-        found.append(Claim(text, "much worse", ours, "out of sample, in both", held))
+        held = all(r["ratio"]["median"] >= least and r["gap"]["median"] >= 2 for r in both)
+        text = f"With {size} units, the {split} split multiplies the error out of sample"
+        found.append(Claim(text, paper, ours, f"by {least}, and twice the control, in both", held))
     return found
 
 
@@ -134,10 +112,10 @@ def _decoders(row: Result) -> list[Claim]:
 
 def _attention(rows: list[Result]) -> Claim:
     """The models are in order of size, so each split's last LSTM is its largest."""
-    errors = {(r["split"], r["measure"], r["model"]): r["out_of_sample"]["median"] for r in rows}
-    splits = [key[:2] for key in errors if key[2] == "lstm"]
-    wins = [f"{s} by {m}" for s, m in splits if errors[s, m, "transformer"] < errors[s, m, "lstm"]]
-    ours = f"it errs less out of sample in {len(wins)} of {len(splits)} splits"
-    ours += f": {', '.join(wins)}" * bool(wins)
+    gaps = {(r["split"], r["measure"], r["model"]): r["gap"]["median"] for r in rows}
+    splits = [key[:2] for key in gaps if key[2] == "lstm"]
+    wins = [f"{s} by {m}" for s, m in splits if gaps[s, m, "transformer"] < 2 <= gaps[s, m, "lstm"]]
+    ours = f"so in {len(wins)} of {len(splits)} splits" + f": {', '.join(wins)}" * bool(wins)
+    threshold = "in most splits, it alone stays within twice its control"
     text = "Attention generalises where recurrence does not"
-    return Claim(text, "not in the paper", ours, "in most splits", 2 * len(wins) > len(splits))
+    return Claim(text, "not in the paper", ours, threshold, 2 * len(wins) > len(splits))

@@ -12,11 +12,11 @@ import numpy as np
 
 import attention_stats
 import plots
-from claims import Claim, Folders, Part, read, scale
+from claims import Claim, Folders, Part, read, scale, the_model
 from evaluate import percent_text
 from plots import Grid
 
-FIGURES_5_AND_7 = {  # on cfg3b, from NT2 to NT6
+_FIGURES_5_AND_7 = {  # on cfg3b, from NT2 to NT6
     "full": {
         "rot": "100 100 100 100 100",
         "masked LM": "99.9 99.7 100 100 100",
@@ -53,7 +53,7 @@ def _probe_table(found: Folders, metric: str, mask: str) -> str:
     if mask == "diagonal":
         rows["ceiling of a causal model"] = _probed(first, "ceiling")
     if first["data"] == "cfg3b":
-        rows |= {f"the paper's {name}": row.split() for name, row in FIGURES_5_AND_7[mask].items()}
+        rows |= {f"the paper's {name}": row.split() for name, row in _FIGURES_5_AND_7[mask].items()}
     levels = [f"NT{level}" for level in first["ceiling"]]
     corner = f"{mask} probe, {metric.replace('_', ' ')}, %"
     return plots.markdown(corner, Grid(None, [*rows], levels, [*rows.values()]))
@@ -91,11 +91,15 @@ def full_probe(found: Folders, figures: Path) -> list[Part]:
         "The probes have {heads} heads and d' = {dim}, take {steps:,} steps of "
         "{batch_size} strings, and are scored on {samples:,}. The paper's have 16 and 1,024, and "
         "take 30,000 of 60.".format(**r["settings"]),
-        f"The masked LM: {scale(found['masked'][0])}.",
+        f"{the_model(found)} The masked LM: {scale(found['masked'][0])}.",
         _probe_table(found, "ancestors", "full"),
         folder / "probe_layers.png",
         folder / "probe_snapshots.png",
     ]
+
+
+def _tokens(r: dict[str, Any]) -> int:
+    return r["config"].steps * r["config"].batch_size * r["config"].context
 
 
 def local_probe(found: Folders, figures: Path) -> list[Part]:
@@ -103,7 +107,7 @@ def local_probe(found: Folders, figures: Path) -> list[Part]:
     (worst, ours), (lower, theirs) = (
         _worst(p, "ancestors_at_ends", "diagonal") for p in (r, masked)
     )
-    equal = r["config"].steps <= masked["config"].steps
+    equal = _tokens(r) <= _tokens(masked)
     return [
         Claim(
             "One position at an NT's end holds its name",
@@ -120,6 +124,7 @@ def local_probe(found: Folders, figures: Path) -> list[Part]:
             "5 points lower, after as much training" + ("" if equal else ", which it has not had"),
             worst - lower >= 0.05 if equal else None,
         ),
+        "The models and the probes are those of Result 4.",
         _probe_table(found, "ancestors_at_ends", "diagonal"),
         found["inside"][0] / "probe_ends.png",
     ]
@@ -138,6 +143,7 @@ def by_distance(found: Folders, figures: Path) -> list[Part]:
     text, held = "Heads attend by distance, at many scales", high >= 4 * max(low, 1)
     return [
         Claim(text, "short and long heads", ours, "a factor of 4", held),
+        the_model(found),
         folder / "attention_result6.png",
     ]
 
@@ -150,7 +156,8 @@ def _peaks(found: Folders, number: str, text: str, paper: str) -> list[Part]:
     ours = f"so in {hits} of {rows} rows of the mean over heads, {strings}; "
     ours += f"{sum(heads)} of {len(heads)} heads meet the threshold alone"
     return [
-        Claim(text, paper, ours, "three quarters of the rows", hits >= 0.75 * rows),
+        Claim(text, paper, ours, "three quarters of the rows", hits >= 0.75 * rows > 0),
+        the_model(found),
         folder / f"attention_result{number}.png",
     ]
 
@@ -160,7 +167,10 @@ def to_ends(found: Folders, figures: Path) -> list[Part]:
 
 
 def ends_to_ends(found: Folders, figures: Path) -> list[Part]:
-    return _peaks(found, "8", "NT ends attend to NT ends", "highest at offsets 0, 0")
+    caveat = (
+        "On the top levels, a cell with equal offsets is mostly tokens attending to themselves."
+    )
+    return [*_peaks(found, "8", "NT ends attend to NT ends", "highest at offsets 0, 0"), caveat]
 
 
 def adjacent_ends(found: Folders, figures: Path) -> list[Part]:

@@ -14,10 +14,10 @@ import numpy as np
 import plots
 import runs
 from bracket_results import spread, spread_text
-from claims import Claim, Folders, Part, mean, rate, read, scale, scores
+from claims import COMPETENT, Claim, Folders, Part, mean, rate, read, scale, scores, the_model
 from plots import Grid
 
-FIGURE_4 = {  # accuracy in % and KL in units of 0.00001, for abs, rel, rot, pos and uni
+_FIGURE_4 = {  # accuracy in % and KL in units of 0.00001, for abs, rel, rot, pos and uni
     "cfg3b": ("99.8 99.8 99.8 99.9 99.9", "8 11 9 9 4"),
     "cfg3i": ("99.5 99.8 99.4 99.8 99.6", "24 14 28 15 21"),
     "cfg3h": ("96.8 99.7 99.6 99.0 98.9", "78 23 23 27 36"),
@@ -46,7 +46,13 @@ def accuracy(found: Folders, figures: Path) -> list[Part]:
     def ahead(text: str, paper: str, better: list[str], worse: list[str]) -> Claim:
         ours = "; ".join(f"{pos} {spread_text(kl[pos], 1, '.4f')}" for pos in better + worse)
         held = max(kl[pos]["high"] for pos in better) < min(kl[pos]["low"] for pos in worse)
-        return Claim(text, f"KL on cfg3f: {paper}", f"on {hard}: {ours}", "for every seed", held)
+        return Claim(
+            text,
+            f"KL on cfg3f: {paper}",
+            f"on {hard}: {ours}",
+            "each seed has a lower KL than any of theirs",
+            held,
+        )
 
     texts = [
         [
@@ -64,9 +70,9 @@ def accuracy(found: Folders, figures: Path) -> list[Part]:
     ours = Grid(None, [", ".join(key) for key in cells], columns, texts)
     texts = [
         [f"{a}, {k}" for a, k in zip(*map(str.split, row), strict=True)]
-        for row in FIGURE_4.values()
+        for row in _FIGURE_4.values()
     ]
-    paper = Grid(None, [*FIGURE_4], ["abs", "rel", "rot", "pos", "uni"], texts)
+    paper = Grid(None, [*_FIGURE_4], ["abs", "rel", "rot", "pos", "uni"], texts)
     return [
         Claim(
             f"A GPT writes valid strings of {big['data']}",
@@ -83,6 +89,7 @@ def accuracy(found: Folders, figures: Path) -> list[Part]:
             ["rel", "rot"],
             ["pos", "uni"],
         ),
+        *_finite(found["finite"]),
         f"The first row, and Results 2 to 9, come from one model of {big['parameters']:,} "
         f"parameters: {scale(found['inside'][0])}. It wrote {big['samples']:,} strings a score.",
         f"Figure 4 at this scale has {len(cells[hard, 'abs'])} seeds a row: "
@@ -90,14 +97,22 @@ def accuracy(found: Folders, figures: Path) -> list[Part]:
         plots.markdown("grammar, kind", ours),
         figures / "kinds.png",
         plots.markdown("the paper's accuracy in %, and KL × 100,000", paper),
-        scores(found["finite"], "trained on 100 million tokens, over and over"),
     ]
+
+
+def _finite(folders: list[Path]) -> list[Part]:
+    if not (kl := {(r := read(folder, "evaluate"))["pos"]: r["kl"] for folder in folders}):
+        return []
+    ours = "KL: " + "; ".join(f"{pos} {value:.4f}" for pos, value in kl.items())
+    text, held = "A finite training set changes little", max(kl, key=lambda p: kl[p]) == "abs"
+    table = scores(folders, "with a finite training set")
+    return [Claim(text, "similar conclusions", ours, "abs is still the worst", held), table]
 
 
 def diversity(found: Folders, figures: Path) -> list[Part]:
     r = read(folder := found["inside"][0], "evaluate")
     cells = [(c["model"]["distinct"], c["truth"]["distinct"]) for c in r.get("diversity", ())]
-    least = min((ours / true for ours, true in cells if true >= 100), default=0)
+    least = min((ours / true for ours, true in cells if true >= 100), default=np.nan)
     return [
         Claim(
             "The model's entropy is the grammar's",
@@ -112,8 +127,9 @@ def diversity(found: Folders, figures: Path) -> list[Part]:
             f"at least {least:.0%} of the grammar's distinct expansions, in "
             f"{r.get('diversity_samples', 0):,} valid strings",
             "90%, wherever the grammar has 100 or more",
-            least >= 0.9,
+            None if np.isnan(least) else least >= 0.9,
         ),
+        the_model(found),
         folder / "diversity.png",
     ]
 
@@ -128,8 +144,9 @@ def distribution(found: Folders, figures: Path) -> list[Part]:
             "alike to the eye",
             f"off by {gap:.3f} at most; a second draw from the grammar, by {chance:.3f}",
             "within twice that",
-            gap <= 2 * chance,
+            None if np.isnan(gap) else gap <= 2 * chance,
         ),
+        the_model(found),
         folder / "marginals.png",
     ]
 
@@ -149,7 +166,9 @@ def implicit(found: Folders, figures: Path) -> list[Part]:
             "very well",
             f"at worst {rate(worst)}%, against {rate(plain)}% without bags",
             "within 10 points, in all eight",
-            worst["accuracy"] >= plain["accuracy"] - 0.1,
+            worst["accuracy"] >= plain["accuracy"] - 0.1
+            if plain["accuracy"] >= COMPETENT
+            else None,
         ),
         Claim(
             "The embeddings group by bag",
@@ -175,22 +194,35 @@ def other_grammars(found: Folders, figures: Path) -> list[Part]:
             "Unbalanced grammars are learned too",
             "almost perfectly",
             ours,
-            "90% or more, on each",
+            "90% or more on each, for its best kind",
             held,
         ),
         f"The grammars are our own draws. Each is one run: {scale(found['families'][0], False)}.",
         scores(found["families"]),
-        scores(found["sizes"])
-        or "The sweeps of sizes, on cfg3f and a treebank, are in `--preset paper`.",
+        *_sizes(found["sizes"]),
     ]
+
+
+def _sizes(folders: list[Path]) -> list[Part]:
+    if not folders:
+        return ["The sweeps of sizes, on cfg3f and on a treebank, are in `--preset paper`."]
+    smallest = {r["data"]: r for r in (read(folder, "evaluate") for folder in reversed(folders))}
+    found: list[Part] = []
+    for name, r in smallest.items():
+        ours = f"{rate(r)}%, with {r['parameters']:,} parameters"
+        if name == "cfg3f":
+            text, held = "The smallest model cannot learn cfg3f", r["accuracy"] < 0.5
+            found.append(Claim(text, "it cannot", ours, "under 50%", held))
+        else:
+            text, held = "The smallest model learns the treebank", r["accuracy"] >= 0.9
+            found.append(Claim(text, "about 95%", ours, "90% or more", held))
+    return [*found, scores(folders)]
 
 
 def uniform_attention(found: Folders, figures: Path) -> list[Part]:
     rows = sorted((read(folder, "evaluate") for folder in found["six"]), key=lambda r: r["kl"])
-    uni, best = (
-        [r for r in rows if r["pos"] == "uni"][-1],
-        [r for r in rows if r["pos"] == "abs"][0],
-    )
+    uni = [r for r in rows if r["pos"] == "uni"][-1]
+    best = next(r for r in rows if r["pos"] == "abs")
     return [
         Claim(
             "uni beats abs, even one with more parameters",

@@ -15,7 +15,7 @@ import numpy as np
 import plots
 import robust
 from bracket_results import spread, spread_text
-from claims import Claim, Folders, Part, read, scale
+from claims import COMPETENT, Claim, Folders, Part, read, scale
 from plots import Grid
 
 _FIGURE_12 = {  # on cfg3b: clean, nt_deterministic, nt_random and t_random
@@ -38,6 +38,10 @@ def _grids(found: Folders) -> dict[Path, list[dict[str, Any]]]:
     return grids
 
 
+def _competent(found: Folders) -> bool:
+    return read(found["robust"][0], "robust")["accuracy"]["none"]["1"] >= COMPETENT
+
+
 def _judged(
     found: Folders, text: str, paper: str, unit: str, bounds: tuple[int, int], figures: _Figures
 ) -> Claim:
@@ -51,7 +55,7 @@ def _judged(
     ours = "; ".join(f"{who} {spread_text(s, 100, '.0f')}" for who, s in sides.items())
     low, high = bounds
     threshold = f"{low} or more" if high == 100 else f"{high} or less"
-    held = low <= 100 * sides["model"]["median"] <= high
+    held = low <= 100 * sides["model"]["median"] <= high if _competent(found) else None
     return Claim(text, paper, f"{unit}: {ours}", threshold, held)
 
 
@@ -73,7 +77,7 @@ def robustness(found: Folders, figures: Path) -> list[Part]:
             (10, 100),
             lambda clean, rest: [r["corrupted"]["0.1"] - clean["corrupted"]["0.1"] for r in rest],
         ),
-        "Results 11 to 13 are judged on the first grid, by the median over its models; brackets "
+        "Results 11 to 13 are judged on the first grid, by the median over its models; parentheses "
         "give the range. A column is a perturbation and its γ. The perfect learner is the parser's "
         "distribution for that training data, and fails on a prompt that the data cannot contain. "
         "Runs with `t_random` learn from sampled tokens, which is far slower.",
@@ -123,12 +127,12 @@ def temperature(found: Folders, figures: Path) -> list[Part]:
     for r in next(iter(_grids(found).values()))[1:]:
         by_kind[r["perturb"]].append(100 * r["accuracy"]["corrupted"]["0.1"])
     ours = "; ".join(f"{kind} {np.ptp(values):.0f}" for kind, values in by_kind.items())
-    steady = max(map(np.ptp, by_kind.values())) <= 10
+    steady = max(map(np.ptp, by_kind.values())) <= 10 if _competent(found) else None
     return [
         _judged(
             found,
             "Robustness needs a low temperature",
-            "56 to 82",
+            "56 to 83",
             "points that τ = 0.1 gains over τ = 1",
             (20, 100),
             lambda _, rest: [r["corrupted"]["0.1"] - r["corrupted"]["1"] for r in rest],

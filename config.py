@@ -10,7 +10,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields, replace
 from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
 
 from tqdm import tqdm
@@ -154,6 +154,16 @@ def train_config(flags: dict[str, Any]) -> TrainConfig:
     if (preset | flags).get("targets") == "sampled":
         preset = preset | {"invalid_penalty": 0.0}
     return TrainConfig(**preset | flags)
+
+
+def differences(saved: TrainConfig, wanted: TrainConfig) -> list[str]:
+    """The settings that forbid continuing a saved run. Its grammar is compared by its rules."""
+    wanted = replace(wanted, held_out=wanted.held_out or saved.held_out)
+    return [
+        f"--{name} {old} (not {new})"
+        for name, old in vars(saved).items()
+        if name not in (*MAY_CHANGE, "data") and old != (new := getattr(wanted, name))
+    ]
 
 
 class _Parser(argparse.ArgumentParser):

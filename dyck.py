@@ -18,7 +18,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import asdict, dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -46,21 +46,25 @@ class DyckConfig:
     seeds: int | None = flag(None, "how many seeds (default: the experiment's own)", 1)
     steps: int | None = flag(None, "optimiser steps for each model (default: likewise)", 1)
     sentences: int = flag(1_000_000, "the corpus's size; its second half is for testing", 2)
-    tested: int | None = flag(None, "test sentences (default: all for one, or else 10,000)", 1)
+    tested: int | None = flag(None, "test sentences (default: the experiment's own)", 1)
     json: bool = flag(False, "print JSON in place of the tables")
+
+
+_MOST_SENTENCES = 20_000_000
 
 
 class Budget(NamedTuple):
     hidden: tuple[int, ...]
     seeds: int
     steps: int
+    tested: int = 10_000
 
 
 BUDGETS = {
-    "one": Budget((50,), 1, 16_000),
+    "one": Budget((50,), 1, 16_000, _MOST_SENTENCES),
     "sizes": Budget(tuple(range(2, 51, 2)), 3, 3000),
     "generalisation": Budget((10, 20, 50), 10, 1500),
-    "decoders": Budget((20,), 3, 3000),
+    "decoders": Budget((20,), 3, 3000, 2000),
     "transformer": Budget((50,), 3, 1500),
 }
 
@@ -87,13 +91,13 @@ class Data(NamedTuple):
 
 
 def plan(experiment: str, c: DyckConfig) -> list[Trial]:
-    hidden, seeds, steps = BUDGETS[experiment]
+    hidden, seeds, steps, tested = BUDGETS[experiment]
     models = [("lstm", units) for units in sorted(set(c.hidden or hidden))]
     models += [("transformer", bracket_models.TRANSFORMER_WIDTH)] * (experiment == "transformer")
     splits = [("none", "distance")]
     if experiment in ("generalisation", "transformer"):
         splits += itertools.product(SPLITS, MEASURES)
-    tested = min(c.tested or (c.sentences if experiment == "one" else 10_000), c.sentences // 2)
+    tested = min(c.tested or tested, c.sentences // 2)
     rest = (c.steps or steps, c.sentences, tested, experiment == "decoders")
     return [
         Trial(model, units, split, measure, seed, *rest)
@@ -115,7 +119,7 @@ def make_data(sentences: int) -> Data:
 _SEEDING = threading.Lock()  # threads share torch's random generator
 
 
-def run_trial(t: Trial, data: Data, tick: Callable[[], object] = lambda: None) -> dict[str, Any]:
+def run_trial(t: Trial, data: Data, tick: Callable = lambda steps=1: None) -> dict[str, Any]:
     """Train one model, calling tick() at each step, and count its mistakes on the test half."""
     with _SEEDING:
         torch.manual_seed(t.seed)
@@ -140,11 +144,9 @@ def run_trial(t: Trial, data: Data, tick: Callable[[], object] = lambda: None) -
             for name, which in (("wrong", wrong), ("brackets", values > 0))
         }
     if t.decoded:
-        known, fresh = data.train.ids[:3000], test.ids[:2000]
-        result["depth_decoder"] = bracket_models.decode_depth(lstm, known, fresh)
-        result["past_decoder"] = bracket_models.decode_past(
-            lstm, decoder, known, fresh, t.steps // 2, rng
-        )
+        known, more = data.train.ids[:3000], (t.steps // 2, rng, partial(tick, 0))
+        result["depth_decoder"] = bracket_models.decode_depth(lstm, known, test.ids)
+        result["past_decoder"] = bracket_models.decode_past(lstm, decoder, known, test.ids, *more)
     return result
 
 
@@ -158,10 +160,10 @@ def run_trials(trials: list[Trial], folder: Path, name: str) -> list[dict[str, A
         data, stop, cores = make_data(todo[0].sentences), threading.Event(), torch.get_num_threads()
         bar = progress(total=sum(t.steps for t in todo), desc=name, unit="step", smoothing=0)
 
-        def tick() -> None:
+        def tick(steps: int = 1) -> None:
             if stop.is_set():
                 raise KeyboardInterrupt
-            bar.update()
+            bar.update(steps)
 
         def work(t: Trial) -> None:
             torch.set_num_threads(1)  # so small a model cannot keep two cores busy
@@ -184,8 +186,8 @@ def main() -> None:
     config = DyckConfig(**read_flags(DyckConfig, __doc__))
     if config.experiment == "one" and max(len(config.hidden), config.seeds or 1) > 1:
         raise InputError("for several sizes or seeds, add --experiment sizes")
-    if max(config.hidden, default=0) > 2000 or config.sentences > 20_000_000:
-        raise InputError("--hidden is at most 2,000, and --sentences at most 20,000,000")
+    if max(config.hidden, default=0) > 2000 or config.sentences > _MOST_SENTENCES:
+        raise InputError(f"--hidden is at most 2,000, and --sentences at most {_MOST_SENTENCES:,}")
     folder, results = Path(config.out), {}
     for name in list(BUDGETS)[1:] if config.experiment == "all" else [config.experiment]:
         trials = run_trials(plan(name, config), folder / "trials", name)

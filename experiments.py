@@ -1,6 +1,7 @@
 """The first paper's experiments at three scales, as flags of train.py. reproduce.py runs them.
 
-To add a run to the report, or to change a size, edit a Scale.
+To add a run to the report, or to change a size, edit a Scale. A finished run whose
+settings then differ is refused, until its folder is deleted.
 
     python reproduce.py --preset laptop --print
 """
@@ -20,7 +21,7 @@ from model import ATTENTION
 class Scale:
     inside: list[str]  # the probed models; the verdicts are on the first
     masked: list[str]
-    compared: str  # what Figure 4 and Appendix H share
+    compared: str  # what Figure 4, Appendix H and the sweeps of sizes share
     grammars: list[str]  # Figure 4's, with the hardest last
     seeds: int
     widths: dict[str, int]  # of the kinds that need their own in Figure 4, to be of equal size
@@ -32,7 +33,8 @@ class Scale:
     families: list[str]
     finite: list[str]  # Appendix A.3's control, with a finite training set
     sizes: list[tuple[int, int, int]]  # layers, heads and widths, for Figures 30 and 31
-    after: dict[str, str]  # the flags of the other scripts
+    sweeps: str  # the flags of dyck.py's sweeps
+    after: dict[str, str]  # and of each script, wherever it runs
 
 
 _CFG3 = [f"cfg3{x}" for x in ("b", "i", "h", "g", "e1", "e2", "f")]
@@ -52,7 +54,8 @@ _PAPER = Scale(
     families=[f"--data {g} --pos {pos}" for g in _FAMILIES for pos in ATTENTION],
     finite=[f"--data cfg3f --pos {pos} --train_tokens 100000000" for pos in ATTENTION],
     sizes=[(2, 4, 64), (4, 4, 64), (6, 4, 128), (6, 8, 256), (8, 8, 512), (12, 12, 768)],
-    after={"evaluate": "--samples 20000", "probe": "--preset paper", "dyck": "--seeds 100"},
+    sweeps="--seeds 100",
+    after={"evaluate": "--samples 20000", "probe": "--preset paper"},
 )
 
 _SMALL = "--preset gpt2_demo --samples 500"
@@ -72,7 +75,8 @@ _LAPTOP = Scale(
     families=[f"{_UNI} --data cfg{x} --context 288 --batch_size 3" for x in ("8a", "9b", "0a")],
     finite=[],
     sizes=[],
-    after={"evaluate": "--samples 1000"},
+    sweeps="",
+    after={"evaluate": "--samples 1000", "probe": "--steps 1000 --no-snapshots"},
 )
 
 _TINY = "--preset gpt2_demo --layers 1 --dim 32 --steps 20 --held_out 4 --samples 4"
@@ -88,12 +92,13 @@ _SMOKE = Scale(
     robust=[(_TINY, [0.5], 4)],
     families=[f"{_TINY} --data cfg8a"],
     finite=[f"{_TINY} --targets sampled --train_tokens 1000"],
-    sizes=[],
+    sizes=[(1, 2, 32)],
+    sweeps="--seeds 2 --hidden 4 10",
     after={
         "evaluate": "--samples 50",
         "probe": "--steps 5 --samples 10",
         "attention_stats": "--samples 10",
-        "dyck": "--sentences 400 --steps 10 --seeds 2 --hidden 4 10",
+        "dyck": "--sentences 400 --steps 10 --tested 50",
     },
 )
 SCALES = {"smoke": _SMOKE, "laptop": _LAPTOP, "paper": _PAPER}
@@ -141,5 +146,5 @@ def jobs(s: Scale, treebank: str | None = None) -> list[Job]:
     found += [Job("families", flags) for flags in s.families]
     for data in ["cfg3f", shlex.quote(treebank)] if treebank else ["cfg3f"]:
         shapes = ("--layers {} --heads {} --dim {}".format(*size) for size in s.sizes)
-        found += [Job("sizes", f"--data {data} {shape}") for shape in shapes]
+        found += [Job("sizes", f"{s.compared} --data {data} {shape}") for shape in shapes]
     return found

@@ -150,9 +150,8 @@ def heat_maps(
 
 def table(corner: str, grid: Grid, style: str = ".1f") -> str:
     """A Grid as text, with `corner` above its rows' labels."""
-    texts = grid.texts or [
-        ["" if np.isnan(v) else format(v, style) for v in r] for r in grid.values
-    ]
+    if (texts := grid.texts) is None:
+        texts = [["" if np.isnan(v) else format(v, style) for v in row] for row in grid.values]
     rows = [[corner, *map(str, grid.columns)]]
     rows += [[str(label), *row] for label, row in zip(grid.rows, texts, strict=True)]
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))

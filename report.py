@@ -58,7 +58,7 @@ Berwick's [*Evaluating the Ability of LSTMs to Learn Context-Free Grammars*][b].
 
 Each verdict is computed, by a threshold that was fixed before the run. A claim that did not hold
 here may well hold at its paper's scale, which for the first paper is 86 million parameters and
-4.9 billion tokens. ± covers the 95% interval of one model's score. Brackets give the range over
+4.9 billion tokens. ± covers the 95% interval of one model's score. Parentheses give the range over
 seeds, after their median. KL is in nats a token.
 
 [a]: https://arxiv.org/abs/2305.13673

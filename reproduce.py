@@ -24,7 +24,7 @@ import experiments
 import grammar
 import report
 import runs
-from config import InputError, flag, notice, progress, read_flags, run_script
+from config import InputError, differences, flag, notice, progress, read_flags, run_script
 from experiments import Job, Scale
 from model import GPT
 
@@ -34,7 +34,7 @@ Chains = dict[Path, list[list[str]]]  # for each folder its commands, which must
 @dataclass(frozen=True)
 class ReproduceConfig:
     preset: Literal["smoke", "laptop", "paper"] = flag("laptop", "the scale")
-    out: str = flag("runs/reproduction", "the folder for the report, its figures and its runs")
+    out: str | None = flag(None, "the folder for the report and its runs (default: runs/PRESET)")
     only: tuple[str, ...] = flag((), "the results to run: 1 to 13, G, H or lstm (default: all)")
     print: bool = flag(False, "print the commands that are left, a line for each run, and stop")
     jobs: int | None = flag(None, "runs side by side (default: one a core; one on a GPU)", 1)
@@ -47,18 +47,16 @@ def commands(jobs: list[Job], s: Scale, root: Path, lstm: bool) -> Chains:
     chains: dict[Path, dict[str, list[str]]] = {}
     for job in jobs:
         chain = chains.setdefault(folder := root / job.name, {})
+        finished = (folder / "train.json").exists()
+        if changes := finished and differences(runs.read_config(folder), job.config):
+            raise InputError(f"{folder} holds a run with {', '.join(changes)}; delete it")
         chain.setdefault("train.json", ["train", *shlex.split(job.flags), "--out", str(folder)])
         for script, *own in map(str.split, job.scripts):
             chain[f"{script}.json"] = [script, str(folder), *own, *s.after.get(script, "").split()]
     if lstm:
-        flags = [
-            "--experiment",
-            "all",
-            "--out",
-            str(root / "dyck"),
-            *s.after.get("dyck", "").split(),
-        ]
-        chains[root / "dyck"] = {"dyck_transformer.json": ["dyck", *flags]}  # its last result
+        one = ["dyck", "--out", str(root / "dyck"), *s.after.get("dyck", "").split()]
+        every = [*one, "--experiment", "all", *s.sweeps.split()]
+        chains[root / "dyck"] = {"dyck.json": one, "dyck_transformer.json": every}  # its last file
     left = {
         folder: [words for result, words in chain.items() if not (folder / result).exists()]
         for folder, chain in chains.items()
@@ -73,7 +71,10 @@ def _cost(jobs: list[Job], on_gpus: bool) -> str:
     tokens = [c.steps * c.batch_size * c.context for c in configs]
     operations = sum(6 * size * n for size, n in zip(sizes, tokens, strict=True))
     text = f"{len(configs)} GPTs to train, on about {sum(tokens) / 1e6:,.0f} million tokens"
-    return text + f": {operations / 3e14 / 3600:,.0f} hours of one GPU at 300 TFLOP/s" * on_gpus
+    hours = (
+        f": {operations / 3e14 / 3600:,.0f} hours of one GPU at 300 TFLOP/s, before any analysis"
+    )
+    return text + hours * on_gpus
 
 
 def _launch(words: list[str], processes: int | None) -> list[str]:
@@ -123,7 +124,8 @@ def main() -> None:
         raise InputError("--treebank is for --preset paper, which has the sweep of sizes")
     if config.treebank:
         grammar.load(config.treebank)
-    scale, root = experiments.SCALES[config.preset], Path(config.out, "runs", config.preset)
+    scale, out = experiments.SCALES[config.preset], Path(config.out or f"runs/{config.preset}")
+    root = out / "runs" / config.preset
     groups = {group for name in config.only or sections for group in sections[name].groups}
     every = experiments.jobs(scale, config.treebank)
     jobs = [job for job in every if job.group in groups]
@@ -146,7 +148,7 @@ def main() -> None:
     folders = {"lstm": [root / "dyck"]}
     for job in every:
         folders.setdefault(job.group, []).append(root / job.name)
-    print(report.write(Path(config.out), config.preset, folders))
+    print(report.write(out, config.preset, folders))
     if failed:
         raise InputError(f"{len(failed)} of the runs failed; the first one's log is {failed[0]}")
 

@@ -11,7 +11,7 @@ import math
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -32,9 +32,9 @@ import robust
 import runs
 from batches import Batch, batches
 from config import (
-    MAY_CHANGE,
     InputError,
     TrainConfig,
+    differences,
     notice,
     progress,
     read_flags,
@@ -222,11 +222,7 @@ def _open_run(config: TrainConfig, g: Grammar, folder: Path, model: GPT) -> Trai
         return config
     saved = runs.read_config(folder)
     config = replace(config, held_out=config.held_out or saved.held_out)
-    changes = [
-        f"--{name} {old} (not {new})"
-        for name, old in asdict(saved).items()
-        if name not in (*MAY_CHANGE, "data") and old != (new := getattr(config, name))
-    ]
+    changes = differences(saved, config)
     if not _same_rules(runs.read_grammar(folder), g):
         changes.append(f"--data {saved.data} (whose rules were not those of {config.data})")
     if changes:

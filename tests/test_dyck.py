@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,7 +9,9 @@ from conftest import refusal, script
 import bracket_models
 import bracket_results
 import brackets
+import claims_brackets
 import dyck
+from claims import Claim
 
 RNG = np.random.default_rng(0)
 SHORT, CORPUS = (brackets.label(brackets.sample(400, n, RNG)) for n in (16, 32))
@@ -74,7 +77,8 @@ def test_memory_demand_and_its_growth():
     }
     assert bracket_results.demand(errors) == {2: 2, 4: 4, 6: 8}
     fits = bracket_results.growth({2: 2, 4: 4, 6: 8})
-    assert fits == pytest.approx({"exponential": 1, "linear": 27 / 28})
+    assert fits == pytest.approx({"exponential": 1, "power_law": 0.978}, abs=0.001)
+    assert bracket_results.growth({2: 4, 4: 16, 6: 36})["power_law"] == pytest.approx(1)
 
 
 def test_the_default_plan_is_the_papers():
@@ -84,6 +88,20 @@ def test_the_default_plan_is_the_papers():
     assert {t.hidden for t in dyck.plan("sizes", dyck.DyckConfig())} == set(range(2, 51, 2))
     (trial,) = dyck.plan("one", dyck.DyckConfig(hidden=(50,)))
     assert (trial.sentences, trial.tested) == (1_000_000, 500_000)
+
+
+def test_every_experiment_reaches_the_report_even_if_nothing_is_learned(tmp_path):
+    flags = "--sentences 40 --steps 2 --hidden 2 --out"
+    script("dyck", flags, tmp_path)
+    assert "too few sizes" in script("dyck", "--experiment all --seeds 1", flags, tmp_path).stdout
+    parts = claims_brackets.study({"lstm": [tmp_path]}, tmp_path)
+    verdicts = [part.held for part in parts if isinstance(part, Claim)]
+    assert len(verdicts) == 11 and not any(verdicts[:8])
+    assert all(
+        part.exists()
+        for part in parts
+        if isinstance(part, Path) and part.stem not in ("dyck_memory",)
+    )
 
 
 def test_one_model_and_a_sweep_that_continues(tmp_path):

@@ -9,7 +9,7 @@ from conftest import refusal, script
 import experiments
 import report
 import reproduce
-from config import MAY_CHANGE, read_flags
+from config import MAY_CHANGE, InputError, read_flags
 
 
 @pytest.mark.parametrize("scale", experiments.SCALES.values(), ids=experiments.SCALES)
@@ -39,3 +39,8 @@ def test_a_part_of_the_smoke_run_is_reported_and_not_run_twice(tmp_path):
     assert "Its numbers mean nothing" in page and "| demo, uni (1, 8, 32) |" in page
     assert page.count("Not run yet") == len(report.SECTIONS) - 1 and "| held |" not in page
     assert script("reproduce", "--print", flags, tmp_path).stdout == ""
+    path = next(tmp_path.glob("runs/smoke/*/config.json"))
+    path.write_text(path.read_text().replace('"lr": 0.01', '"lr": 0.5'))
+    with pytest.raises(InputError, match=r"holds a run with --lr 0.5 \(not 0.01\)"):
+        scale = experiments.SCALES["smoke"]
+        reproduce.commands(experiments.jobs(scale), scale, path.parent.parent, lstm=False)
