@@ -35,8 +35,7 @@ def read(folder: Path, script: str) -> dict[str, Any]:
 def scale(folder: Path, shape: bool = True) -> str:
     """What a model is, and how it was trained."""
     c, tokens = read(folder, "train")["config"], runs.read_log(folder)[-1]["tokens"]
-    kind = "a masked LM" if c.objective == "masked" else f"`{c.pos}` attention"
-    words = [f"{Path(c.data).stem}, {kind}, {c.heads} heads, width {c.dim}"] * shape
+    words = [f"{Path(c.data).stem}, `{c.pos}` attention, {c.heads} heads, width {c.dim}"] * shape
     words += [
         f"{c.layers} layers",
         "the paper's block" if c.block == "gpt2" else "the modern block",
@@ -48,7 +47,10 @@ def scale(folder: Path, shape: bool = True) -> str:
 
 
 def the_model(found: Folders) -> str:
-    return f"The model: {scale(found['inside'][0])}."
+    r = read(folder := found["inside"][0], "evaluate")
+    return (
+        f"The model has {r['parameters']:,} parameters, and {rate(r)}% accuracy: {scale(folder)}."
+    )
 
 
 def rate(r: dict[str, Any]) -> str:

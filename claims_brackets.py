@@ -115,7 +115,7 @@ def _attention(rows: list[Result]) -> Claim:
     gaps = {(r["split"], r["measure"], r["model"]): r["gap"]["median"] for r in rows}
     splits = [key[:2] for key in gaps if key[2] == "lstm"]
     wins = [f"{s} by {m}" for s, m in splits if gaps[s, m, "transformer"] < 2 <= gaps[s, m, "lstm"]]
-    ours = f"so in {len(wins)} of {len(splits)} splits" + f": {', '.join(wins)}" * bool(wins)
+    ours = f"in {len(wins)} of {len(splits)} splits" + f": {', '.join(wins)}" * bool(wins)
     threshold = "in most splits, it alone stays within twice its control"
     text = "Attention generalises where recurrence does not"
     return Claim(text, "not in the paper", ours, threshold, 2 * len(wins) > len(splits))

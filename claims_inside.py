@@ -48,7 +48,7 @@ def _probe_table(found: Folders, metric: str, mask: str) -> str:
     for r in [read(folder, "probe") for folder in found["inside"] + found["masked"]]:
         kind = "masked LM" if r["config"].objective == "masked" else r["config"].pos
         rows[f"{r['data']}, {kind}"] = _probed(r, metric, mask)
-    rows["the first, untrained"] = _probed(first, f"untrained_{metric}", mask)
+    rows[f"{next(iter(rows))}, untrained"] = _probed(first, f"untrained_{metric}", mask)
     rows["majority guess"] = _probed(first, f"majority_{metric}")
     if mask == "diagonal":
         rows["ceiling of a causal model"] = _probed(first, "ceiling")
@@ -133,13 +133,13 @@ def local_probe(found: Folders, figures: Path) -> list[Part]:
 def _attention(folder: Path) -> tuple[attention_stats.Stats, str]:
     r = read(folder, "attention_stats")
     stats = attention_stats.Stats(**{k: np.array(v, float) for k, v in r["by_head"].items()})
-    return stats, f"in {r['samples']:,} strings"
+    return stats, f"{r['samples']:,} strings"
 
 
 def by_distance(found: Folders, figures: Path) -> list[Part]:
     stats, strings = _attention(folder := found["inside"][0])
     low, high = np.percentile(attention_stats.median_distances(stats), [0, 100])
-    ours = f"the heads' median distances run from {low:.0f} to {high:.0f} tokens, {strings}"
+    ours = f"the heads' median distances run from {low:.0f} to {high:.0f} tokens, in {strings}"
     text, held = "Heads attend by distance, at many scales", high >= 4 * max(low, 1)
     return [
         Claim(text, "short and long heads", ours, "a factor of 4", held),
@@ -153,7 +153,7 @@ def _peaks(found: Folders, number: str, text: str, paper: str) -> list[Part]:
     view = attention_stats.views(stats)[number]
     hits, rows = view.peaks(view.values.mean((0, 1)))
     heads = [view.peaks(head)[0] >= 0.75 * rows for layer in view.values for head in layer]
-    ours = f"so in {hits} of {rows} rows of the mean over heads, {strings}; "
+    ours = f"in {hits} of {rows} rows of the mean over heads, from {strings}; "
     ours += f"{sum(heads)} of {len(heads)} heads meet the threshold alone"
     return [
         Claim(text, paper, ours, "three quarters of the rows", hits >= 0.75 * rows > 0),

@@ -90,8 +90,7 @@ def accuracy(found: Folders, figures: Path) -> list[Part]:
             ["pos", "uni"],
         ),
         *_finite(found["finite"]),
-        f"The first row, and Results 2 to 9, come from one model of {big['parameters']:,} "
-        f"parameters: {scale(found['inside'][0])}. It wrote {big['samples']:,} strings a score.",
+        f"The first row, like Results 2 to 9, is of one model. {the_model(found)}",
         f"Figure 4 at this scale has {len(cells[hard, 'abs'])} seeds a row: "
         f"{scale(found['kinds'][0], shape=False)}.",
         plots.markdown("grammar, kind", ours),
@@ -156,7 +155,7 @@ def implicit(found: Folders, figures: Path) -> list[Part]:
     worst = min(bags, key=lambda r: r["accuracy"])
     groupings = [r["embeddings"]["grouping"] for r in bags]
     cells = [
-        [rate(r), mean(r, "kl", ".4f"), grouping]
+        [rate(r), mean(r, "kl", ".5f"), grouping]
         for r, grouping in zip(rows, ["", *(f"{x:.2f}" for x in groupings)], strict=True)
     ]
     grid = Grid(None, [r["data"] for r in rows], ["accuracy, %", "KL", "grouping"], cells)

@@ -86,6 +86,8 @@ def robustness(found: Folders, figures: Path) -> list[Part]:
         robust.report(results, path := figures / f"robust_{folder.name}.png")
         parts += [f"With prompts of {results[0]['cut']} tokens: {scale(folder)}.", path]
         parts += [plots.markdown(*table) for table in robust.grids(results).items()]
+        if results[0]["accuracy"]["none"]["1"] < COMPETENT:
+            parts.append("Even its clean model is far from trained, so that grid tests no claim.")
     cells = [row.split("; ") for row in _FIGURE_12.values()]
     paper = Grid(None, [*_FIGURE_12], ["clean", *sorted(robust.RATES)], cells)
     return [*parts, plots.markdown("the paper's, on cfg3b; γ = 0.1 / 0.5 / 1, or its range", paper)]

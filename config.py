@@ -136,7 +136,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     | {"steps": 3000, "eval_every": 300, "save_every": 600},
     "gpt2_laptop": _SMALL
     | _CFG3B
-    | {"layers": 6, "context": 384, "lr": 0.004, "compile": True, "held_out": 100}
+    | {"layers": 6, "context": 384, "lr": 0.004, "compile": True, "held_out": 100, "samples": 200}
     | {"steps": 14_000, "eval_every": 250, "snapshots": (250, 1000, 4000)},
 }
 

@@ -62,10 +62,10 @@ class Budget(NamedTuple):
 
 BUDGETS = {
     "one": Budget((50,), 1, 16_000, _MOST_SENTENCES),
-    "sizes": Budget(tuple(range(2, 51, 2)), 3, 3000),
-    "generalisation": Budget((10, 20, 50), 10, 1500),
+    "sizes": Budget(tuple(range(2, 51, 2)), 2, 3000),
+    "generalisation": Budget((10, 20, 50), 10, 1200),
     "decoders": Budget((20,), 3, 3000, 2000),
-    "transformer": Budget((50,), 3, 1500),
+    "transformer": Budget((50,), 2, 1200),
 }
 
 

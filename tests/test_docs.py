@@ -27,3 +27,12 @@ def test_documented_commands_parse():
         settings = getattr(import_module(name), f"{name.title().replace('_', '')}Config")
         if flags.strip():
             assert read_flags(settings, None, flags.split())
+
+
+def test_links_lead_to_files_and_headings_that_exist():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]:
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            assert (target := page.parent / name if name else page).exists(), (page, name)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
