@@ -159,10 +159,10 @@ class View(NamedTuple):
     peak: int  # the column that the paper says is highest
     x: str  # what the columns are
 
-    def peaks(self, table: np.ndarray) -> tuple[int, int]:
-        """How many of a table's rows are highest in that column, and how many could be."""
+    def peaks(self, table: np.ndarray, among: int = 1) -> tuple[int, int]:
+        """How many of a table's rows have that column among their highest, and how many could."""
         known = table[np.isfinite(table[:, self.peak]) & (np.isfinite(table).sum(1) > 1)]
-        return int((np.nanargmax(known, 1) == self.peak).sum()), len(known)
+        return int(((known > known[:, [self.peak]]).sum(1) < among).sum()), len(known)
 
 
 def views(stats: Stats) -> dict[str, View]:

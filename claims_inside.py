@@ -12,7 +12,7 @@ import numpy as np
 
 import attention_stats
 import plots
-from claims import Claim, Folders, Part, read, scale, the_model
+from claims import Claim, Folders, Part, read, scale
 from evaluate import percent_text
 from plots import Grid
 
@@ -28,6 +28,9 @@ _FIGURES_5_AND_7 = {  # on cfg3b, from NT2 to NT6
         "untrained": "83.4 68.0 66.8 75.6 91.3",
     },
 }
+
+
+_SAME = "The model is that of Result 2."
 
 
 def _probed(r: dict[str, Any], *keys: str) -> list[str]:
@@ -47,6 +50,8 @@ def _probe_table(found: Folders, metric: str, mask: str) -> str:
     first, rows = read(found["inside"][0], "probe"), {}
     for r in [read(folder, "probe") for folder in found["inside"] + found["masked"]]:
         kind = "masked LM" if r["config"].objective == "masked" else r["config"].pos
+        if (share := _tokens(r) / _tokens(first)) != 1:
+            kind += f", on {share:.0%} of the tokens"
         rows[f"{r['data']}, {kind}"] = _probed(r, metric, mask)
     rows[f"{next(iter(rows))}, untrained"] = _probed(first, f"untrained_{metric}", mask)
     rows["majority guess"] = _probed(first, f"majority_{metric}")
@@ -63,9 +68,11 @@ def _boundaries(r: dict[str, Any], mask: str) -> Claim:
     (p, precision), (q, recall) = (
         _worst(r, f"boundary_{m}", mask) for m in ("precision", "recall")
     )
-    ours = f"at worst, precision {precision} and recall {recall}"
+    ours = f"at worst, precision {precision} and recall {recall}; "
+    ours += f"accuracy {_worst(r, 'boundaries', mask)[1]}; "
+    ours += f"untrained, recall {_worst(r, 'untrained_boundary_recall', mask)[1]}"
     text = f"The {mask} probe finds the boundaries"
-    return Claim(text, "almost perfectly", ours, "both are 90% or more", min(p, q) >= 0.9)
+    return Claim(text, "almost perfectly", ours, "precision and recall reach 90%", min(p, q) >= 0.9)
 
 
 def full_probe(found: Folders, figures: Path) -> list[Part]:
@@ -90,8 +97,10 @@ def full_probe(found: Folders, figures: Path) -> list[Part]:
         _boundaries(r, "full"),
         "The probes have {heads} heads and d' = {dim}, take {steps:,} steps of "
         "{batch_size} strings, and are scored on {samples:,}. The paper's have 16 and 1,024, and "
-        "take 30,000 of 60.".format(**r["settings"]),
-        f"{the_model(found)} The masked LM: {scale(found['masked'][0])}.",
+        "take 30,000 of 60. A probe's score is a lower bound on what the states hold.".format(
+            **r["settings"]
+        ),
+        f"{_SAME} The masked LM: {scale(found['masked'][0])}.",
         _probe_table(found, "ancestors", "full"),
         folder / "probe_layers.png",
         folder / "probe_snapshots.png",
@@ -143,7 +152,7 @@ def by_distance(found: Folders, figures: Path) -> list[Part]:
     text, held = "Heads attend by distance, at many scales", high >= 4 * max(low, 1)
     return [
         Claim(text, "short and long heads", ours, "a factor of 4", held),
-        the_model(found),
+        _SAME,
         folder / "attention_result6.png",
     ]
 
@@ -154,10 +163,12 @@ def _peaks(found: Folders, number: str, text: str, paper: str) -> list[Part]:
     hits, rows = view.peaks(view.values.mean((0, 1)))
     heads = [view.peaks(head)[0] >= 0.75 * rows for layer in view.values for head in layer]
     ours = f"in {hits} of {rows} rows of the mean over heads, from {strings}; "
+    second = view.peaks(view.values.mean((0, 1)), among=2)[0]
+    ours += f"among the highest two in {second}; "
     ours += f"{sum(heads)} of {len(heads)} heads meet the threshold alone"
     return [
         Claim(text, paper, ours, "three quarters of the rows", hits >= 0.75 * rows > 0),
-        the_model(found),
+        f"{_SAME} A row of the figure counts if it has that cell and another.",
         folder / f"attention_result{number}.png",
     ]
 

@@ -145,14 +145,18 @@ def distribution(found: Folders, figures: Path) -> list[Part]:
             "within twice that",
             None if np.isnan(gap) else gap <= 2 * chance,
         ),
-        the_model(found),
+        "The model is that of Result 2.",
         folder / "marginals.png",
     ]
 
 
 def implicit(found: Folders, figures: Path) -> list[Part]:
     plain, *bags = rows = [read(folder, "evaluate") for folder in found["implicit"]]
-    worst = min(bags, key=lambda r: r["accuracy"])
+    disjoint, shared = (
+        min((r for r in bags if r["config"].overlapping == kind), key=lambda r: r["accuracy"])
+        for kind in (False, True)
+    )
+    close = min(disjoint["accuracy"], shared["accuracy"]) >= plain["accuracy"] - 0.1
     groupings = [r["embeddings"]["grouping"] for r in bags]
     cells = [
         [rate(r), mean(r, "kl", ".5f"), grouping]
@@ -163,11 +167,10 @@ def implicit(found: Folders, figures: Path) -> list[Part]:
         Claim(
             "Bags of tokens are learned about as well",
             "very well",
-            f"at worst {rate(worst)}%, against {rate(plain)}% without bags",
+            f"at worst, disjoint {rate(disjoint)}% and overlapping {rate(shared)}%; "
+            f"without bags {rate(plain)}%",
             "within 10 points, in all eight",
-            worst["accuracy"] >= plain["accuracy"] - 0.1
-            if plain["accuracy"] >= COMPETENT
-            else None,
+            close if plain["accuracy"] >= COMPETENT else None,
         ),
         Claim(
             "The embeddings group by bag",

@@ -55,7 +55,9 @@ def _judged(
     ours = "; ".join(f"{who} {spread_text(s, 100, '.0f')}" for who, s in sides.items())
     low, high = bounds
     threshold = f"{low} or more" if high == 100 else f"{high} or less"
-    held = low <= 100 * sides["model"]["median"] <= high if _competent(found) else None
+    met = {who: low <= 100 * s["median"] <= high for who, s in sides.items()}
+    threshold += "" if met.get("perfect learner", True) else ", which the perfect learner misses"
+    held = met["model"] if _competent(found) else None
     return Claim(text, paper, f"{unit}: {ours}", threshold, held)
 
 
@@ -84,10 +86,10 @@ def robustness(found: Folders, figures: Path) -> list[Part]:
     ]
     for folder, results in _grids(found).items():
         robust.report(results, path := figures / f"robust_{folder.name}.png")
-        parts += [f"With prompts of {results[0]['cut']} tokens: {scale(folder)}.", path]
-        parts += [plots.markdown(*table) for table in robust.grids(results).items()]
+        about = f"With prompts of {results[0]['cut']} tokens, and one seed: {scale(folder)}."
         if results[0]["accuracy"]["none"]["1"] < COMPETENT:
-            parts.append("Even its clean model is far from trained, so that grid tests no claim.")
+            about += " **Even the clean model is far from trained, so this grid tests no claim.**"
+        parts += [about, path, *(plots.markdown(*table) for table in robust.grids(results).items())]
     cells = [row.split("; ") for row in _FIGURE_12.values()]
     paper = Grid(None, [*_FIGURE_12], ["clean", *sorted(robust.RATES)], cells)
     return [*parts, plots.markdown("the paper's, on cfg3b; γ = 0.1 / 0.5 / 1, or its range", paper)]
@@ -125,11 +127,19 @@ def mode_switch(found: Folders, figures: Path) -> list[Part]:
 
 
 def temperature(found: Folders, figures: Path) -> list[Part]:
-    by_kind = defaultdict(list)
-    for r in next(iter(_grids(found).values()))[1:]:
+    by_kind, perturbed = defaultdict(list), next(iter(_grids(found).values()))[1:]
+    for r in perturbed:
         by_kind[r["perturb"]].append(100 * r["accuracy"]["corrupted"]["0.1"])
     ours = "; ".join(f"{kind} {np.ptp(values):.0f}" for kind, values in by_kind.items())
     steady = max(map(np.ptp, by_kind.values())) <= 10 if _competent(found) else None
+    weak = [
+        f"{r['perturb']} {r['gamma']:g}"
+        for r in perturbed
+        if r["accuracy"]["none"]["0.1"] < COMPETENT
+    ]
+    caveat = (
+        f" Under {', '.join(weak)}, the model fails even with no prompt, which widens that range."
+    )
     return [
         _judged(
             found,
@@ -142,5 +152,5 @@ def temperature(found: Folders, figures: Path) -> list[Part]:
         Claim(
             "It hardly depends on γ", "2 to 4", f"its range over γ: {ours}", "10 or less", steady
         ),
-        "These read Result 11's grid.",
+        "These read Result 11's grid." + caveat * bool(weak),
     ]

@@ -162,8 +162,8 @@ def grids(results: list[dict[str, Any]]) -> dict[str, Grid]:
         if any(found):
             values = [[100 * r["accuracy"][p][t] if r else np.nan for r in found] for p, t in cells]
             texts = [[_cell(r, p, t) for r in found] for p, t in cells]
-            n = min(r["samples"] for r in found if r)
-            tables[f"{who}, % of {n:,}"] = Grid(values, rows, columns, texts)
+            counts = " or ".join(f"{n:,}" for n in sorted({r["samples"] for r in found if r}))
+            tables[f"{who}, % of {counts}"] = Grid(values, rows, columns, texts)
     return tables
 
 
