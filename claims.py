@@ -54,7 +54,7 @@ def the_model(found: Folders) -> str:
 
 
 def rate(r: dict[str, Any]) -> str:
-    return percent_text(r["accuracy"], r["accuracy_interval"])
+    return percent_text(r["accuracy"], r["accuracy_interval"]).replace("± ", "±")
 
 
 def mean(r: dict[str, Any], key: str, style: str) -> str:

@@ -31,7 +31,8 @@ def test_documented_commands_parse():
 
 def test_links_lead_to_files_and_headings_that_exist():
     for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]:
-        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        prose = "".join(page.read_text().split("```")[::2])
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
             assert (target := page.parent / name if name else page).exists(), (page, name)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
