@@ -208,8 +208,8 @@ def show_generalisation(r: Result, path: Path) -> str:
         for side in ("in_sample", "out_of_sample"):
             name = f"{_model_name(row)}, {side.replace('_', ' ')}"
             panels[f"{row['split']}: {row['measure']}"][name] = _curve(row[f"{side}_curve"])
-    ratios = [row["ratio"]["median"] for row in r["rows"]]
-    title = f"Out of sample, the error is {min(ratios):.1f} to {max(ratios):.1f} times that in it"
+    low, *_, high = sorted(row["gap"]["median"] for row in r["rows"])
+    title = f"Leaving brackets out of training multiplies their error by {low:.1f} to {high:.1f}"
     plots.lines(path, title, panels, None, "error, %", paired=True)
     return "\n\n".join([title, plots.table("", generalisation_grid(r)), CONTROL])
 

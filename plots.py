@@ -99,7 +99,7 @@ def lines(
             for axis in [axes.xaxis] * log_x + [axes.yaxis] * log_y:
                 low, high = axis.get_view_interval()  # a log axis's own labels are math text
                 axis.set_major_formatter("{x:g}")
-                axis.set_minor_formatter("{x:g}" if high < 10 * low else "")
+                axis.set_minor_formatter("{x:g}" if high < 30 * low else "")
             axes.grid(alpha=0.25)
             if len(curves) > 1:
                 axes.legend(frameon=False, fontsize=8)
