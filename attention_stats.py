@@ -11,6 +11,8 @@ callable from a (batch, length) tensor of ids to a (batch, heads, length, length
 import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial, reduce
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,15 +26,18 @@ import machine
 import plots
 import runs
 import trees
-from config import flag, progress, read_flags, run_script
+from cli import flag, progress, read_flags, run_script
 from evaluate import Setup
 from grammar import Derivation, Grammar
+from intervals import Interval
 from linear_probe import probed_levels
 from plots import Grid
 
 Attention = Callable[[Tensor], Sequence[Tensor]]
 OFFSETS = (-2, -1, 0, 1, 2)  # Result 7's delta; Result 8 takes the middle three
 STEPS = 12  # Result 9's distance r runs below this
+_Sums = list[tuple[Tensor, Tensor]]  # for each field of Stats, a sum and its number of pairs
+_GROUPS, _RESAMPLES = 50, 200  # an interval comes from drawing the groups of strings again
 
 
 @dataclass(frozen=True)
@@ -58,13 +63,20 @@ class Stats:
 def measure(
     attention: Attention, g: Grammar, samples: int = 1000, seed: int = 0, setup: Setup = Setup()
 ) -> Stats:
+    """The means over so many fresh strings."""
+    return _stats(_grouped_sums(attention, g, samples, seed, setup))
+
+
+def _grouped_sums(
+    attention: Attention, g: Grammar, samples: int, seed: int, setup: Setup
+) -> list[_Sums]:
     """Two passes over the same strings: one for the position bias, and one for what is left."""
-    probed_levels(g)
-    strings = (attention, g, samples, seed, setup)
-    by_distance, beyond = _means(_position_sums(a, setup.context) for _, a in _patterns(*strings))
-    rest = _means(_boundary_sums(a, by_distance, d) for d, a in _patterns(*strings))
-    seen = int(by_distance[0, 0].isfinite().sum())
-    return Stats(*(t.numpy() for t in (by_distance[..., :seen], beyond[..., :seen], *rest)))
+    probed_levels(g)  # refuses a grammar that has none
+    strings = partial(_patterns, attention, g, samples, seed, setup)
+    bias = _in_groups(_position_sums(a, setup.context) for _, a in strings())
+    by_distance = _means(bias)[0]
+    rest = _in_groups(_boundary_sums(a, by_distance, d) for d, a in strings())
+    return [first + second for first, second in zip(bias, rest, strict=True)]
 
 
 def _patterns(
@@ -80,17 +92,29 @@ def _patterns(
         yield d, weights
 
 
-def _means(strings: Iterator[list[tuple[Tensor, Tensor]]]) -> list[Tensor]:
-    """Add up each statistic's (sum, count) over the strings, and divide."""
-    totals = [(s.cpu().double(), n.cpu().double()) for s, n in next(strings)]
-    for more in strings:
-        for (total, count), (s, n) in zip(totals, more, strict=True):
-            total += s.cpu()
-            count += n.cpu()
-    return [total / count for total, count in totals]
+def _in_groups(strings: Iterator[_Sums]) -> list[_Sums]:
+    """Deal the strings into groups, and add each group up, so that memory does not grow."""
+    groups = [
+        [(s.cpu().double(), n.cpu().double()) for s, n in x] for x in islice(strings, _GROUPS)
+    ]
+    for group, more in zip(cycle(groups), strings):
+        for i, (s, n) in enumerate(more):
+            group[i] = (group[i][0] + s.cpu(), group[i][1] + n.cpu())
+    return groups
 
 
-def _position_sums(a: Tensor, context: int) -> list[tuple[Tensor, Tensor]]:
+def _means(groups: list[_Sums]) -> list[Tensor]:
+    statistics = (zip(*pairs, strict=True) for pairs in zip(*groups, strict=True))
+    return [reduce(torch.add, sums) / reduce(torch.add, counts) for sums, counts in statistics]
+
+
+def _stats(groups: list[_Sums]) -> Stats:
+    by_distance, beyond, *rest = _means(groups)
+    seen = int(by_distance[0, 0].isfinite().sum())  # the longest string's length
+    return Stats(*(t.numpy() for t in (by_distance[..., :seen], beyond[..., :seen], *rest)))
+
+
+def _position_sums(a: Tensor, context: int) -> _Sums:
     """The sums over j of A[j, j - p], and of A[j, i] for all i <= j - p."""
     T = a.size(3)
     at = torch.stack([a.diagonal(-p, 2, 3).sum(2) for p in range(T)], 2).cpu().double()
@@ -98,7 +122,7 @@ def _position_sums(a: Tensor, context: int) -> list[tuple[Tensor, Tensor]]:
     return [(at, pairs), (at.flip(2).cumsum(2).flip(2), pairs)]
 
 
-def _boundary_sums(a: Tensor, by_distance: Tensor, d: Derivation) -> list[tuple[Tensor, Tensor]]:
+def _boundary_sums(a: Tensor, by_distance: Tensor, d: Derivation) -> _Sums:
     T, device = a.size(3), a.device
     position = torch.arange(T, device=device)
     distance = position[:, None] - position
@@ -184,6 +208,23 @@ def median_distances(stats: Stats) -> np.ndarray:
     return (stats.beyond > stats.beyond[..., :1] / 2).sum(2) - 1
 
 
+def findings(stats: Stats) -> dict[str, int]:
+    """Each result as one or two numbers: the heads' reach, and the rows that peak as claimed."""
+    half = median_distances(stats)
+    found = {"least_median_distance": int(half.min()), "greatest_median_distance": int(half.max())}
+    for number, view in views(stats).items():
+        found[f"result{number}_peaks"] = view.peaks(view.values.mean((0, 1)))[0]
+    return found
+
+
+def _bootstrap(groups: list[_Sums], seed: int) -> dict[str, Interval]:
+    """The 95% interval of each finding."""
+    draws = np.random.default_rng([seed, 11]).integers(len(groups), size=(_RESAMPLES, len(groups)))
+    again = [findings(_stats([groups[i] for i in draw])) for draw in draws]
+    ordered, tail = {key: sorted(a[key] for a in again) for key in again[0]}, _RESAMPLES // 40
+    return {key: (values[tail], values[-1 - tail]) for key, values in ordered.items()}
+
+
 def _report(stats: Stats, folder: Path) -> str:
     """Draw Figures 8 and 9, also by layer and by head, and return their tables as text."""
     (layers, heads, longest), half = stats.beyond.shape, median_distances(stats)
@@ -228,10 +269,14 @@ def main() -> None:
     run = runs.load(config.run, machine.pick_device(config.device))
     g, weights, setup = run.grammar, run.model.attention_weights, evaluate.setup_for(run.model)
     samples = config.samples or evaluate.affordable(run.model, 1000)
-    stats = measure(weights, g, samples, config.seed, setup)
+    groups = _grouped_sums(weights, g, samples, config.seed, setup)
+    stats, ranges = _stats(groups), _bootstrap(groups, config.seed)
     result = {"run": config.run, "data": g.name, "step": run.step, "samples": samples}
-    runs.write_json(run.folder / "attention_stats.json", result := result | _as_json(stats))
-    text = _report(stats, run.folder)
+    result |= {"findings": findings(stats), "findings_interval": ranges} | _as_json(stats)
+    runs.write_json(run.folder / "attention_stats.json", result)
+    text = _report(stats, run.folder) + "\n"
+    for key, (low, high) in ranges.items():
+        text += f"\n{key.replace('_', ' ')}: {findings(stats)[key]} (95% interval {low} to {high})"
 
     d, a = next(_patterns(weights, g, 1, config.seed, setup))
     layer, head = np.unravel_index(np.nansum(stats.to_ends[..., 2], 2).argmax(), a.shape[:2])

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 import parse
-from config import TrainConfig, progress
+from cli import progress
+from config import TrainConfig
 from grammar import Grammar
 
 IGNORE = -100  # the target of padding, which torch's cross_entropy skips

@@ -27,16 +27,8 @@ import parse
 import runs
 import train
 from batches import Batch, batches
-from config import (
-    InputError,
-    TrainConfig,
-    flag,
-    notice,
-    progress,
-    read_flags,
-    run_script,
-    train_config,
-)
+from cli import InputError, flag, notice, progress, read_flags, run_script
+from config import TrainConfig, train_config
 from generate import generate
 from grammar import Grammar
 from machine import Machine
@@ -55,7 +47,7 @@ class BenchConfig:
     dim: int = flag(768, "their width, in heads of 64", 64)
     batch_size: int = flag(4, "rows of 512 tokens in a training step", 1)
     repeats: int = flag(5, "timings of each side, of which the median counts", 1)
-    peak: float = flag(989.0, "the GPU's peak in TFLOP/s, for `--only peak`; this is an H100's", 1)
+    tflops: float = flag(989.0, "the GPU's peak rate, for `--only peak`; this is an H100's", 1)
     device: str = flag("auto", "cpu, cuda, cuda:N or mps")
     json: bool = flag(False, "print a JSON object for each row")
 
@@ -185,22 +177,17 @@ def _peak_rows(config: BenchConfig, here: Machine) -> Iterator[_Row]:
     for pos, products in {"abs": 2, "rot": 2, "rel": 4, "pos": 1, "uni": 0}.items():
         c = train_config({"pos": pos})
         model = GPT(runs.model_config(c, g)).to(here.device)
-        c = replace(c, micro_batch=train._rows_that_fit(model, here))
+        c = replace(c, micro_batch=train.rows_that_fit(model, here))
         torch.compiler.reset()
-        steps = partial(_train_on, _take(batches(g, c), 10), train._network(model, c, here))
+        steps = partial(_train_on, _take(batches(g, c), 10), train.for_training(model, c, here))
         (ms,) = _race(config.repeats, partial(steps, optim.create(model, c), c, here))
         # Once for each token: rel projects its table of distances only once for a whole batch.
-        layers = [
-            m
-            for name, m in model.named_modules()
-            if isinstance(m, nn.Linear) and ".to_" not in name
-        ]
-        each = (
-            6 * sum(m.weight.numel() for m in layers) + 3 * products * c.layers * c.context * c.dim
-        )
+        linear = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear)}
+        weights = sum(m.weight.numel() for name, m in linear.items() if ".to_" not in name)
+        each = 6 * weights + 3 * products * c.layers * c.context * c.dim
         tokens = c.batch_size * c.context
         task = f"the paper's step, {pos}: {tokens / ms * 1e4:,.0f} tokens a second"
-        yield _Row(task, ms / 10, "its arithmetic at the peak", tokens * each / config.peak / 1e9)
+        yield _Row(task, ms / 10, "its arithmetic at the peak", tokens * each / config.tflops / 1e9)
 
 
 def _generate_rows(config: BenchConfig, here: Machine) -> Iterator[_Row]:
@@ -326,15 +313,10 @@ def main() -> None:
         for name in chosen:
             for row in parts[name](config, here):
                 ratio = row.against_ms / row.ms
-                cells = [
-                    row.task,
-                    f"{row.ms:.4g}",
-                    row.against,
-                    f"{row.against_ms:.5g}",
-                    f"{ratio:,.2f}",
-                ]
-                as_json = json.dumps(row._asdict() | {"ratio": ratio})
-                print(as_json if config.json else f"| {' | '.join(cells)} |", flush=True)
+                if config.json:
+                    print(json.dumps(row._asdict() | {"ratio": ratio}), flush=True)
+                else:
+                    print("| {} | {:.4g} | {} | {:.5g} | {:,.2f} |".format(*row, ratio), flush=True)
 
 
 if __name__ == "__main__":

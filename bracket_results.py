@@ -7,7 +7,7 @@ the other draws those and returns them as text. A number over seeds is a median,
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ import numpy as np
 
 import plots
 from brackets import MEASURES, SPLITS
+from intervals import Spread, spread, spread_text
 from plots import Grid
 
 Result = dict[str, Any]
@@ -23,19 +24,11 @@ CONTROL = "The control is the error on the held-out brackets of a model that tra
 _FEWEST = 200  # a distance or a depth with fewer test brackets is left out of the curves
 
 
-def spread(values: Iterable[float]) -> Result:
-    seeds = [float(v) for v in values]
-    return {"median": float(np.median(seeds)), "low": min(seeds), "high": max(seeds)}
-
-
-def spread_text(s: Result, scale: float = 100, style: str = ".2f") -> str:
-    median, low, high = (format(scale * s[key], style) for key in ("median", "low", "high"))
-    return median if low == high else f"{median} ({low} to {high})"
-
-
 def _about(trials: list[Result]) -> Result:
     seeds = sorted({t["seed"] for t in trials})
-    return {"seeds": seeds} | {key: trials[0][key] for key in ("steps", "sentences", "tested")}
+    return {"seeds": seeds} | {
+        key: trials[0][key] for key in ("steps", "sentences", "test_sentences")
+    }
 
 
 def _grouped(trials: list[Result], *keys: str) -> dict[tuple, list[Result]]:
@@ -63,17 +56,17 @@ def _curve(points: dict[int, float], scale: float = 100) -> tuple[list[int], lis
 
 def one(trials: list[Result]) -> Result:
     (t,) = trials
-    keys = ("hidden", "seed", "steps", "sentences", "tested", "parameters", "error")
+    keys = ("hidden", "seed", "steps", "sentences", "test_sentences", "parameters", "error")
     found = {key: t[key] for key in (*keys, "error_interval")}
     return found | {f"error_by_{m}": _errors(t, m) for m in MEASURES}
 
 
-def show_one(r: Result, path: Path) -> str:
+def _show_one(r: Result, path: Path) -> str:
     title = "{hidden} units get {error:.3%} of the closing brackets wrong".format(**r)
     panels = {m: {"": _curve(r[f"error_by_{m}"])} for m in MEASURES}
     plots.lines(path, title, panels, None, "error, %")
     ends = " (95% interval {:.3%} to {:.3%})".format(*e) if (e := r["error_interval"]) else ""
-    return f"{title}, in {r['tested']:,} test sentences{ends}"
+    return f"{title}, in {r['test_sentences']:,} test sentences{ends}"
 
 
 def sizes(trials: list[Result]) -> Result:
@@ -117,15 +110,15 @@ def growth_text(r: Result, measure: str) -> str:
     if not (fits := r[f"growth_with_{measure}"]):
         return f"too few sizes reach {TOLERANCE:.0%} error to fit the growth with {measure}"
     value, units = [*r[f"units_by_{measure}"].items()][-1]
-    text = f"{spread_text(units, 1, 'g')} units reach {measure} {value}; up to there, R² is "
+    text = f"{spread_text(units, 'g')} units reach {measure} {value}; up to there, R² is "
     return text + "{exponential:.3f} if exponential, {power_law:.3f} if a power law".format(**fits)
 
 
-def show_sizes(r: Result, path: Path) -> str:
+def _show_sizes(r: Result, path: Path) -> str:
     (most, last), units = [*r["error"].items()][-1], [*r["error"]]
     title = f"{most} units get {last['median']:.2%} of the closing brackets wrong"
     plots.lines(path, title, {"": _band(r["error"], 100)}, "hidden units", "error, %", log_y=True)
-    cells = [[spread_text(s)] for s in r["error"].values()]
+    cells = [[spread_text(s, ".2f", 100)] for s in r["error"].values()]
     text = [title, plots.table("units", Grid(None, units, ["error, %"], cells))]
 
     shown = sorted(units[:: -max(len(units) // 5, 1)])
@@ -137,13 +130,13 @@ def show_sizes(r: Result, path: Path) -> str:
     if panels := {m: _band(needed, 1) for m in MEASURES if (needed := r[f"units_by_{m}"])}:
         plots.lines(path.with_stem("dyck_memory"), title, panels, None, "hidden units", log_y=True)
     for m in MEASURES:
-        cells = [[spread_text(s, 1, "g")] for s in r[f"units_by_{m}"].values()]
+        cells = [[spread_text(s, "g")] for s in r[f"units_by_{m}"].values()]
         grid = Grid(None, [*r[f"units_by_{m}"]], ["units needed"], cells)
         text += [plots.table(m, grid), growth_text(r, m)]
     return "\n\n".join(text)
 
 
-def _band(spreads: dict[int, Result], scale: float) -> dict[str, tuple]:
+def _band(spreads: dict[int, Spread], scale: float) -> dict[str, tuple]:
     names = {"median": "median seed", "low": "lowest", "high": "highest"}
     return {
         name: _curve({x: s[key] for x, s in spreads.items()}, scale) for key, name in names.items()
@@ -164,7 +157,8 @@ def generalisation(trials: list[Result]) -> Result:
         )
         floor = 1 / sum(group[0][f"by_{m}"]["brackets"])  # so that no mistakes give a finite ratio
         figures = {"in_sample": inside, "out_of_sample": outside, "control": control}
-        figures |= {"ratio": outside / inside.clip(floor), "gap": outside / control.clip(floor)}
+        figures["ratio"] = outside / inside.clip(floor)
+        figures["ratio_to_control"] = outside / control.clip(floor)
         row |= {name: spread(values) for name, values in figures.items()}
         for side, wanted in (("in_sample", True), ("out_of_sample", False)):
             curves = [
@@ -189,26 +183,28 @@ def _model_name(row: Result) -> str:
 
 
 def generalisation_grid(r: Result) -> Grid:
-    columns = {"in_sample": "in sample, %", "out_of_sample": "out of it, %", "ratio": "out / in"}
-    columns |= {"control": "control, %", "gap": "out / control"}
+    columns = {  # each key's heading, format and scale
+        "in_sample": ("in sample, %", ".2f", 100),
+        "out_of_sample": ("out of it, %", ".2f", 100),
+        "ratio": ("out / in", ",.1f", 1),
+        "control": ("control, %", ".2f", 100),
+        "ratio_to_control": ("out / control", ",.1f", 1),
+    }
     labels = [f"{row['split']} by {row['measure']}: {_model_name(row)}" for row in r["rows"]]
     cells = [
-        [
-            spread_text(row[k], 1, ".1f") if "/" in c else spread_text(row[k])
-            for k, c in columns.items()
-        ]
+        [spread_text(row[key], style, scale) for key, (_, style, scale) in columns.items()]
         for row in r["rows"]
     ]
-    return Grid(None, labels, [*columns.values()], cells)
+    return Grid(None, labels, [heading for heading, _, _ in columns.values()], cells)
 
 
-def show_generalisation(r: Result, path: Path) -> str:
+def _show_generalisation(r: Result, path: Path) -> str:
     panels: dict[str, dict] = defaultdict(dict)
     for row in r["rows"]:
         for side in ("in_sample", "out_of_sample"):
             name = f"{_model_name(row)}, {side.replace('_', ' ')}"
             panels[f"{row['split']}: {row['measure']}"][name] = _curve(row[f"{side}_curve"])
-    low, *_, high = sorted(row["gap"]["median"] for row in r["rows"])
+    low, *_, high = sorted(row["ratio_to_control"]["median"] for row in r["rows"])
     title = f"Leaving brackets out of training multiplies their error by {low:.1f} to {high:.1f}"
     plots.lines(path, title, panels, None, "error, %", paired=True)
     return "\n\n".join([title, plots.table("", generalisation_grid(r)), CONTROL])
@@ -228,17 +224,17 @@ def decoders(trials: list[Result]) -> Result:
     return _about(trials) | {"rows": rows}
 
 
-def show_decoders(r: Result, path: Path) -> str:
+def _show_decoders(r: Result, path: Path) -> str:
     past, depth, text = {}, {}, []
     for row in r["rows"]:
         name, kinds = f"{row['hidden']} units", ("relevant", "irrelevant")
         depth[name] = _curve(row["depth_guessed"], 1)
         for kind in kinds:
             past[f"{name}, {kind}"] = _curve({k: s["median"] for k, s in row[kind].items()})
-        cells = [[spread_text(row[kind][k]) for kind in kinds] for k in row["relevant"]]
+        cells = [[spread_text(row[kind][k], ".2f", 100) for kind in kinds] for k in row["relevant"]]
         text.append(
-            f"{name}: the depth is off by {spread_text(row['depth_error'], 1)} on average, "
-            f"and a constant by {spread_text(row['depth_error_of_constant'], 1)}"
+            f"{name}: the depth is off by {spread_text(row['depth_error'], '.2f')} on average, "
+            f"and a constant by {spread_text(row['depth_error_of_constant'], '.2f')}"
         )
         text.append(plots.table("k-th last, error %", Grid(None, [*row["relevant"]], kinds, cells)))
     title = (
@@ -257,9 +253,9 @@ def show_decoders(r: Result, path: Path) -> str:
 
 
 EXPERIMENTS: dict[str, tuple[Callable[[list[Result]], Result], Callable[[Result, Path], str]]] = {
-    "one": (one, show_one),
-    "sizes": (sizes, show_sizes),
-    "generalisation": (generalisation, show_generalisation),
-    "decoders": (decoders, show_decoders),
-    "transformer": (generalisation, show_generalisation),
+    "one": (one, _show_one),
+    "sizes": (sizes, _show_sizes),
+    "generalisation": (generalisation, _show_generalisation),
+    "decoders": (decoders, _show_decoders),
+    "transformer": (generalisation, _show_generalisation),
 }

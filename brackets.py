@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from config import progress
+from cli import progress
 
 CHARACTERS = "[{]}"  # so an id's type is id % 2, and it closes if id >= 2
 LENGTH = 100

@@ -17,7 +17,7 @@ MAX_SPANS = 10_000_000  # in one product; about 0.7 GiB while they are merged
 
 
 class Numbers(NamedTuple):
-    """How probabilities are held. Plain ones are faster; logs take over if those underflow."""
+    """A semiring. Plain probabilities are faster; logs take over if those underflow."""
 
     plus: np.ufunc
     times: np.ufunc

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 import plots
 import runs
-from config import TrainConfig
-from evaluate import percent_text
+from intervals import percent_text
 from plots import Grid
 
 
@@ -19,8 +18,8 @@ class Claim(NamedTuple):
     text: str
     paper: str
     ours: str
-    threshold: str
-    held: bool | None
+    holds_if: str
+    held: bool | None  # None if these runs cannot decide it
 
 
 Part = Claim | str | Path
@@ -29,49 +28,47 @@ COMPETENT = 0.8  # a comparison with a model that is less accurate than this get
 
 
 def read(folder: Path, script: str) -> dict[str, Any]:
+    """A script's saved result, with the run's config under "config"."""
     return runs.read_json(folder / f"{script}.json") | {"config": runs.read_config(folder)}
 
 
-def scale(folder: Path, shape: bool = True) -> str:
-    """What a model is, and how it was trained."""
-    c, tokens = read(folder, "train")["config"], runs.read_log(folder)[-1]["tokens"]
-    words = [f"{Path(c.data).stem}, `{c.pos}` attention, {c.heads} heads, width {c.dim}"] * shape
-    words += [
-        f"{c.layers} layers",
+def model_text(folder: Path) -> str:
+    c = runs.read_config(folder)
+    shape = f"{Path(c.data).stem}, `{c.pos}` attention, {c.heads} heads, width {c.dim}"
+    return f"{shape}, {training_text(folder)}"
+
+
+def training_text(folder: Path) -> str:
+    c, tokens = runs.read_config(folder), runs.read_log(folder)[-1]["tokens"]
+    words = [
+        f"{c.layers} layers" if c.layers > 1 else "one layer",
         "the paper's block" if c.block == "gpt2" else "the modern block",
+        "Canon layers" if c.canon else "",
+        f"{c.windows} windows",
+        f"a context of {c.context}",
+        f"{tokens / 1e6:,.1f} million tokens",
+        "SOAP" if c.optimizer == "soap" else "AdamW",
+        "exact targets" if c.targets == "exact" else "",
+        "a penalty on impossible tokens" if c.invalid_penalty else "",
     ]
-    words += ["Canon layers"] * c.canon + [f"{c.windows} windows", f"a context of {c.context}"]
-    words += [f"{tokens / 1e6:,.1f} million tokens", "SOAP" if c.optimizer == "soap" else "AdamW"]
-    words += ["exact targets"] * (c.targets == "exact")
-    return ", ".join(words + ["a penalty on impossible tokens"] * bool(c.invalid_penalty))
+    return ", ".join(filter(None, words))
 
 
-def the_model(found: Folders) -> str:
-    r = read(folder := found["inside"][0], "evaluate")
-    return (
-        f"The model has {r['parameters']:,} parameters, and {rate(r)}% accuracy: {scale(folder)}."
-    )
+def accuracy_text(r: dict[str, Any]) -> str:
+    return percent_text(r["accuracy"], r["accuracy_interval"])
 
 
-def rate(r: dict[str, Any]) -> str:
-    return percent_text(r["accuracy"], r["accuracy_interval"]).replace("± ", "±")
-
-
-def mean(r: dict[str, Any], key: str, style: str) -> str:
+def mean_text(r: dict[str, Any], key: str, style: str) -> str:
     return f"{r[key]:{style}} ±{r[f'{key}_interval'][1] - r[key]:{style}}"
 
 
-def scores(folders: list[Path], corner: str = "grammar, kind (layers, heads, width)") -> str:
-    """A table with a row for each run."""
-    rows = [read(folder, "evaluate") for folder in folders]
-    labels = [f"{r['data']}, {_shape(r['config'])}" for r in rows]
-    cells = [
-        [f"{r['parameters']:,}", rate(r), rate(r["completions"][-1]), mean(r, "kl", ".4f")]
-        for r in rows
-    ]
+def scores_table(folders: list[Path], corner: str = "grammar, kind (layers, heads, width)") -> str:
+    """A row for each run."""
+    labels, cells = [], []
+    for r in (read(folder, "evaluate") for folder in folders):
+        c, prompted = r["config"], r["completions"][-1]
+        labels.append(f"{r['data']}, {c.pos} ({c.layers}, {c.heads}, {c.dim})")
+        accuracies = [accuracy_text(r), accuracy_text(prompted)]
+        cells.append([f"{r['parameters']:,}", *accuracies, mean_text(r, "kl", ".4f")])
     columns = ["parameters", "accuracy, %", "after a prompt, %", "KL"]
-    return plots.markdown(corner, Grid(None, labels, columns, cells)) if rows else ""
-
-
-def _shape(c: TrainConfig) -> str:
-    return f"{c.pos} ({c.layers}, {c.heads}, {c.dim})"
+    return plots.markdown(corner, Grid(None, labels, columns, cells))

@@ -12,8 +12,14 @@ import numpy as np
 
 import attention_stats
 import plots
-from claims import Claim, Folders, Part, read, scale
-from evaluate import percent_text
+from claims import (
+    Claim,
+    Folders,
+    Part,
+    model_text,
+    read,
+)
+from intervals import percent_text
 from plots import Grid
 
 _FIGURES_5_AND_7 = {  # on cfg3b, from NT2 to NT6
@@ -82,17 +88,17 @@ def full_probe(found: Folders, figures: Path) -> list[Part]:
     return [
         Claim(
             "The full probe finds every ancestor",
-            "100%",
-            f"at worst {ours}",
-            "95% or more",
-            worst >= 0.95,
+            paper="100%",
+            ours=f"at worst {ours}",
+            holds_if="95% or more",
+            held=worst >= 0.95,
         ),
         Claim(
             "An untrained model hides them",
-            "at worst 56.8%",
-            f"at worst {control}",
-            "15 points lower",
-            worst - floor >= 0.15,
+            paper="at worst 56.8%",
+            ours=f"at worst {control}",
+            holds_if="15 points lower",
+            held=worst - floor >= 0.15,
         ),
         _boundaries(r, "full"),
         "The probes have {heads} heads and d' = {dim}, take {steps:,} steps of "
@@ -100,7 +106,7 @@ def full_probe(found: Folders, figures: Path) -> list[Part]:
         "take 30,000 of 60. A probe's score is a lower bound on what the states hold.".format(
             **r["settings"]
         ),
-        f"{_SAME} The masked LM: {scale(found['masked'][0])}.",
+        f"{_SAME} The masked LM: {model_text(found['masked'][0])}.",
         _probe_table(found, "ancestors", "full"),
         folder / "probe_layers.png",
         folder / "probe_snapshots.png",
@@ -120,18 +126,19 @@ def local_probe(found: Folders, figures: Path) -> list[Part]:
     return [
         Claim(
             "One position at an NT's end holds its name",
-            "at worst 99.6%",
-            f"at worst {ours}",
-            "95% or more",
-            worst >= 0.95,
+            paper="at worst 99.6%",
+            ours=f"at worst {ours}",
+            holds_if="95% or more",
+            held=worst >= 0.95,
         ),
         _boundaries(r, "tridiagonal"),
         Claim(
             "A masked LM keeps less there",
-            "at worst 85.7%",
-            f"at worst {theirs}",
-            "5 points lower, after as much training" + ("" if equal else ", which it has not had"),
-            worst - lower >= 0.05 if equal else None,
+            paper="at worst 85.7%",
+            ours=f"at worst {theirs}",
+            holds_if="5 points lower, after as much training"
+            + ("" if equal else ", which it has not had"),
+            held=worst - lower >= 0.05 if equal else None,
         ),
         "The models and the probes are those of Result 4.",
         _probe_table(found, "ancestors_at_ends", "diagonal"),
@@ -139,35 +146,44 @@ def local_probe(found: Folders, figures: Path) -> list[Part]:
     ]
 
 
-def _attention(folder: Path) -> tuple[attention_stats.Stats, str]:
-    r = read(folder, "attention_stats")
-    stats = attention_stats.Stats(**{k: np.array(v, float) for k, v in r["by_head"].items()})
-    return stats, f"{r['samples']:,} strings"
+def _finding(r: dict[str, Any], key: str) -> str:
+    low, high = r["findings_interval"][key]
+    return f"{r['findings'][key]} ({low} to {high})"
 
 
 def by_distance(found: Folders, figures: Path) -> list[Part]:
-    stats, strings = _attention(folder := found["inside"][0])
-    low, high = np.percentile(attention_stats.median_distances(stats), [0, 100])
-    ours = f"the heads' median distances run from {low:.0f} to {high:.0f} tokens, in {strings}"
-    text, held = "Heads attend by distance, at many scales", high >= 4 * max(low, 1)
+    r = read(folder := found["inside"][0], "attention_stats")
+    least, greatest = "least_median_distance", "greatest_median_distance"
     return [
-        Claim(text, "short and long heads", ours, "a factor of 4", held),
-        _SAME,
+        Claim(
+            "Heads attend by distance, at many scales",
+            paper="short and long heads",
+            ours=f"their median distances run from {_finding(r, least)} to "
+            f"{_finding(r, greatest)} tokens",
+            holds_if="a factor of 4",
+            held=r["findings"][greatest] >= 4 * max(r["findings"][least], 1),
+        ),
+        f"{_SAME} In Results 6 to 9, parentheses give a 95% bootstrap interval over "
+        f"{r['samples']:,} strings.",
         folder / "attention_result6.png",
     ]
 
 
 def _peaks(found: Folders, number: str, text: str, paper: str) -> list[Part]:
-    stats, strings = _attention(folder := found["inside"][0])
-    view = attention_stats.views(stats)[number]
-    hits, rows = view.peaks(view.values.mean((0, 1)))
+    r = read(folder := found["inside"][0], "attention_stats")
+    stats = attention_stats.Stats(**{k: np.array(v, float) for k, v in r["by_head"].items()})
+    view, key = attention_stats.views(stats)[number], f"result{number}_peaks"
+    top_two, rows = view.peaks(view.values.mean((0, 1)), among=2)
     heads = [view.peaks(head)[0] >= 0.75 * rows for layer in view.values for head in layer]
-    ours = f"in {hits} of {rows} rows of the mean over heads, from {strings}; "
-    second = view.peaks(view.values.mean((0, 1)), among=2)[0]
-    ours += f"among the highest two in {second}; "
-    ours += f"{sum(heads)} of {len(heads)} heads meet the threshold alone"
     return [
-        Claim(text, paper, ours, "three quarters of the rows", hits >= 0.75 * rows > 0),
+        Claim(
+            text,
+            paper=paper,
+            ours=f"in {_finding(r, key)} of {rows} rows of the mean over heads; among the highest "
+            f"two in {top_two}; heads that meet the threshold alone: {sum(heads)} of {len(heads)}",
+            holds_if="three quarters of the rows",
+            held=r["findings"][key] >= 0.75 * rows > 0,
+        ),
         f"{_SAME} A row of the figure counts if it has that cell and another.",
         folder / f"attention_result{number}.png",
     ]

@@ -13,8 +13,19 @@ import numpy as np
 
 import plots
 import runs
-from bracket_results import spread, spread_text
-from claims import COMPETENT, Claim, Folders, Part, mean, rate, read, scale, scores, the_model
+from claims import (
+    COMPETENT,
+    Claim,
+    Folders,
+    Part,
+    accuracy_text,
+    mean_text,
+    model_text,
+    read,
+    scores_table,
+    training_text,
+)
+from intervals import spread, spread_text
 from plots import Grid
 
 _FIGURE_4 = {  # accuracy in % and KL in units of 0.00001, for abs, rel, rot, pos and uni
@@ -26,77 +37,85 @@ _FIGURE_4 = {  # accuracy in % and KL in units of 0.00001, for abs, rel, rot, po
     "cfg3e1": ("98.1 98.4 98.2 98.3 98.6", "19 14 16 13 11"),
     "cfg3e2": ("99.3 99.6 99.6 99.5 99.4", "31 25 25 11 11"),
 }
+_Seeds = dict[tuple[str, str], list[dict[str, Any]]]  # each seed's result, by grammar and kind
+
+
+def _the_model(found: Folders) -> str:
+    r = read(folder := found["inside"][0], "evaluate")
+    size = f"{r['parameters']:,} parameters, and {accuracy_text(r)}% accuracy"
+    return f"The model has {size}: {model_text(folder)}."
 
 
 def accuracy(found: Folders, figures: Path) -> list[Part]:
-    big, cells = read(found["inside"][0], "evaluate"), defaultdict(list)
-    panels: dict[str, dict] = defaultdict(dict)
+    big = read(found["inside"][0], "evaluate")
+    prompted = big["completions"][-1]
+    seeds: _Seeds = defaultdict(list)
+    curves: dict[str, dict] = defaultdict(dict)
     for folder in found["kinds"]:
         r, log = read(folder, "evaluate"), runs.read_log(folder)
-        cells[r["data"], r["pos"]].append(r)
+        seeds[r["data"], r["pos"]].append(r)
         curve = ([line["tokens"] / 1e6 for line in log], [line["kl"] for line in log])
-        panels[r["data"]].setdefault(r["pos"], curve)
-    hard, prompted = [*panels][-1], big["completions"][-1]
-    kl = {pos: spread(r["kl"] for r in cells[hard, pos]) for pos in panels[hard]}
-    title = (
-        f"Figure 4's first seed; on {hard}, {min(kl, key=lambda p: kl[p]['median'])} ends lowest"
-    )
-    plots.lines(figures / "kinds.png", title, panels, "training tokens, millions", "KL", log_y=True)
+        curves[r["data"]].setdefault(r["pos"], curve)
+    hard = [*curves][-1]
+    kl = {pos: spread(r["kl"] for r in seeds[hard, pos]) for pos in curves[hard]}
+    best = min(kl, key=lambda pos: kl[pos]["median"])
+    title = f"The five kinds of attention, first seed: on {hard}, {best} ends with the lowest KL"
+    plots.lines(figures / "kinds.png", title, curves, "training tokens, millions", "KL", log_y=True)
 
-    def ahead(text: str, paper: str, better: list[str], worse: list[str]) -> Claim:
-        ours = "; ".join(f"{pos} {spread_text(kl[pos], 1, '.4f')}" for pos in better + worse)
-        held = max(kl[pos]["high"] for pos in better) < min(kl[pos]["low"] for pos in worse)
+    def beat(text: str, paper: str, better: list[str], worse: list[str]) -> Claim:
+        ours = "; ".join(f"{pos} {spread_text(kl[pos], '.4f')}" for pos in better + worse)
         return Claim(
             text,
-            f"KL on cfg3f: {paper}",
-            f"on {hard}: {ours}",
-            "each seed has a lower KL than any of theirs",
-            held,
+            paper=f"KL on cfg3f: {paper}",
+            ours=f"on {hard}: {ours}",
+            holds_if="each seed has a lower KL than any of theirs",
+            held=max(kl[pos]["high"] for pos in better) < min(kl[pos]["low"] for pos in worse),
         )
 
-    texts = [
-        [
-            f"{seeds[0]['parameters']:,}",
-            spread_text(spread(r["accuracy"] for r in seeds), 100, ".1f"),
-            spread_text(spread(r["completions"][-1]["accuracy"] for r in seeds), 100, ".1f"),
-            spread_text(spread(r["kl"] for r in seeds), 1, ".4f"),
-            "{:.1f} / {:.1f}".format(
-                *(np.median([r[k] for r in seeds]) for k in ("entropy_bits", "true_entropy_bits"))
-            ),
-        ]
-        for seeds in cells.values()
-    ]
-    columns = ["parameters", "accuracy, %", "after a prompt, %", "KL", "entropy / the true one"]
-    ours = Grid(None, [", ".join(key) for key in cells], columns, texts)
+    relative, blind = ["rel", "rot"], ["pos", "uni"]
     texts = [
         [f"{a}, {k}" for a, k in zip(*map(str.split, row), strict=True)]
         for row in _FIGURE_4.values()
     ]
-    paper = Grid(None, [*_FIGURE_4], ["abs", "rel", "rot", "pos", "uni"], texts)
+    paper = Grid(None, [*_FIGURE_4], ["abs", *relative, *blind], texts)
     return [
         Claim(
             f"A GPT writes valid strings of {big['data']}",
-            "99.8%",
-            f"{rate(big)}%, and {rate(prompted)}% after {prompted['cut']} tokens",
-            "both are 90% or more",
-            min(big["accuracy"], prompted["accuracy"]) >= 0.9,
+            paper="99.8%",
+            ours=f"{accuracy_text(big)}%, and {accuracy_text(prompted)}% "
+            f"after {prompted['cut']} tokens",
+            holds_if="both are 90% or more",
+            held=min(big["accuracy"], prompted["accuracy"]) >= 0.9,
         ),
-        ahead("rel and rot beat abs", "0.0004, 0.0006; 0.0046", ["rel", "rot"], ["abs"]),
-        ahead("Even pos and uni beat abs", "0.0009, 0.0011; 0.0046", ["pos", "uni"], ["abs"]),
-        ahead(
-            "rel and rot beat pos and uni",
-            "0.0004, 0.0006; 0.0009, 0.0011",
-            ["rel", "rot"],
-            ["pos", "uni"],
-        ),
+        beat("rel and rot beat abs", "0.0004, 0.0006; 0.0046", relative, ["abs"]),
+        beat("Even pos and uni beat abs", "0.0009, 0.0011; 0.0046", blind, ["abs"]),
+        beat("rel and rot beat pos and uni", "0.0004, 0.0006; 0.0009, 0.0011", relative, blind),
         *_finite(found["finite"]),
-        f"The first row, like Results 2 to 9, is of one model. {the_model(found)}",
-        f"Figure 4 at this scale has {len(cells[hard, 'abs'])} seeds a row: "
-        f"{scale(found['kinds'][0], shape=False)}.",
-        plots.markdown("grammar, kind", ours),
+        f"The first row, like Results 2 to 9, is of one model. {_the_model(found)}",
+        f"Figure 4 at this scale, with seeds 0 to {len(seeds[hard, 'abs']) - 1} in each row: "
+        f"{training_text(found['kinds'][0])}.",
+        _figure_4(seeds),
         figures / "kinds.png",
         plots.markdown("the paper's accuracy in %, and KL × 100,000", paper),
     ]
+
+
+def _figure_4(seeds: _Seeds) -> str:
+    def row(results: list[dict[str, Any]]) -> list[str]:
+        ours, true = (
+            np.median([r[k] for r in results]) for k in ("entropy_bits", "true_entropy_bits")
+        )
+        return [
+            f"{results[0]['parameters']:,}",
+            spread_text(spread(r["accuracy"] for r in results), ".1f", 100),
+            spread_text(spread(r["completions"][-1]["accuracy"] for r in results), ".1f", 100),
+            spread_text(spread(r["kl"] for r in results), ".4f"),
+            f"{ours:.1f} / {true:.1f}",
+        ]
+
+    columns = ["parameters", "accuracy, %", "after a prompt, %", "KL", "entropy / the true one"]
+    grid = Grid(None, [", ".join(key) for key in seeds], columns, [*map(row, seeds.values())])
+    return plots.markdown("grammar, kind", grid)
 
 
 def _finite(folders: list[Path]) -> list[Part]:
@@ -104,7 +123,7 @@ def _finite(folders: list[Path]) -> list[Part]:
         return []
     ours = "KL: " + "; ".join(f"{pos} {value:.4f}" for pos, value in kl.items())
     text, held = "A finite training set changes little", max(kl, key=lambda p: kl[p]) == "abs"
-    table = scores(folders, "with a finite training set")
+    table = scores_table(folders, "with a finite training set")
     return [Claim(text, "similar conclusions", ours, "abs is still the worst", held), table]
 
 
@@ -115,20 +134,21 @@ def diversity(found: Folders, figures: Path) -> list[Part]:
     return [
         Claim(
             "The model's entropy is the grammar's",
-            "the grammar's is 169 bits",
-            f"{mean(r, 'entropy_bits', '.1f')} against {mean(r, 'true_entropy_bits', '.1f')}",
-            "within 5%",
-            abs(r["entropy_bits"] / r["true_entropy_bits"] - 1) <= 0.05,
+            paper="the grammar's is 169 bits",
+            ours=f"{mean_text(r, 'entropy_bits', '.1f')} against "
+            f"{mean_text(r, 'true_entropy_bits', '.1f')}",
+            holds_if="within 5%",
+            held=abs(r["entropy_bits"] / r["true_entropy_bits"] - 1) <= 0.05,
         ),
         Claim(
             "It has not learned a few patterns by heart",
-            "as few collisions as the grammar",
-            f"at least {least:.0%} of the grammar's distinct expansions, in "
+            paper="as few collisions as the grammar",
+            ours=f"at least {least:.0%} of the grammar's distinct expansions, in "
             f"{r.get('diversity_samples', 0):,} valid strings",
-            "90%, wherever the grammar has 100 or more",
-            None if np.isnan(least) else least >= 0.9,
+            holds_if="90%, wherever the grammar has 100 or more",
+            held=None if np.isnan(least) else least >= 0.9,
         ),
-        the_model(found),
+        _the_model(found),
         folder / "diversity.png",
     ]
 
@@ -137,13 +157,15 @@ def distribution(found: Folders, figures: Path) -> list[Part]:
     r = read(folder := found["inside"][0], "evaluate")
     gap, chance = r.get("marginal_gap", np.nan), r.get("marginal_gap_by_chance", np.nan)
     return [
-        Claim("Its KL is small", "0.00009", mean(r, "kl", ".5f"), "under 0.01", r["kl"] < 0.01),
+        Claim(
+            "Its KL is small", "0.00009", mean_text(r, "kl", ".5f"), "under 0.01", r["kl"] < 0.01
+        ),
         Claim(
             "Its marginals p(a, i) are the grammar's",
-            "alike to the eye",
-            f"off by {gap:.3f} at most; a second draw from the grammar, by {chance:.3f}",
-            "within twice that",
-            None if np.isnan(gap) else gap <= 2 * chance,
+            paper="alike to the eye",
+            ours=f"off by {gap:.3f} at most; a second draw from the grammar, by {chance:.3f}",
+            holds_if="within twice that",
+            held=None if np.isnan(gap) else gap <= 2 * chance,
         ),
         "The model is that of Result 2.",
         folder / "marginals.png",
@@ -159,48 +181,51 @@ def implicit(found: Folders, figures: Path) -> list[Part]:
     close = min(disjoint["accuracy"], shared["accuracy"]) >= plain["accuracy"] - 0.1
     groupings = [r["embeddings"]["grouping"] for r in bags]
     cells = [
-        [rate(r), mean(r, "kl", ".5f"), grouping]
+        [accuracy_text(r), mean_text(r, "kl", ".5f"), grouping]
         for r, grouping in zip(rows, ["", *(f"{x:.2f}" for x in groupings)], strict=True)
     ]
     grid = Grid(None, [r["data"] for r in rows], ["accuracy, %", "KL", "grouping"], cells)
     return [
         Claim(
             "Bags of tokens are learned about as well",
-            "very well",
-            f"at worst, disjoint {rate(disjoint)}% and overlapping {rate(shared)}%; "
-            f"without bags {rate(plain)}%",
-            "within 10 points, in all eight",
-            close if plain["accuracy"] >= COMPETENT else None,
+            paper="very well",
+            ours=f"at worst, disjoint {accuracy_text(disjoint)}% and overlapping "
+            f"{accuracy_text(shared)}%; without bags {accuracy_text(plain)}%",
+            holds_if="within 10 points, in all eight",
+            held=close if plain["accuracy"] >= COMPETENT else None,
         ),
         Claim(
             "The embeddings group by bag",
-            "blocks in Figure 11",
-            f"correlations are {min(groupings):.2f} to {max(groupings):.2f} higher within bags",
-            "0.2 or more, in all eight",
-            min(groupings) >= 0.2,
+            paper="blocks in Figure 11",
+            ours=f"correlations {min(groupings):.2f} to {max(groupings):.2f} higher within bags",
+            holds_if="0.2 or more, in all eight",
+            held=min(groupings) >= 0.2,
         ),
-        f"Each is one run: {scale(found['implicit'][0])}. The picture is of {bags[2]['data']}.",
+        f"Each is one run: {model_text(found['implicit'][0])}. "
+        f"The picture is of {bags[2]['data']}.",
         plots.markdown("grammar", grid),
         found["implicit"][3] / "embeddings.png",
     ]
 
 
 def other_grammars(found: Folders, figures: Path) -> list[Part]:
-    best: dict[str, dict[str, Any]] = {}
-    for r in sorted((read(f, "evaluate") for f in found["families"]), key=lambda r: r["accuracy"]):
-        best[r["data"]] = r
-    ours = "; ".join(f"{name} {rate(r)}%" for name, r in sorted(best.items()))
-    held = min(r["accuracy"] for r in best.values()) >= 0.9
+    results = {folder: read(folder, "evaluate") for folder in found["families"]}
+    by_accuracy = sorted(results, key=lambda folder: results[folder]["accuracy"])
+    best = dict(sorted({results[folder]["data"]: folder for folder in by_accuracy}.items()))
+    recipes = defaultdict(list)
+    for name, folder in best.items():
+        recipes[training_text(folder)].append(name)
     return [
         Claim(
             "Unbalanced grammars are learned too",
-            "almost perfectly",
-            ours,
-            "90% or more on each, for its best kind",
-            held,
+            paper="almost perfectly",
+            ours="; ".join(f"{name} {accuracy_text(results[f])}%" for name, f in best.items()),
+            holds_if="90% or more on each, for its best kind",
+            held=min(results[folder]["accuracy"] for folder in best.values()) >= 0.9,
         ),
-        f"The grammars are our own draws. Each is one run: {scale(found['families'][0], False)}.",
-        scores(found["families"]),
+        "The grammars are our own draws, and each row is one run. "
+        + " ".join(f"For {' and '.join(names)}: {text}." for text, names in recipes.items()),
+        scores_table(found["families"]),
         *_sizes(found["sizes"]),
     ]
 
@@ -211,28 +236,29 @@ def _sizes(folders: list[Path]) -> list[Part]:
     smallest = {r["data"]: r for r in (read(folder, "evaluate") for folder in reversed(folders))}
     found: list[Part] = []
     for name, r in smallest.items():
-        ours = f"{rate(r)}%, with {r['parameters']:,} parameters"
+        ours = f"{accuracy_text(r)}%, with {r['parameters']:,} parameters"
         if name == "cfg3f":
             text, held = "The smallest model cannot learn cfg3f", r["accuracy"] < 0.5
             found.append(Claim(text, "it cannot", ours, "under 50%", held))
         else:
             text, held = "The smallest model learns the treebank", r["accuracy"] >= 0.9
             found.append(Claim(text, "about 95%", ours, "90% or more", held))
-    return [*found, scores(folders)]
+    return [*found, scores_table(folders)]
 
 
 def uniform_attention(found: Folders, figures: Path) -> list[Part]:
-    rows = sorted((read(folder, "evaluate") for folder in found["six"]), key=lambda r: r["kl"])
+    rows = sorted((read(folder, "evaluate") for folder in found["uniform"]), key=lambda r: r["kl"])
     uni = [r for r in rows if r["pos"] == "uni"][-1]
     best = next(r for r in rows if r["pos"] == "abs")
     return [
         Claim(
             "uni beats abs, even one with more parameters",
-            "in every setting",
-            f"KL of the worse uni {mean(uni, 'kl', '.4f')}; best abs {mean(best, 'kl', '.4f')}",
-            "it is lower",
-            uni["kl"] < best["kl"],
+            paper="in every setting",
+            ours=f"KL of the worse uni {mean_text(uni, 'kl', '.4f')}; "
+            f"best abs {mean_text(best, 'kl', '.4f')}",
+            holds_if="it is lower",
+            held=uni["kl"] < best["kl"],
         ),
-        f"Each is one run: {scale(found['six'][0], shape=False)}.",
-        scores(found["six"]),
+        f"Each is one run: {training_text(found['uniform'][0])}.",
+        scores_table(found["uniform"]),
     ]

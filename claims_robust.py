@@ -14,8 +14,15 @@ import numpy as np
 
 import plots
 import robust
-from bracket_results import spread, spread_text
-from claims import COMPETENT, Claim, Folders, Part, read, scale
+from claims import (
+    COMPETENT,
+    Claim,
+    Folders,
+    Part,
+    model_text,
+    read,
+)
+from intervals import spread, spread_text
 from plots import Grid
 
 _FIGURE_12 = {  # on cfg3b: clean, nt_deterministic, nt_random and t_random
@@ -52,7 +59,7 @@ def _judged(
             pairs = zip(side, results, strict=True)
             clean, *others = (s["accuracy"] | {"gamma": r["gamma"]} for s, r in pairs)
             sides[who] = spread(figures(clean, others))
-    ours = "; ".join(f"{who} {spread_text(s, 100, '.0f')}" for who, s in sides.items())
+    ours = "; ".join(f"{who} {spread_text(s, '.0f', 100)}" for who, s in sides.items())
     low, high = bounds
     threshold = f"{low} or more" if high == 100 else f"{high} or less"
     met = {who: low <= 100 * s["median"] <= high for who, s in sides.items()}
@@ -66,18 +73,20 @@ def robustness(found: Folders, figures: Path) -> list[Part]:
         _judged(
             found,
             "Clean training is not robust",
-            "70",
-            "points lost to a corrupted prompt at τ = 0.1",
-            (20, 100),
-            lambda clean, _: [clean["clean"]["0.1"] - clean["corrupted"]["0.1"]],
+            paper="70",
+            unit="points lost to a corrupted prompt at τ = 0.1",
+            bounds=(20, 100),
+            figures=lambda clean, _: [clean["clean"]["0.1"] - clean["corrupted"]["0.1"]],
         ),
         _judged(
             found,
             "Perturbed training helps",
-            "27 to 53",
-            "points that it wins back",
-            (10, 100),
-            lambda clean, rest: [r["corrupted"]["0.1"] - clean["corrupted"]["0.1"] for r in rest],
+            paper="27 to 53",
+            unit="points that it wins back",
+            bounds=(10, 100),
+            figures=lambda clean, rest: [
+                r["corrupted"]["0.1"] - clean["corrupted"]["0.1"] for r in rest
+            ],
         ),
         "Results 11 to 13 are judged on the first grid, by the median over its models; parentheses "
         "give the range. A column is a perturbation and its γ. The perfect learner is the parser's "
@@ -86,7 +95,7 @@ def robustness(found: Folders, figures: Path) -> list[Part]:
     ]
     for folder, results in _grids(found).items():
         robust.report(results, path := figures / f"robust_{folder.name}.png")
-        about = f"With prompts of {results[0]['cut']} tokens, and one seed: {scale(folder)}."
+        about = f"With prompts of {results[0]['cut']} tokens, and one seed: {model_text(folder)}."
         if results[0]["accuracy"]["none"]["1"] < COMPETENT:
             about += " **Even the clean model is far from trained, so this grid tests no claim.**"
         parts += [about, path, *(plots.markdown(*table) for table in robust.grids(results).items())]
@@ -100,26 +109,26 @@ def mode_switch(found: Folders, figures: Path) -> list[Part]:
         _judged(
             found,
             "A clean prompt mostly gets a clean ending",
-            "97 or more",
-            "% valid at τ = 1, for γ under 1",
-            (80, 100),
-            lambda _, rest: [r["clean"]["1"] for r in rest if r["gamma"] < 1],
+            paper="97 or more",
+            unit="% valid at τ = 1, for γ under 1",
+            bounds=(80, 100),
+            figures=lambda _, rest: [r["clean"]["1"] for r in rest if r["gamma"] < 1],
         ),
         _judged(
             found,
             "A corrupted prompt gets mistakes",
-            "under 1",
-            "% valid at τ = 1",
-            (0, 20),
-            lambda _, rest: [r["corrupted"]["1"] for r in rest],
+            paper="under 1",
+            unit="% valid at τ = 1",
+            bounds=(0, 20),
+            figures=lambda _, rest: [r["corrupted"]["1"] for r in rest],
         ),
         _judged(
             found,
             "With no prompt, a share γ has mistakes",
-            "0 to 8",
-            "points away from that",
-            (0, 15),
-            lambda _, rest: [abs(1 - r["none"]["1"] - r["gamma"]) for r in rest],
+            paper="0 to 8",
+            unit="points away from that",
+            bounds=(0, 15),
+            figures=lambda _, rest: [abs(1 - r["none"]["1"] - r["gamma"]) for r in rest],
         ),
         "These read Result 11's grid. A short perturbed string may happen to be valid, and a short "
         "prompt says little about its mode, so the perfect learner shows what can be reached.",
@@ -137,20 +146,25 @@ def temperature(found: Folders, figures: Path) -> list[Part]:
         for r in perturbed
         if r["accuracy"]["none"]["0.1"] < COMPETENT
     ]
-    caveat = (
-        f" Under {', '.join(weak)}, the model fails even with no prompt, which widens that range."
-    )
+    note = "These read Result 11's grid."
+    if weak:
+        note += f" Under {', '.join(weak)}, the model fails even with no prompt, "
+        note += "which widens that range."
     return [
         _judged(
             found,
             "Robustness needs a low temperature",
-            "56 to 83",
-            "points that τ = 0.1 gains over τ = 1",
-            (20, 100),
-            lambda _, rest: [r["corrupted"]["0.1"] - r["corrupted"]["1"] for r in rest],
+            paper="56 to 83",
+            unit="points that τ = 0.1 gains over τ = 1",
+            bounds=(20, 100),
+            figures=lambda _, rest: [r["corrupted"]["0.1"] - r["corrupted"]["1"] for r in rest],
         ),
         Claim(
-            "It hardly depends on γ", "2 to 4", f"its range over γ: {ours}", "10 or less", steady
+            "It hardly depends on γ",
+            paper="2 to 4",
+            ours=f"its range over γ: {ours}",
+            holds_if="10 or less",
+            held=steady,
         ),
-        "These read Result 11's grid." + caveat * bool(weak),
+        note,
     ]

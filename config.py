@@ -1,29 +1,15 @@
-"""The training settings and their presets, and how a dataclass becomes a command line.
+"""The training settings, and their presets.
 
 The defaults of TrainConfig are the paper's (Appendix A.3). A preset beats a default, and a flag
-beats the preset. Try `python train.py --help`.
+beats the preset.
+
+    python train.py --help
 """
 
-import argparse
-import io
-import math
-import os
-import sys
-from collections.abc import Callable, Sequence
-from dataclasses import MISSING, dataclass, field, fields, replace
-from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
-from tqdm import tqdm
-
-
-class InputError(ValueError):
-    """A fault that the user can mend. Scripts show it as one line, without a traceback."""
-
-
-def flag(default: Any, text: str, least: float | None = None, positional: bool = False) -> Any:
-    """A dataclass field with its help and, for a number, its least value. `...` is no default."""
-    default = MISSING if default is ... else default
-    return field(default=default, metadata={"help": text, "least": least, "positional": positional})
+from cli import InputError, flag
 
 
 @dataclass(frozen=True)
@@ -119,22 +105,32 @@ MAY_CHANGE = (
     *("eval_every", "save_every", "snapshots"),
 )
 
-_SMALL: dict[str, Any] = {"targets": "exact", "optimizer": "soap", "warmup": 40, "compile": False}
-_SMALL |= {"cooldown": 0.9, "cooldown_power": 2.0, "layers": 3, "heads": 4, "dim": 64}
-_QUICK = _SMALL | {"block": "modern", "canon": True, "windows": "aligned", "lr": 0.008}
-_CFG3B = {"data": "cfg3b", "dim": 96, "heads": 3, "batch_size": 6, "invalid_penalty": 3.0}
+_TUNED: dict[str, Any] = {  # how every small preset is optimised
+    "targets": "exact",
+    "optimizer": "soap",
+    "warmup": 40,
+    "cooldown": 0.9,
+    "cooldown_power": 2.0,
+    "compile": False,
+}
+_QUICK = _TUNED | {"block": "modern", "canon": True, "windows": "aligned", "lr": 0.008}
+_DEMO = {"data": "demo", "layers": 3, "heads": 4, "dim": 64}
+_CFG3B = {"data": "cfg3b", "heads": 3, "dim": 96, "batch_size": 6, "invalid_penalty": 3.0}
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {},
     "demo": _QUICK
-    | {"data": "demo", "context": 128, "batch_size": 16}
+    | _DEMO
+    | {"context": 128, "batch_size": 16}
     | {"steps": 1000, "eval_every": 50, "save_every": 250},
     "laptop": _QUICK
     | _CFG3B
+    | {"layers": 3}
     | {"steps": 5800, "eval_every": 725, "save_every": 725, "snapshots": (100, 400, 1600)},
-    "gpt2_demo": _SMALL
-    | {"data": "demo", "context": 96, "batch_size": 8, "lr": 0.01}
+    "gpt2_demo": _TUNED
+    | _DEMO
+    | {"context": 96, "batch_size": 8, "lr": 0.01}
     | {"steps": 3000, "eval_every": 300, "save_every": 600},
-    "gpt2_laptop": _SMALL
+    "gpt2_laptop": _TUNED
     | _CFG3B
     | {"layers": 6, "context": 384, "lr": 0.004, "compile": True, "held_out": 100, "samples": 200}
     | {"steps": 14_000, "eval_every": 250, "snapshots": (250, 1000, 4000)},
@@ -164,84 +160,3 @@ def differences(saved: TrainConfig, wanted: TrainConfig) -> list[str]:
         for name, old in vars(saved).items()
         if name not in (*MAY_CHANGE, "data") and old != (new := getattr(wanted, name))
     ]
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message}; see --help")
-
-
-def read_flags(cls: type, doc: str | None, argv: Sequence[str] | None = None) -> dict[str, Any]:
-    """The fields of the dataclass `cls` that the command line sets, by name."""
-    parser = _Parser(
-        description=doc,
-        argument_default=argparse.SUPPRESS,
-        allow_abbrev=False,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    hints = get_type_hints(cls)
-    for f in fields(cls):
-        hint, text = hints[f.name], f.metadata["help"]
-        if f.default not in (None, MISSING, ()):
-            text += f" (default: {f.default})"
-        options: dict[str, Any] = {"help": text.replace("%", "%%")}
-        kind = (get_args(hint) or [hint])[0]  # int, of `int`, `int | None` or `tuple[int, ...]`
-        if get_origin(hint) is Literal:
-            options["choices"] = get_args(hint)
-        elif kind is bool:
-            options["action"] = argparse.BooleanOptionalAction
-        elif kind is not str:
-            options["type"] = _number(kind, f.metadata["least"])
-        if get_origin(hint) is tuple:
-            options["nargs"] = "+"
-        elif f.metadata["positional"] and f.default is not MISSING:
-            options["nargs"] = "?"
-        spellings = dict.fromkeys([f"--{f.name}", f"--{f.name.replace('_', '-')}"])
-        parser.add_argument(*([f.name] if f.metadata["positional"] else spellings), **options)
-    given = vars(parser.parse_args(argv))
-    return {name: tuple(v) if isinstance(v, list) else v for name, v in given.items()}
-
-
-def _number(kind: type, least: float | None) -> Callable[[str], float]:
-    def read(text: str) -> float:
-        value = kind(text)
-        if not abs(value) < 2**63 or value < (-math.inf if least is None else least):
-            raise argparse.ArgumentTypeError(f"{text} is out of range (the least is {least})")
-        return value
-
-    read.__name__ = kind.__name__  # argparse names the type in its message
-    return read
-
-
-def notice(text: str) -> None:
-    """Notices go to stderr, so that stdout holds only results."""
-    if _speaks():
-        print(text, file=sys.stderr, flush=True)
-
-
-def progress(iterable: Any = None, **options: Any) -> tqdm:
-    """A bar that shows once work has proved long, and seldom refreshes in a log file."""
-    options = {"leave": False, "delay": 2} | options
-    return tqdm(iterable, mininterval=0.2 if sys.stderr.isatty() else 10, **options)
-
-
-def _speaks() -> bool:
-    """Under torchrun, one process on each machine says what all of them would."""
-    return os.environ.get("LOCAL_RANK", "0") == "0"
-
-
-def run_script(main: Callable[[], None]) -> None:
-    """Call a script's main(), and turn a user's fault into one line and a non-zero exit."""
-    if isinstance(sys.stdout, io.TextIOWrapper):  # Windows would not write a file in UTF-8
-        sys.stdout.reconfigure(encoding="utf-8", errors="replace")
-    try:
-        main()
-        sys.stdout.flush()
-    except BrokenPipeError:  # `| head` has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except InputError as error:
-        sys.exit(f"error: {error}" if _speaks() else 0)
-    except OSError as error:
-        sys.exit(f"error: {error.filename or 'the system'}: {error.strerror or error}")
-    except KeyboardInterrupt:
-        sys.exit(130)

@@ -15,7 +15,7 @@ import numpy as np
 import parse
 import plots
 import trees
-from config import notice, progress
+from cli import notice, progress
 from grammar import Derivation, Grammar
 from plots import Grid
 

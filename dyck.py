@@ -16,7 +16,7 @@ import itertools
 import json
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -28,11 +28,11 @@ import torch
 import bracket_models
 import bracket_results
 import brackets
-import evaluate
 import machine
 import runs
 from brackets import LENGTH, MEASURES, SPLITS, Corpus
-from config import InputError, flag, notice, progress, read_flags, run_script
+from cli import InputError, flag, notice, progress, read_flags, run_script
+from intervals import mean_interval
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class DyckConfig:
     seeds: int | None = flag(None, "how many seeds (default: the experiment's own)", 1)
     steps: int | None = flag(None, "optimiser steps for each model (default: likewise)", 1)
     sentences: int = flag(1_000_000, "the corpus's size; its second half is for testing", 2)
-    tested: int | None = flag(None, "test sentences (default: the experiment's own)", 1)
+    test_sentences: int | None = flag(None, "how many of those to use (default: likewise)", 1)
     json: bool = flag(False, "print JSON in place of the tables")
 
 
@@ -57,7 +57,7 @@ class Budget(NamedTuple):
     hidden: tuple[int, ...]
     seeds: int
     steps: int
-    tested: int = 10_000
+    test_sentences: int = 10_000
 
 
 BUDGETS = {
@@ -80,52 +80,54 @@ class Trial:
     seed: int
     steps: int
     sentences: int
-    tested: int
+    test_sentences: int
     decoded: bool
 
 
-class Data(NamedTuple):
+class _Data(NamedTuple):
     short: Corpus  # for the first phase of training
     train: Corpus
     test: Corpus
 
 
 def plan(experiment: str, c: DyckConfig) -> list[Trial]:
-    hidden, seeds, steps, tested = BUDGETS[experiment]
-    models = [("lstm", units) for units in sorted(set(c.hidden or hidden))]
-    models += [("transformer", bracket_models.TRANSFORMER_WIDTH)] * (experiment == "transformer")
+    budget = BUDGETS[experiment]
+    models = [("lstm", units) for units in sorted(set(c.hidden or budget.hidden))]
     splits = [("none", "distance")]
+    if experiment == "transformer":
+        models.append(("transformer", bracket_models.TRANSFORMER_WIDTH))
     if experiment in ("generalisation", "transformer"):
         splits += itertools.product(SPLITS, MEASURES)
-    tested = min(c.tested or tested, c.sentences // 2)
-    rest = (c.steps or steps, c.sentences, tested, experiment == "decoders")
+    steps, decoded = c.steps or budget.steps, experiment == "decoders"
+    tested = min(c.test_sentences or budget.test_sentences, c.sentences // 2)
     return [
-        Trial(model, units, split, measure, seed, *rest)
-        for seed in range(c.seed, c.seed + (c.seeds or seeds))
+        Trial(model, units, split, measure, seed, steps, c.sentences, tested, decoded)
+        for seed in range(c.seed, c.seed + (c.seeds or budget.seeds))
         for (model, units), (split, measure) in itertools.product(models, splits)
     ]
 
 
 @cache
-def make_data(sentences: int) -> Data:
+def _data(sentences: int) -> _Data:
     """The corpus is the same for every seed."""
     notice(f"making {sentences:,} sentences")
     rng, half = np.random.default_rng(0), sentences // 2
     corpus = brackets.label(brackets.sample(sentences, LENGTH, rng))
     short = brackets.label(brackets.sample(max(half // 4, 1), LENGTH // 2, rng))
-    return Data(short, corpus.take(slice(-half)), corpus.take(slice(-half, None)))
+    return _Data(short, corpus.take(slice(-half)), corpus.take(slice(-half, None)))
 
 
+_MODELS = {"lstm": bracket_models.LSTM, "transformer": bracket_models.Transformer}
 _SEEDING = threading.Lock()  # threads share torch's random generator
 
 
-def run_trial(t: Trial, data: Data, tick: Callable = lambda steps=1: None) -> dict[str, Any]:
+def _run_trial(t: Trial, data: _Data, tick: Callable = lambda steps=1: None) -> dict[str, Any]:
     """Train one model, calling tick() at each step, and count its mistakes on the test half."""
     with _SEEDING:
         torch.manual_seed(t.seed)
-        lstm, decoder = bracket_models.LSTM(t.hidden), bracket_models.Decoder(2 * t.hidden)
-        model = lstm if t.model == "lstm" else bracket_models.Transformer(t.hidden)
-    rng, test = np.random.default_rng([t.seed, 1]), data.test.take(slice(t.tested))
+        model: Any = _MODELS[t.model](t.hidden)
+        decoder = bracket_models.Decoder(2 * t.hidden) if t.decoded else None
+    rng, test = np.random.default_rng([t.seed, 1]), data.test.take(slice(t.test_sentences))
     inside = brackets.in_sample(data.train, t.split, t.measure, np.random.default_rng([t.seed, 2]))
 
     def counts(part: Corpus) -> np.ndarray:
@@ -135,7 +137,7 @@ def run_trial(t: Trial, data: Data, tick: Callable = lambda steps=1: None) -> di
     wrong = bracket_models.mistakes(model, test)
     errors = wrong.sum(1) / (LENGTH // 2)  # a sentence's brackets err together, so it is the unit
     result = asdict(t) | {"parameters": sum(p.numel() for p in model.parameters())}
-    result |= {"error": float(errors.mean()), "error_interval": evaluate.mean_interval(errors)}
+    result |= {"error": float(errors.mean()), "error_interval": mean_interval(errors)}
     result["in_sample"] = np.flatnonzero(inside).tolist()
     for measure in MEASURES:
         values = getattr(test, measure)
@@ -143,21 +145,23 @@ def run_trial(t: Trial, data: Data, tick: Callable = lambda steps=1: None) -> di
             name: np.bincount(values[which], minlength=LENGTH + 1).tolist()
             for name, which in (("wrong", wrong), ("brackets", values > 0))
         }
-    if t.decoded:
-        known, more = data.train.ids[:3000], (t.steps // 2, rng, partial(tick, 0))
-        result["depth_decoder"] = bracket_models.decode_depth(lstm, known, test.ids)
-        result["past_decoder"] = bracket_models.decode_past(lstm, decoder, known, test.ids, *more)
+    if decoder:
+        known = data.train.ids[:3000]
+        result["depth_decoder"] = bracket_models.decode_depth(model, known, test.ids)
+        result["past_decoder"] = bracket_models.decode_past(
+            model, decoder, known, test.ids, t.steps // 2, rng, partial(tick, 0)
+        )
     return result
 
 
-def run_trials(trials: list[Trial], folder: Path, name: str) -> list[dict[str, Any]]:
+def _run_trials(trials: list[Trial], folder: Path, name: str) -> list[dict[str, Any]]:
     """Each trial's result, from the folder if it is there."""
     folder.mkdir(parents=True, exist_ok=True)
     paths = {t: folder / ("-".join(map(str, asdict(t).values())) + ".json") for t in trials}
     if todo := [t for t in trials if not paths[t].exists()]:
         if len(todo) < len(trials):
             notice(f"resuming, with {len(trials) - len(todo)} of {len(trials)} trials done")
-        data, stop, cores = make_data(todo[0].sentences), threading.Event(), torch.get_num_threads()
+        data, stop, cores = _data(todo[0].sentences), threading.Event(), torch.get_num_threads()
         bar = progress(total=sum(t.steps for t in todo), desc=name, unit="step", smoothing=0)
 
         def tick(steps: int = 1) -> None:
@@ -168,17 +172,14 @@ def run_trials(trials: list[Trial], folder: Path, name: str) -> list[dict[str, A
         def work(t: Trial) -> None:
             torch.set_num_threads(1)  # so small a model cannot keep two cores busy
             machine.tune_cpu()
-            runs.write_json(paths[t], run_trial(t, data, tick))
+            runs.write_json(paths[t], _run_trial(t, data, tick))
 
-        pool = ThreadPoolExecutor(cores)
-        try:
-            for finished in as_completed([pool.submit(work, t) for t in todo]):
-                finished.result()
-        finally:
-            stop.set()
-            pool.shutdown(cancel_futures=True)
-            torch.set_num_threads(cores)
-            bar.close()
+        with bar, ThreadPoolExecutor(cores) as pool:
+            try:
+                list(pool.map(work, todo))
+            finally:
+                stop.set()  # after Ctrl-C or a fault, the trials in progress end at their next step
+        torch.set_num_threads(cores)
     return [runs.read_json(paths[t]) for t in trials]
 
 
@@ -190,7 +191,7 @@ def main() -> None:
         raise InputError(f"--hidden is at most 2,000, and --sentences at most {_MOST_SENTENCES:,}")
     folder, results = Path(config.out), {}
     for name in list(BUDGETS)[1:] if config.experiment == "all" else [config.experiment]:
-        trials = run_trials(plan(name, config), folder / "trials", name)
+        trials = _run_trials(plan(name, config), folder / "trials", name)
         summarise, show = bracket_results.EXPERIMENTS[name]
         path = folder / ("dyck.json" if name == "one" else f"dyck_{name}.json")
         runs.write_json(path, result := summarise(trials))

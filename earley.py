@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 import branching
-from config import progress
+from cli import progress
 from grammar import Grammar
 
 _MAX_ITEMS = 10_000_000

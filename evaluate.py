@@ -28,13 +28,14 @@ import implicit
 import machine
 import parse
 import runs
-from config import MAY_CHANGE, InputError, flag, notice, progress, read_flags, run_script
+from cli import InputError, flag, notice, progress, read_flags, run_script
+from config import MAY_CHANGE
 from generate import generate
 from grammar import Grammar
+from intervals import mean_interval, spread, spread_text, wilson
 from model import GPT
 
 Model = Callable[[Tensor], Tensor]
-Interval = tuple[float, float]
 MOST_SAMPLES = 2000  # strings behind a figure, where the model is quick enough
 
 
@@ -200,21 +201,6 @@ def score(
     return result, tests[0, 1.0].strings
 
 
-def wilson(hits: float, n: float) -> Interval:
-    """The 95% interval of a rate. Unlike rate ± error, it holds up near 0 and 1."""
-    z = 1.959964
-    centre, half = hits + z * z / 2, z * math.sqrt(hits * (n - hits) / n + z * z / 4)
-    return max(0.0, (centre - half) / (n + z * z)), min(1.0, (centre + half) / (n + z * z))
-
-
-def mean_interval(values: np.ndarray) -> Interval | None:
-    """The 95% interval of a mean, by the normal approximation; None for a single value."""
-    if len(values) < 2:
-        return None
-    half = 1.959964 * values.std(ddof=1) / math.sqrt(len(values))
-    return float(values.mean() - half), float(values.mean() + half)
-
-
 def setup_for(model: GPT) -> Setup:
     """As many rows as keep the generation cache small: a quarter of a GiB on a CPU, 4 on a GPU."""
     c, device = model.config, next(model.parameters()).device
@@ -236,10 +222,6 @@ def rate_text(summary: dict[str, Any]) -> str:
     text = f"{summary['accuracy']:.2%} of {summary['samples']:,} strings"
     text += f" (95% interval {low:.2%} to {high:.2%})"
     return text + (f"; {summary['unfinished']:,} did not end" if summary["unfinished"] else "")
-
-
-def percent_text(rate: float, interval: Interval) -> str:
-    return f"{100 * rate:.1f} ±{100 * max(abs(end - rate) for end in interval):4.1f}"
 
 
 def _label(test: dict[str, Any]) -> str:
@@ -282,13 +264,9 @@ def _show_many(results: list[dict[str, Any]], configs: list[dict[str, Any]]) -> 
             for test in r["completions"][1:]:
                 print(f"  {_label(test)}: {rate_text(test)}")
         if len(group) > 1:
-            a, k = (
-                np.percentile([r[key] for r in group], [50, 0, 100]) for key in ("accuracy", "kl")
-            )
-            print(
-                f"  over {len(group)} seeds: median accuracy {a[0]:.2%} ({a[1]:.2%} to {a[2]:.2%}),"
-                f" median KL {k[0]:.6f} ({k[1]:.6f} to {k[2]:.6f})"
-            )
+            accuracy = spread_text(spread(r["accuracy"] for r in group), ".2%")
+            kl = spread_text(spread(r["kl"] for r in group), ".6f")
+            print(f"  over {len(group)} seeds: median accuracy {accuracy}, median KL {kl}")
 
 
 def main() -> None:

@@ -13,28 +13,37 @@ from pathlib import Path
 from typing import NamedTuple
 
 import robust
-from config import TrainConfig, read_flags, train_config
+from cli import read_flags
+from config import TrainConfig, train_config
 from model import ATTENTION
+
+
+class RobustGrid(NamedTuple):
+    """A clean run, and one for each perturbation at each gamma."""
+
+    flags: str
+    gammas: list[float]
+    samples: int
 
 
 @dataclass(frozen=True)
 class Scale:
-    inside: list[str]  # the probed models; the verdicts are on the first
+    """The runs of one preset. A string holds flags of train.py, unless its comment says not."""
+
+    inside: list[str]  # Results 2 to 9; the verdicts are on the first
     masked: list[str]
     compared: str  # what Figure 4, Appendix H and the sweeps of sizes share
-    grammars: list[str]  # Figure 4's, with the hardest last
-    seeds: int
-    widths: dict[str, int]  # of the kinds that need their own in Figure 4, to be of equal size
-    six: list[tuple[str, int, int]]  # Appendix H's kinds, heads and widths
-    implicit: str
-    robust: list[
-        tuple[str, list[float], int]
-    ]  # grids, with gammas and samples; the first is judged
-    families: list[str]
+    grammars: list[str]  # Figure 4's, by name, with the hardest last
+    seeds: int  # for each of its cells
+    widths: dict[str, int]  # of the kinds that need their own there, to be of equal size
+    uniform: list[tuple[str, int, int]]  # Appendix H's kinds, heads and widths
+    implicit: str  # Result 10
+    robust: list[RobustGrid]  # Results 11 to 13; the verdicts are on the first
+    families: list[str]  # Appendix G.2
     finite: list[str]  # Appendix A.3's control, with a finite training set
     sizes: list[tuple[int, int, int]]  # layers, heads and widths, for Figures 30 and 31
-    sweeps: str  # the flags of dyck.py's sweeps
-    after: dict[str, str]  # and of each script, wherever it runs
+    dyck_sweeps: str  # flags of dyck.py, for its sweeps alone
+    script_flags: dict[str, str]  # and of each other script, wherever it runs
 
 
 _CFG3 = [f"cfg3{x}" for x in ("b", "i", "h", "g", "e1", "e2", "f")]
@@ -47,36 +56,41 @@ _PAPER = Scale(
     grammars=_CFG3,
     seeds=1,
     widths={},
-    six=[("abs", 12, 768), ("uni", 8, 840), ("uni", 8, 1024)]
+    uniform=[("abs", 12, 768), ("uni", 8, 840), ("uni", 8, 1024)]
     + [("abs", 12, 936), ("abs", 8, 936), ("abs", 8, 1024)],
     implicit="--data cfg3i --pos rel",
-    robust=[("--data cfg3b --pos rel", [n / 10 for n in range(1, 11)], 2000)],
+    robust=[RobustGrid("--data cfg3b --pos rel", [n / 10 for n in range(1, 11)], 2000)],
     families=[f"--data {g} --pos {pos}" for g in _FAMILIES for pos in ATTENTION],
     finite=[f"--data cfg3f --pos {pos} --train_tokens 100000000" for pos in ATTENTION],
     sizes=[(2, 4, 64), (4, 4, 64), (6, 4, 128), (6, 8, 256), (8, 8, 512), (12, 12, 768)],
-    sweeps="--seeds 100",
-    after={"evaluate": "--samples 20000", "probe": "--preset paper"},
+    dyck_sweeps="--seeds 100",
+    script_flags={"evaluate": "--samples 20000", "probe": "--preset paper"},
 )
 
 _SMALL = "--preset gpt2_demo --samples 500"
 _UNI = f"{_SMALL} --pos uni --dim 72"  # the kind that learns soonest at this size
+_DEEP = f"{_UNI} --layers 6 --context 288 --batch_size 4 --lr 0.005 --steps 7000 --held_out 50"
 _LONG = "--data cfg3b --context 384 --batch_size 4 --layers 4 --heads 2 --lr 0.005"
 _LAPTOP = Scale(
     inside=["--preset gpt2_laptop"],
     masked=[f"{_SMALL} {_LONG} --objective masked"],
-    compared=f"{_SMALL} --steps 1200",
+    compared=_SMALL,
     grammars=["demo", "demo3f"],
     seeds=2,
     widths={"rel": 60, "pos": 72, "uni": 72},
-    six=[("abs", 4, 64), ("uni", 8, 72), ("uni", 8, 88)]
+    uniform=[("abs", 4, 64), ("uni", 8, 72), ("uni", 8, 88)]
     + [("abs", 4, 80), ("abs", 8, 80), ("abs", 8, 88)],
     implicit=f"{_UNI} --data mini --context 48 --batch_size 16 --steps 2000 --invalid_penalty 3",
-    robust=[(_UNI, [0.1, 0.5, 1], 500), ("--preset laptop --steps 2000 --samples 100", [0.5], 200)],
-    families=[f"{_UNI} --data cfg{x} --context 288 --batch_size 3" for x in ("8a", "9b", "0a")],
+    robust=[RobustGrid(_UNI, [0.1, 0.5, 1], 500), RobustGrid("--preset laptop", [0.5], 300)],
+    families=[
+        f"{_DEEP} --data cfg8a --invalid_penalty 3",
+        f"{_DEEP} --data cfg9b --invalid_penalty 3",
+        f"{_DEEP} --data cfg0a --targets sampled",  # so ambiguous that exact targets are slow
+    ],
     finite=[],
     sizes=[],
-    sweeps="",
-    after={"evaluate": "--samples 1000", "probe": "--steps 1000 --no-snapshots"},
+    dyck_sweeps="",
+    script_flags={"evaluate": "--samples 1000", "probe": "--steps 1000 --no-snapshots"},
 )
 
 _TINY = "--preset gpt2_demo --layers 1 --dim 32 --steps 20 --held_out 4 --samples 4"
@@ -87,18 +101,18 @@ _SMOKE = Scale(
     grammars=["demo"],
     seeds=1,
     widths={},
-    six=[("abs", 4, 32), ("uni", 8, 32)],
+    uniform=[("abs", 4, 32), ("uni", 8, 32)],
     implicit=_TINY,
-    robust=[(_TINY, [0.5], 4)],
+    robust=[RobustGrid(_TINY, [0.5], 4)],
     families=[f"{_TINY} --data cfg8a"],
     finite=[f"{_TINY} --targets sampled --train_tokens 1000"],
     sizes=[(1, 2, 32)],
-    sweeps="--seeds 2 --hidden 4 10",
-    after={
+    dyck_sweeps="--seeds 2 --hidden 4 10",
+    script_flags={
         "evaluate": "--samples 50",
         "probe": "--steps 5 --samples 10",
         "attention_stats": "--samples 10",
-        "dyck": "--sentences 400 --steps 10 --tested 50",
+        "dyck": "--sentences 400 --steps 10 --test_sentences 50",
     },
 )
 SCALES = {"smoke": _SMOKE, "laptop": _LAPTOP, "paper": _PAPER}
@@ -117,12 +131,19 @@ class Job(NamedTuple):
     def name(self) -> str:
         """It depends on the run alone, so experiments that need the same run share its folder."""
         c = self.config
-        parts = [Path(c.data).stem, "masked" if c.objective == "masked" else c.pos]
-        parts += [f"{c.layers}x{c.heads}x{c.dim}", f"{c.steps}steps"]
-        parts += [f"{c.perturb}{c.gamma:g}"] * (c.perturb != "none")
-        parts += [f"implicit{c.implicit}"] * bool(c.implicit) + ["finite"] * bool(c.train_tokens)
-        parts += ["overlapping"] * c.overlapping + ["nonuniform"] * c.nonuniform
-        return "-".join([*parts, f"seed{c.seed}"])
+        parts = [
+            Path(c.data).stem,
+            "masked" if c.objective == "masked" else c.pos,
+            f"{c.layers}x{c.heads}x{c.dim}",
+            f"{c.steps}steps",
+            f"{c.perturb}{c.gamma:g}" if c.perturb != "none" else "",
+            f"implicit{c.implicit}" if c.implicit else "",
+            "finite" if c.train_tokens else "",
+            "overlapping" if c.overlapping else "",
+            "nonuniform" if c.nonuniform else "",
+            f"seed{c.seed}",
+        ]
+        return "-".join(filter(None, parts))
 
 
 def jobs(s: Scale, treebank: str | None = None) -> list[Job]:
@@ -133,15 +154,15 @@ def jobs(s: Scale, treebank: str | None = None) -> list[Job]:
         noise = [f"--perturb {kind} --gamma {x:g}" for kind in robust.RATES for x in gammas]
         script = f"robust --samples {samples}"
         found += [Job("robust", f"{flags} {more}", (script,)) for more in ["", *noise]]
-    bags = itertools.product((90, 300), ("", " --overlapping"), ("", " --nonuniform"))
-    for more in ["", *("--implicit {}{}{}".format(*choice) for choice in bags)]:
-        found.append(Job("implicit", f"{s.implicit} {more}"))
+    found.append(Job("implicit", s.implicit))
+    for n, *options in itertools.product((90, 300), ("", "--overlapping"), ("", "--nonuniform")):
+        found.append(Job("implicit", f"{s.implicit} --implicit {n} {' '.join(options)}"))
     for g, pos, seed in itertools.product(s.grammars, ATTENTION, range(s.seeds)):
         width = f"--dim {s.widths[pos]}" if pos in s.widths else ""
         found.append(Job("kinds", f"{s.compared} --data {g} --pos {pos} {width} --seed {seed}"))
-    for pos, heads, dim in s.six:
+    for pos, heads, dim in s.uniform:
         shape = f"--pos {pos} --heads {heads} --dim {dim}"
-        found.append(Job("six", f"{s.compared} --data {s.grammars[-1]} {shape}"))
+        found.append(Job("uniform", f"{s.compared} --data {s.grammars[-1]} {shape}"))
     found += [Job("finite", flags) for flags in s.finite]
     found += [Job("families", flags) for flags in s.families]
     for data in ["cfg3f", shlex.quote(treebank)] if treebank else ["cfg3f"]:

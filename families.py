@@ -12,10 +12,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from config import InputError
+from cli import InputError
 from notation import PlainRule, Symbol
 
-T = TypeVar("T")
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -94,5 +94,5 @@ def _sides(
     return None
 
 
-def _pick(options: Sequence[T], rng: random.Random) -> T:
+def _pick(options: Sequence[_T], rng: random.Random) -> _T:
     return options[int(rng.random() * len(options))]

@@ -27,7 +27,7 @@ import families
 import notation
 import treebank
 from branching import Rule
-from config import InputError, flag, notice, progress, read_flags, run_script
+from cli import InputError, flag, notice, progress, read_flags, run_script
 from notation import PlainRule, Symbol
 
 _FOLDER = Path(__file__).parent / "grammars"

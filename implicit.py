@@ -16,7 +16,7 @@ import numpy as np
 
 import grammar
 import plots
-from config import InputError
+from cli import InputError
 from grammar import Grammar
 from notation import PlainRule, Symbol
 from plots import Grid
@@ -44,7 +44,8 @@ def with_bags(
         draws = (int(rng.random() * tokens) for _ in range(int(1.5 * tokens / n)))
         for k, w in enumerate(dict.fromkeys(draws) if overlapping else range(t, tokens, n), 1):
             rules.append(PlainRule(names[t], (Symbol(f"w{w + 1}", True),), k if nonuniform else 1))
-    name = f"{g.name}-implicit{tokens}" + "-overlapping" * overlapping + "-nonuniform" * nonuniform
+    options = {"-overlapping": overlapping, "-nonuniform": nonuniform}
+    name = f"{g.name}-implicit{tokens}" + "".join(word for word, on in options.items() if on)
     return replace(grammar.from_rules(rules, name), cut=g.cut)
 
 

@@ -22,7 +22,8 @@ import parse
 import runs
 import train
 from batches import batches
-from config import InputError, TrainConfig, flag, progress, read_flags, run_script, train_config
+from cli import InputError, flag, progress, read_flags, run_script
+from config import TrainConfig, train_config
 from model import GPT
 
 _LAPTOP = train_config({"preset": "laptop"})

@@ -22,9 +22,10 @@ from torch import Tensor, nn
 
 import parse
 import runs
-from config import InputError, progress
-from evaluate import Interval, Setup, wilson
+from cli import InputError, progress
+from evaluate import Setup
 from grammar import Derivation, Grammar
+from intervals import Interval, wilson
 
 Hidden = Callable[[Tensor], Tensor | Sequence[Tensor]]  # one layer's states, or several layers'
 MASKS = {"full": math.inf, "tridiagonal": 1, "diagonal": 0}  # the delta of equation 4.3

@@ -16,15 +16,16 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from config import InputError
+from cli import InputError
 
-T = TypeVar("T")
+_T = TypeVar("_T")
 
 
 def pick_device(name: str = "auto") -> torch.device:
     """The named device, if this machine has it; for "auto", the fastest one."""
-    found = [f"cuda:{i}" for i in range(torch.cuda.device_count())]
-    found = ["cuda"] * bool(found) + found + ["mps"] * torch.backends.mps.is_available() + ["cpu"]
+    found = ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
+    if gpus := torch.cuda.device_count():
+        found = ["cuda", *(f"cuda:{i}" for i in range(gpus)), *found]
     if name not in ("auto", *found):
         raise InputError(f"there is no device {name} here; choose from {', '.join(found)}")
     return torch.device(found[0] if name == "auto" else name)
@@ -53,7 +54,7 @@ class Machine:
         if self.size > 1:
             torch.set_num_threads(min(self.size * torch.get_num_threads(), os.cpu_count() or 1))
 
-    def on_first(self, work: Callable[[], T]) -> T:
+    def on_first(self, work: Callable[[], _T]) -> _T:
         """Do the work in the first process and give all its result. If it fails, all stop."""
         if self.size == 1:
             return work()

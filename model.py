@@ -8,7 +8,8 @@
 
 A kind is one class, built from (dim, heads, context, dropout) and called as (x, cache, weights):
 it keeps its generation state in `cache`, and appends its attention pattern to the list `weights`.
-Two options that the paper lacks, the "modern" block and Canon layers, make small models learn fast.
+After the GPT come the masked LM's attention, and two options that the paper lacks: the "modern"
+block's attention and Canon layers, which make small models learn fast.
 
 Shapes: B rows, T new tokens, S tokens so far, C channels, H heads of D channels each.
 
@@ -190,27 +191,6 @@ class RelativeAttention(nn.Module):
         return self.out(y.transpose(1, 2).flatten(2))  # (B, T, C)
 
 
-class TwoWayAttention(RelativeAttention):
-    """The masked LM's rel, which is DeBERTa's: nothing is hidden, and i - j may be negative."""
-
-    def __init__(self, dim: int, heads: int, context: int, dropout: float = 0.0) -> None:
-        super().__init__(dim, heads, 2 * context - 1, dropout)
-
-    def forward(self, x: Tensor, cache: Cache | None = None, weights: list | None = None) -> Tensor:
-        T, zero = x.size(1), len(self.distances.weight) // 2
-        table = self.distances.weight[None, zero - T + 1 : zero + T]
-        q, k, v = self.split(self.qkv(x)).chunk(3, 1)  # (B, H, T, D)
-        kr, qr = self.split(self.to_kr(table)), self.split(self.to_qr(table))  # (1, H, 2T - 1, D)
-        j = torch.arange(T, device=x.device)
-        r = (j[:, None] - j + T - 1).expand(len(x), self.heads, T, T)
-        scores = q @ k.mT + (q @ kr.mT).gather(3, r) + (qr @ k.mT).gather(2, r)
-        attention = (scores / (3 * q.size(3)) ** 0.5).softmax(3)
-        if weights is not None:
-            weights.append(attention)
-        y = F.dropout(attention, self.dropout, self.training) @ v
-        return self.out(y.transpose(1, 2).flatten(2))  # (B, T, C)
-
-
 class PositionAttention(nn.Module):
     """pos: softmax(scores[head, i - j]). The tokens have no say in where it looks."""
 
@@ -270,75 +250,6 @@ ATTENTION: dict[str, Callable[[int, int, int, float], nn.Module]] = {
     "pos": PositionAttention,
     "uni": UniformAttention,
 }
-
-
-class ModernAttention(nn.Module):
-    """The modern block's rot, which is not in the paper and learns faster.
-
-    q and k are normalised, and whole heads turn. Values turn too and the result turns back, so a
-    head can tell how far back it found something. Attention starts out as 1 / (1 + distance).
-    """
-
-    turns: Tensor
-
-    def __init__(self, dim: int, heads: int, context: int, dropout: float = 0.0) -> None:
-        super().__init__()
-        self.heads, self.dropout = heads, dropout
-        self.qkv, self.out = nn.Linear(dim, 3 * dim, bias=False), nn.Linear(dim, dim, bias=False)
-        pairs = dim // heads // 2
-        angles = torch.arange(context)[:, None] * 200 ** -(torch.arange(pairs) / pairs)
-        turns = torch.stack([angles.cos(), angles.sin()], 2)
-        self.register_buffer("turns", turns, persistent=False)
-
-    def forward(self, x: Tensor, cache: Cache | None = None, weights: list | None = None) -> Tensor:
-        T, start = x.size(1), cache.length if cache else 0
-        turns = torch.view_as_complex(self.turns[start : start + T, None].float())  # (T, 1, D / 2)
-
-        def rotate(t: Tensor, by: Tensor) -> Tensor:  # pairs of channels, as complex numbers
-            pairs = torch.view_as_complex(t.float().unflatten(3, (-1, 2)))
-            return torch.view_as_real(pairs * by).flatten(3).type_as(t)
-
-        q, k, v = self.qkv(x).unflatten(2, (3, self.heads, -1)).unbind(2)  # (B, T, H, D)
-        q, k = F.layer_norm(q, q.shape[3:]), F.layer_norm(k, k.shape[3:])
-        scale = 1.5 / q.size(3) ** 0.5  # normalised, they need more than usual to single a key out
-        q, k, v = (rotate(t, turns).transpose(1, 2) for t in (q, k, v))
-        if cache:
-            k, v = cache.extend("k", k), cache.extend("v", v)  # (B, H, S, D)
-        j = torch.arange(start + T, device=x.device)
-        distance = j[start:, None] - j
-        bias = (-distance.log1p()).where(distance >= 0, -torch.inf).type_as(q)  # (T, S)
-        if weights is not None:
-            weights.append((q @ k.mT * scale + bias).softmax(3))
-        if x.is_cuda or torch.compiler.is_compiling() or T == 1:
-            dropout = self.dropout * self.training
-            y = F.scaled_dot_product_attention(q, k, v, bias, dropout, scale=scale).transpose(1, 2)
-        else:  # on a CPU, plain products are quicker, with only the keys that each block can see
-            (q, k, v), blocks = (t.flatten(0, 1) for t in (q, k, v)), []
-            for i, queries in zip(range(0, T, 96), q.split(96, 1), strict=True):
-                n = start + i + 96
-                scores = torch.baddbmm(bias[i : i + 96, :n], queries, k[:, :n].mT, alpha=scale)
-                blocks.append(F.dropout(scores.softmax(2), self.dropout, self.training) @ v[:, :n])
-            y = torch.cat(blocks, 1).unflatten(0, (-1, self.heads)).transpose(1, 2)
-        return self.out(rotate(y, turns.conj()).flatten(2))  # (B, T, C)
-
-
-class Canon(nn.Module):
-    """Adds to each token a mix of the last `span` tokens, channel by channel."""
-
-    def __init__(self, dim: int, span: int, name: str) -> None:
-        super().__init__()
-        self.span, self.name = span, name  # the name is its key in the block's cache
-        self.kernel = nn.Parameter(torch.empty(dim, span).uniform_(-0.5, 0.5))
-
-    def forward(self, x: Tensor, cache: Cache | None = None) -> Tensor:
-        B, T, C = x.shape
-        blank = x.new_zeros(B, self.span - 1, C)
-        padded = torch.cat([cache.state.get(self.name, blank) if cache else blank, x], 1)
-        if cache:
-            cache.state[self.name] = padded[:, T:].clone()
-        image = padded[:, None].permute(0, 3, 1, 2)  # conv2d reads this layout without a copy
-        kernel = torch.cat([self.kernel[:, :-1], self.kernel[:, -1:] + 1], 1)  # + 1 keeps x
-        return F.conv2d(image, kernel[:, None, None], groups=C).permute(0, 2, 3, 1).squeeze(1)
 
 
 class Block(nn.Module):
@@ -428,3 +339,96 @@ class GPT(nn.Module):
         for i, block in enumerate(self.blocks):
             states.append(block(states[-1], caches[i] if caches else None, weights))
         return [*states[:-1], self.norm(states[-1])]
+
+
+# The paper's GPT ends here. What follows is used only if the config asks for it.
+
+
+class TwoWayAttention(RelativeAttention):
+    """The masked LM's rel, which is DeBERTa's: nothing is hidden, and i - j may be negative."""
+
+    def __init__(self, dim: int, heads: int, context: int, dropout: float = 0.0) -> None:
+        super().__init__(dim, heads, 2 * context - 1, dropout)
+
+    def forward(self, x: Tensor, cache: Cache | None = None, weights: list | None = None) -> Tensor:
+        T, zero = x.size(1), len(self.distances.weight) // 2
+        table = self.distances.weight[None, zero - T + 1 : zero + T]
+        q, k, v = self.split(self.qkv(x)).chunk(3, 1)  # (B, H, T, D)
+        kr, qr = self.split(self.to_kr(table)), self.split(self.to_qr(table))  # (1, H, 2T - 1, D)
+        j = torch.arange(T, device=x.device)
+        r = (j[:, None] - j + T - 1).expand(len(x), self.heads, T, T)
+        scores = q @ k.mT + (q @ kr.mT).gather(3, r) + (qr @ k.mT).gather(2, r)
+        attention = (scores / (3 * q.size(3)) ** 0.5).softmax(3)
+        if weights is not None:
+            weights.append(attention)
+        y = F.dropout(attention, self.dropout, self.training) @ v
+        return self.out(y.transpose(1, 2).flatten(2))  # (B, T, C)
+
+
+class ModernAttention(nn.Module):
+    """The modern block's rot, which is not in the paper and learns faster.
+
+    q and k are normalised, and whole heads turn. Values turn too and the result turns back, so a
+    head can tell how far back it found something. Attention starts out as 1 / (1 + distance).
+    """
+
+    turns: Tensor
+
+    def __init__(self, dim: int, heads: int, context: int, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.heads, self.dropout = heads, dropout
+        self.qkv, self.out = nn.Linear(dim, 3 * dim, bias=False), nn.Linear(dim, dim, bias=False)
+        pairs = dim // heads // 2
+        angles = torch.arange(context)[:, None] * 200 ** -(torch.arange(pairs) / pairs)
+        turns = torch.stack([angles.cos(), angles.sin()], 2)
+        self.register_buffer("turns", turns, persistent=False)
+
+    def forward(self, x: Tensor, cache: Cache | None = None, weights: list | None = None) -> Tensor:
+        T, start = x.size(1), cache.length if cache else 0
+        turns = torch.view_as_complex(self.turns[start : start + T, None].float())  # (T, 1, D / 2)
+
+        def rotate(t: Tensor, by: Tensor) -> Tensor:  # pairs of channels, as complex numbers
+            pairs = torch.view_as_complex(t.float().unflatten(3, (-1, 2)))
+            return torch.view_as_real(pairs * by).flatten(3).type_as(t)
+
+        q, k, v = self.qkv(x).unflatten(2, (3, self.heads, -1)).unbind(2)  # (B, T, H, D)
+        q, k = F.layer_norm(q, q.shape[3:]), F.layer_norm(k, k.shape[3:])
+        scale = 1.5 / q.size(3) ** 0.5  # normalised, they need more than usual to single a key out
+        q, k, v = (rotate(t, turns).transpose(1, 2) for t in (q, k, v))
+        if cache:
+            k, v = cache.extend("k", k), cache.extend("v", v)  # (B, H, S, D)
+        j = torch.arange(start + T, device=x.device)
+        distance = j[start:, None] - j
+        bias = (-distance.log1p()).where(distance >= 0, -torch.inf).type_as(q)  # (T, S)
+        if weights is not None:
+            weights.append((q @ k.mT * scale + bias).softmax(3))
+        if x.is_cuda or torch.compiler.is_compiling() or T == 1:
+            dropout = self.dropout * self.training
+            y = F.scaled_dot_product_attention(q, k, v, bias, dropout, scale=scale).transpose(1, 2)
+        else:  # on a CPU, plain products are quicker, with only the keys that each block can see
+            (q, k, v), blocks = (t.flatten(0, 1) for t in (q, k, v)), []
+            for i, queries in zip(range(0, T, 96), q.split(96, 1), strict=True):
+                n = start + i + 96
+                scores = torch.baddbmm(bias[i : i + 96, :n], queries, k[:, :n].mT, alpha=scale)
+                blocks.append(F.dropout(scores.softmax(2), self.dropout, self.training) @ v[:, :n])
+            y = torch.cat(blocks, 1).unflatten(0, (-1, self.heads)).transpose(1, 2)
+        return self.out(rotate(y, turns.conj()).flatten(2))  # (B, T, C)
+
+
+class Canon(nn.Module):
+    """Adds to each token a mix of the last `span` tokens, channel by channel."""
+
+    def __init__(self, dim: int, span: int, name: str) -> None:
+        super().__init__()
+        self.span, self.name = span, name  # the name is its key in the block's cache
+        self.kernel = nn.Parameter(torch.empty(dim, span).uniform_(-0.5, 0.5))
+
+    def forward(self, x: Tensor, cache: Cache | None = None) -> Tensor:
+        B, T, C = x.shape
+        blank = x.new_zeros(B, self.span - 1, C)
+        padded = torch.cat([cache.state.get(self.name, blank) if cache else blank, x], 1)
+        if cache:
+            cache.state[self.name] = padded[:, T:].clone()
+        image = padded[:, None].permute(0, 3, 1, 2)  # conv2d reads this layout without a copy
+        kernel = torch.cat([self.kernel[:, :-1], self.kernel[:, -1:] + 1], 1)  # + 1 keeps x
+        return F.conv2d(image, kernel[:, None, None], groups=C).permute(0, 2, 3, 1).squeeze(1)

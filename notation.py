@@ -19,7 +19,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
 
-from config import InputError, notice
+from cli import InputError, notice
 
 
 class Symbol(NamedTuple):

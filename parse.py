@@ -15,6 +15,7 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +27,7 @@ import grammar
 import plots
 import trees
 from charts import COUNTS, LOGS, PLAIN, Chart, Numbers
-from config import InputError, flag, progress, read_flags, run_script
+from cli import InputError, flag, progress, read_flags, run_script
 from grammar import Grammar
 
 Strings = Sequence[np.ndarray | Sequence[int]]
@@ -64,7 +65,8 @@ def count_parses(g: Grammar, xs: Strings, exact: bool = True) -> list[int | floa
     if g.bottom_up and not exact:
         return list(quick)
     hard = [x for x, n in zip(xs, quick, strict=True) if not n < 2**53]  # floats are exact to there
-    slow = map(trees.count, [g] * len(hard), _in_chunks(_spans, g, hard), map(len, hard))
+    spans = _in_chunks(_spans, g, hard)
+    slow = (trees.count(g, found, len(x)) for x, found in zip(hard, spans, strict=True))
     return [int(n) if n < 2**53 else next(slow) for n in quick]
 
 
@@ -94,12 +96,10 @@ def _inside(g: Grammar, tokens: np.ndarray, numbers: Numbers) -> dict[tuple[int,
         for _, rhs, _ in g.rules_of[a]:
             for k in range(2, len(rhs) + 1):
                 if rhs[:k] not in inside:
-                    inside[rhs[:k]] = charts.product(
-                        inside[rhs[: k - 1]], inside[rhs[k - 1],], numbers
-                    )
-        inside[a,] = charts.weighted_sum(
-            [(prob, inside[rhs]) for _, rhs, prob in g.rules_of[a]], numbers
-        )
+                    before, last = inside[rhs[: k - 1]], inside[rhs[k - 1],]
+                    inside[rhs[:k]] = charts.product(before, last, numbers)
+        options = [(prob, inside[rhs]) for _, rhs, prob in g.rules_of[a]]
+        inside[a,] = charts.weighted_sum(options, numbers)
     return inside
 
 
@@ -283,6 +283,22 @@ def _verdicts(g: Grammar, lines: list[str], config: ParseConfig) -> Iterator[tup
         yield verdict, parses[i]
 
 
+def _numbered_verdicts(
+    g: Grammar, lines: list[str], first: int, config: ParseConfig
+) -> Iterator[tuple[dict, Any]]:
+    """If a line is beyond the parser's limits, those before it are answered, and it is named."""
+    done = 0
+    with suppress(InputError):
+        for answer in _verdicts(g, lines, config):
+            yield answer
+            done += 1
+    for number, line in enumerate(lines[done:], first + done):  # one at a time, to find it
+        try:
+            yield from _verdicts(g, [line], config)
+        except InputError as error:
+            raise InputError(f"{config.file or 'stdin'}:{number}: {error}") from None
+
+
 def _as_text(g: Grammar, verdict: dict[str, Any], tree: trees.Tree | None) -> str:
     if verdict["valid"]:
         lines = [f"valid    ln P = {verdict['log_prob']:.6f}"]
@@ -307,18 +323,21 @@ def main() -> None:
     picture = plots.checked_path(config.picture) if config.picture else None
     if config.distance:
         g.require_levels()
-    getattr(sys, "set_int_max_str_digits", int)(0)  # a count may have thousands of digits
-    source = sys.stdin.fileno() if config.file in (None, "-") else config.file
+    if hasattr(sys, "set_int_max_str_digits"):  # a count may have thousands of digits
+        sys.set_int_max_str_digits(0)
+    source, done = sys.stdin.fileno() if config.file in (None, "-") else config.file, 0
     with open(source, "rb") as raw, progress(unit=" lines", disable=sys.stdout.isatty()) as bar:
         encoding = "utf-16" if raw.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
         file = io.TextIOWrapper(raw, encoding, errors="surrogateescape")
         while lines := [*map(_mended, itertools.islice(file, 1 if file.isatty() else 1000))]:
-            for line, (verdict, tree) in zip(lines, _verdicts(g, lines, config), strict=True):
+            answers = _numbered_verdicts(g, lines, done + 1, config)
+            for line, (verdict, tree) in zip(lines, answers, strict=True):
                 as_json = config.json and json.dumps(verdict, ensure_ascii=False)
                 print(as_json or _as_text(g, verdict, tree))
                 if picture and verdict["valid"] and (tree := best_parse(g, [g.encode(line)])[0]):
                     plots.tree(picture, f"The best parse in {g.name}", trees.named(g, tree))
                     picture = None
+            done += len(lines)
             bar.update(len(lines))
     if picture:
         raise InputError(f"no string is valid, so {picture} is not drawn")

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import wraps
 from importlib.util import find_spec
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple, ParamSpec
 
 import numpy as np
 
-from config import InputError, notice
+from cli import InputError, notice
 
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a user's symbol such as $x$ stays text
@@ -92,11 +93,12 @@ def lines(
         for axes, curves in zip(_panels(figure, [*panels], across), panels.values(), strict=True):
             for i, (name, (xs, ys)) in enumerate(curves.items()):
                 colour, dashes = divmod(i, 2) if paired else (i, i // len(_COLOURS))
-                style = ["-", "--", ":", "-."][dashes % 4] + "o" * (len(xs) < 60)
+                style = ["-", "--", ":", "-."][dashes % 4] + ("o" if len(xs) < 60 else "")
                 axes.plot(xs, ys, style, color=_COLOURS[colour % len(_COLOURS)], ms=3, label=name)
-            axes.set(xlabel=x or axes.get_title(), ylabel=y, title=axes.get_title() * bool(x))
+            panel = axes.get_title()
+            axes.set(xlabel=x or panel, ylabel=y, title=panel if x else "")
             axes.set(xscale="log" if log_x else "linear", yscale="log" if log_y else "linear")
-            for axis in [axes.xaxis] * log_x + [axes.yaxis] * log_y:
+            for axis in compress([axes.xaxis, axes.yaxis], [log_x, log_y]):
                 low, high = axis.get_view_interval()  # a log axis's own labels are math text
                 axis.set_major_formatter("{x:g}")
                 axis.set_minor_formatter("{x:g}" if high < 30 * low else "")
@@ -166,7 +168,7 @@ def markdown(corner: str, grid: Grid, align: str = "--:") -> str:
     """A Grid's texts as a Markdown table."""
     rows = [[corner, *grid.columns]]
     rows += [[label, *row] for label, row in zip(grid.rows, grid.texts or (), strict=True)]
-    cells = ([str(cell).replace("|", r"\|").replace("± ", "±") for cell in row] for row in rows)
+    cells = ([str(cell).replace("|", r"\|") for cell in row] for row in rows)
     head, *body = (f"| {' | '.join(row)} |" for row in cells)
     return "\n".join([head, "|---|" + f"{align}|" * len(grid.columns), *body])
 
@@ -202,11 +204,12 @@ def tree(
         top.set(xlim=(0.5, n + 0.5), ylim=(depth - 0.5, -0.5), ylabel="level")
         top.set_yticks(range(depth), range(1, depth + 1), fontsize=8)
         top.xaxis.get_major_locator().set_params(integer=True)
-        (rest or [top])[0].set(xlabel="position" + " of the key" * len(rest))
-        if attention is not None:
+        if attention is None:
+            top.set(xlabel="position")
+        else:
             box = (0.5, len(attention) + 0.5, len(attention) + 0.5, 0.5)
             image = rest[0].imshow(attention**0.5, "Greys", extent=box, aspect="auto")
             for end in {end for _, d, _, end in nodes if d == 2}:
                 rest[0].axvline(end, color=_COLOURS[2], lw=0.6, ls=":")
-            rest[0].set(ylabel="position of the query")
+            rest[0].set(xlabel="position of the key", ylabel="position of the query")
             figure.colorbar(image, label="square root of the weight; dotted: level 3's ends")

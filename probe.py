@@ -22,8 +22,9 @@ import machine
 import parse
 import plots
 import runs
-from config import InputError, flag, notice, read_flags, run_script
+from cli import InputError, flag, notice, read_flags, run_script
 from grammar import Grammar
+from intervals import percent_text
 from linear_probe import MASKS, METRICS, Rate, Settings
 from model import GPT
 from plots import Grid
@@ -162,9 +163,7 @@ def _report(result: dict[str, Any], folder: Path) -> str:
             values = [[100 * r.value if r.samples else np.nan for r in row] for row in rates]
             grid = Grid(values, [*rows], [f"NT{level}" for level in result["ceiling"]])
             panels[label := metric.replace("_", " ")] = grid
-            texts = [
-                [evaluate.percent_text(*r[:2]) if r.samples else "" for r in row] for row in rates
-            ]
+            texts = [[percent_text(*r[:2]) if r.samples else "" for r in row] for row in rates]
             text.append(plots.table(f"{label}, %", grid._replace(texts=texts)))
         first = next(iter(tables))
         mask = {"ancestors": "full", "ends": "diagonal", "boundaries": "full"}.get(name)

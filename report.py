@@ -46,7 +46,7 @@ SECTIONS = {
     "12": Section("Result 12: the mode switch", ("robust",), robust.mode_switch),
     "13": Section("Result 13: low temperatures", ("robust",), robust.temperature),
     "G": Section("Appendix G: other grammars", ("families", "sizes"), learning.other_grammars),
-    "H": Section("Appendix H: uniform attention", ("six",), learning.uniform_attention),
+    "H": Section("Appendix H: uniform attention", ("uniform",), learning.uniform_attention),
     "lstm": Section("The LSTM study: brackets", ("lstm",), claims_brackets.study),
 }
 _VERDICTS = {True: "held", False: "**did not hold**", None: "no verdict"}
@@ -83,9 +83,9 @@ def write(out: Path, preset: str, folders: Folders) -> Path:
             found = [claim._replace(held=None) for claim in found]
         counts = Counter(_VERDICTS[claim.held].strip("*") for claim in found)
         summary.append([", ".join(f"{n} {verdict}" for verdict, n in counts.items()) or "not run"])
-        body += [f"## {section.heading}", *[_claims_table(found)] * bool(found)]
+        body += [f"## {section.heading}", _claims_table(found) if found else ""]
         body += [_shown(part, figures) for part in parts if not isinstance(part, Claim)]
-    note = "**This is a smoke test. Its numbers mean nothing.**\n\n" * (preset == "smoke")
+    note = "**This is a smoke test. Its numbers mean nothing.**\n\n" if preset == "smoke" else ""
     opening = _OPENING.format(note=note, preset=preset, machine=_machine(), torch=torch.__version__)
     overview = Grid(None, [s.heading for s in SECTIONS.values()], ["its claims"], summary)
     page = [opening, plots.markdown("section", overview, ":--"), *body]
@@ -94,7 +94,7 @@ def write(out: Path, preset: str, folders: Folders) -> Path:
 
 
 def _claims_table(found: list[Claim]) -> str:
-    cells = [[c.paper, c.ours, c.threshold, _VERDICTS[c.held]] for c in found]
+    cells = [[c.paper, c.ours, c.holds_if, _VERDICTS[c.held]] for c in found]
     columns = ["the paper", "ours", "holds if", "at this scale"]
     return plots.markdown("claim", Grid(None, [c.text for c in found], columns, cells), ":--")
 

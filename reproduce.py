@@ -13,7 +13,7 @@ import os
 import shlex
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -24,11 +24,12 @@ import experiments
 import grammar
 import report
 import runs
-from config import InputError, differences, flag, notice, progress, read_flags, run_script
+from cli import InputError, flag, notice, progress, read_flags, run_script
+from config import differences
 from experiments import Job, Scale
 from model import GPT
 
-Chains = dict[Path, list[list[str]]]  # for each folder its commands, which must run in order
+_Chains = dict[Path, list[list[str]]]  # for each folder its commands, which must run in order
 
 
 @dataclass(frozen=True)
@@ -42,20 +43,25 @@ class ReproduceConfig:
     treebank: str | None = flag(None, "your treebank's folder, for Appendix G.1's sweep of sizes")
 
 
-def commands(jobs: list[Job], s: Scale, root: Path, lstm: bool) -> Chains:
+def commands(jobs: list[Job], s: Scale, root: Path, lstm: bool) -> _Chains:
     """The scripts, with their flags, whose results are not there yet."""
     chains: dict[Path, dict[str, list[str]]] = {}
     for job in jobs:
         chain = chains.setdefault(folder := root / job.name, {})
         finished = (folder / "train.json").exists()
-        if changes := finished and differences(runs.read_config(folder), job.config):
+        if finished and (changes := differences(runs.read_config(folder), job.config)):
             raise InputError(f"{folder} holds a run with {', '.join(changes)}; delete it")
         chain.setdefault("train.json", ["train", *shlex.split(job.flags), "--out", str(folder)])
         for script, *own in map(str.split, job.scripts):
-            chain[f"{script}.json"] = [script, str(folder), *own, *s.after.get(script, "").split()]
+            chain[f"{script}.json"] = [
+                script,
+                str(folder),
+                *own,
+                *s.script_flags.get(script, "").split(),
+            ]
     if lstm:
-        one = ["dyck", "--out", str(root / "dyck"), *s.after.get("dyck", "").split()]
-        every = [*one, "--experiment", "all", *s.sweeps.split()]
+        one = ["dyck", "--out", str(root / "dyck"), *s.script_flags.get("dyck", "").split()]
+        every = [*one, "--experiment", "all", *s.dyck_sweeps.split()]
         chains[root / "dyck"] = {"dyck.json": one, "dyck_transformer.json": every}  # its last file
     left = {
         folder: [words for result, words in chain.items() if not (folder / result).exists()]
@@ -70,11 +76,12 @@ def _cost(jobs: list[Job], on_gpus: bool) -> str:
         sizes = [GPT(runs.model_config(c, g)).size for c in configs]
     tokens = [c.steps * c.batch_size * c.context for c in configs]
     operations = sum(6 * size * n for size, n in zip(sizes, tokens, strict=True))
-    text = f"{len(configs)} GPTs to train, on about {sum(tokens) / 1e6:,.0f} million tokens"
-    hours = (
-        f": {operations / 3e14 / 3600:,.0f} hours of one GPU at 300 TFLOP/s, before any analysis"
-    )
-    return text + hours * on_gpus
+    text = f"GPTs left to train: {len(configs)}, on about {sum(tokens) / 1e6:,.0f} million tokens"
+    if on_gpus:
+        text += (
+            f"; {operations / 3e14 / 3600:,.0f} hours of one GPU at 300 TFLOP/s, before analyses"
+        )
+    return text
 
 
 def _launch(words: list[str], processes: int | None) -> list[str]:
@@ -86,7 +93,7 @@ def _launch(words: list[str], processes: int | None) -> list[str]:
     return ["python", script, *words[1:]]
 
 
-def _run_all(chains: Chains, at_once: int) -> list[Path]:
+def _run_all(chains: _Chains, at_once: int) -> list[Path]:
     """Run so many folders' commands side by side. Returns the logs of those that failed."""
     programs = {
         "python": [sys.executable],
@@ -104,13 +111,10 @@ def _run_all(chains: Chains, at_once: int) -> list[Path]:
                 bar.update()
         return None
 
-    pool, total = ThreadPoolExecutor(at_once), sum(map(len, chains.values()))
-    with progress(total=total, unit="command", delay=0, disable=not total) as bar:
-        try:
-            futures = as_completed([pool.submit(run, folder) for folder in chains])
-            return [log for future in futures if (log := future.result())]
-        finally:
-            pool.shutdown(cancel_futures=True)
+    total = sum(map(len, chains.values()))
+    bar = progress(total=total, unit="command", delay=0, disable=not total)
+    with bar, ThreadPoolExecutor(at_once) as pool:
+        return [log for log in pool.map(run, chains) if log]
 
 
 def main() -> None:
@@ -129,7 +133,8 @@ def main() -> None:
     groups = {group for name in config.only or sections for group in sections[name].groups}
     every = experiments.jobs(scale, config.treebank)
     jobs = [job for job in every if job.group in groups]
-    notice(_cost([job for job in jobs if not (root / job.name / "train.json").exists()], paper))
+    if untrained := [job for job in jobs if not (root / job.name / "train.json").exists()]:
+        notice(_cost(untrained, paper))
     chains = {
         folder: [_launch(words, config.gpus if paper else None) for words in chain]
         for folder, chain in commands(jobs, scale, root, "lstm" in groups).items()
@@ -139,12 +144,12 @@ def main() -> None:
             print(" && ".join(map(shlex.join, chain)))
         return
 
-    sweep = {folder: chains.pop(folder) for folder in chains.keys() & {root / "dyck"}}
+    brackets = {root / "dyck": chains.pop(root / "dyck")} if root / "dyck" in chains else {}
     if paper and chains and torch.cuda.device_count() < config.gpus:
         raise InputError(f"this needs {config.gpus} GPUs; change --gpus, or add --print")
     cores = 1 if torch.cuda.is_available() else torch.get_num_threads()
     failed = _run_all(chains, config.jobs or min(cores, len(chains) or 1))
-    failed += _run_all(sweep, 1)  # dyck.py fills the cores itself
+    failed += _run_all(brackets, 1)  # dyck.py fills the cores itself
     folders = {"lstm": [root / "dyck"]}
     for job in every:
         folders.setdefault(job.group, []).append(root / job.name)

@@ -24,9 +24,10 @@ import parse
 import plots
 import runs
 from branching import Rule
-from config import InputError, flag, notice, progress, read_flags, run_script
+from cli import InputError, flag, notice, progress, read_flags, run_script
 from evaluate import Setup
 from grammar import Grammar
+from intervals import percent_text, wilson
 from plots import Grid
 
 RATES = {"t_random": 0.15, "nt_random": 0.10, "nt_deterministic": 0.05}
@@ -128,7 +129,7 @@ def _nine_rows(write: _Writer, g: Grammar, n: int, cut: int, rho: float, seed: i
         k, strings = shown[p].shape[1], write(shown[p], rngs[2], float(t))
         pairs = zip(clean, strings, strict=True)
         valid = int(parse.accepts(g, [[*a[:k], *x[k:]] for a, x in pairs if x is not None]).sum())
-        accuracy[p][t], interval[p][t] = valid / n, evaluate.wilson(valid, n)
+        accuracy[p][t], interval[p][t] = valid / n, wilson(valid, n)
     settings = {"samples": n, "cut": cut, "rho": rho}
     return {"accuracy": accuracy, "accuracy_interval": interval} | settings
 
@@ -186,7 +187,7 @@ def _cell(result: dict[str, Any] | None, prompt: str, temperature: str) -> str:
     if not result:
         return ""
     rate, interval = (result[k][prompt][temperature] for k in ("accuracy", "accuracy_interval"))
-    return evaluate.percent_text(rate, interval)
+    return percent_text(rate, interval)
 
 
 def main() -> None:
@@ -211,7 +212,8 @@ def main() -> None:
         result |= {"gamma": 0.0 if c.perturb == "none" else c.gamma, "learner": None}
         result |= score(run.model, g, samples, *how)
         small = g.levels is not None and g.mean_length < 100
-        n = min(samples, 500) * small if config.learner_samples is None else config.learner_samples
+        if (n := config.learner_samples) is None:
+            n = min(samples, 500) if small else 0
         if n:
             result["learner"] = score_learner(perturb(g, c.perturb, c.gamma), g, n, *how)
         runs.write_json(run.folder / "robust.json", result)

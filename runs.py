@@ -20,7 +20,8 @@ from typing import IO, Any
 import torch
 
 from branching import Rule
-from config import InputError, TrainConfig
+from cli import InputError
+from config import TrainConfig
 from grammar import Grammar
 from model import GPT, ModelConfig
 

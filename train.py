@@ -31,16 +31,8 @@ import plots
 import robust
 import runs
 from batches import Batch, batches
-from config import (
-    InputError,
-    TrainConfig,
-    differences,
-    notice,
-    progress,
-    read_flags,
-    run_script,
-    train_config,
-)
+from cli import InputError, notice, progress, read_flags, run_script
+from config import TrainConfig, differences, train_config
 from grammar import Grammar
 from machine import Machine
 from model import GPT
@@ -54,8 +46,10 @@ def train(config: TrainConfig, g: Grammar, folder: Path, model: GPT, here: Machi
         optim.load_state(optimizers, saved.pop("optimizers"))
     if step == config.steps:
         return
-    network = _network(model, config, here)  # DDP copies the first process's weights to the others
-    rows = config.micro_batch or here.on_first(partial(_rows_that_fit, model, here))
+    network = for_training(
+        model, config, here
+    )  # DDP copies the first process's weights to the others
+    rows = config.micro_batch or here.on_first(partial(rows_that_fit, model, here))
     config = replace(config, micro_batch=rows)
 
     def save() -> None:
@@ -93,7 +87,7 @@ def train(config: TrainConfig, g: Grammar, folder: Path, model: GPT, here: Machi
             if step % config.save_every == 0 or step == config.steps:
                 here.on_first(save)
     if here.total(len(signals)):
-        again = "the same command" + " without --overwrite" * config.overwrite
+        again = "the same command without --overwrite" if config.overwrite else "the same command"
         notice(f"stopped and saved at step {step}; run {again} to continue")
         sys.exit(130 if here.first else 0)  # torchrun would kill the first if another failed sooner
 
@@ -146,7 +140,7 @@ def summed_loss(
     return loss
 
 
-def _network(model: GPT, config: TrainConfig, here: Machine) -> nn.Module:
+def for_training(model: GPT, config: TrainConfig, here: Machine) -> nn.Module:
     """The model as training calls it. Evaluation and checkpoints use the plain one."""
     network: Any = model
     if config.compile or (config.compile is None and here.device.type == "cuda"):
@@ -160,7 +154,7 @@ def _network(model: GPT, config: TrainConfig, here: Machine) -> nn.Module:
     return network
 
 
-def _rows_that_fit(model: GPT, here: Machine) -> int:
+def rows_that_fit(model: GPT, here: Machine) -> int:
     """Rows whose activations fill about half of a GPU, or 1 GiB elsewhere."""
     c, device, size = model.config, here.device, 2 if here.bfloat16 else 4
     scores = (2 if c.causal else 8) * c.heads * c.context if c.pos == "rel" else 0

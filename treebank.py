@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import notation
-from config import InputError, notice, progress
+from cli import InputError, notice, progress
 from notation import PlainRule, Symbol
 
 _HEADER = re.compile(r"^\s*(\*x\*|#|%).*$", re.MULTILINE)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from config import InputError
+from cli import InputError
 from grammar import Derivation, Grammar
 
 
@@ -28,9 +28,7 @@ class Node(NamedTuple):
 Tree = list[Node]  # in pre-order. Being flat, it can be of any depth
 Spans = Mapping[tuple[int, int], Sequence[int]]  # (symbol, start): where it can end
 _Item = tuple[tuple[int, ...], int, int]  # these symbols derive tokens[i:j]
-_Way = tuple[
-    tuple[int, ...], tuple[_Item, ...]
-]  # the rule that is applied, if any, and what is left
+_Way = tuple[tuple[int, ...], tuple[_Item, ...]]  # the rule applied, if any, and what is left
 _MAX_WAYS = 5_000_000
 
 

@@ -26,7 +26,8 @@ G = grammar.from_text("""
 """)
 
 
-def test_each_statistic_is_the_papers_formula():
+def test_each_statistic_is_the_papers_formula(monkeypatch):
+    monkeypatch.setattr(attention_stats, "_GROUPS", 3)  # so that one group has two strings
     model, setup = random_model(context=48, heads=2), Setup(48, device=DEVICE)
     stats = attention_stats.measure(model.attention_weights, G, 4, 0, setup)
     pool = [
@@ -71,6 +72,21 @@ def test_attention_by_distance_alone_has_no_boundary_effect():
     assert stats.by_distance[0, 0, 3] == pytest.approx(0.3 * 0.7**3)
     for values in (stats.to_ends, stats.ends_to_ends, stats.adjacent_ends):
         assert np.nanmax(abs(values)) < 1e-7
+
+
+def test_a_planted_peak_is_certain_and_one_from_noise_is_not():
+    g = grammar.from_text("S -> A A | A A A\nA -> B B C | B C\nB -> a | b\nC -> c")
+
+    def to_ends(ids):  # c is the last token of every A
+        return [(ids == 2).float().expand(ids.size(1), -1).tril()[None, None]]
+
+    def noise(ids):
+        return [torch.rand(1, 1, ids.size(1), ids.size(1)).tril()]
+
+    torch.manual_seed(0)
+    groups = [attention_stats._grouped_sums(a, g, 100, 0, Setup(16)) for a in (to_ends, noise)]
+    planted, chance = (attention_stats._bootstrap(x, 0)["result7_peaks"] for x in groups)
+    assert planted == (1, 1) and chance[0] == 0 < chance[1]
 
 
 @pytest.mark.parametrize("pos", ATTENTION)

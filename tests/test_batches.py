@@ -7,7 +7,8 @@ import torch
 import grammar
 import parse
 from batches import IGNORE, batches
-from config import InputError, TrainConfig
+from cli import InputError
+from config import TrainConfig
 
 G = grammar.load("demo")
 

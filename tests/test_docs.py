@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 from conftest import ROOT
 
-from config import read_flags
+from cli import read_flags
 from model import ATTENTION
 
 TEXT = "\n".join(path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")])

@@ -87,7 +87,7 @@ def test_the_default_plan_is_the_papers():
     assert len({t.seed for t in trials}) == 10
     assert {t.hidden for t in dyck.plan("sizes", dyck.DyckConfig())} == set(range(2, 51, 2))
     (trial,) = dyck.plan("one", dyck.DyckConfig(hidden=(50,)))
-    assert (trial.sentences, trial.tested) == (1_000_000, 500_000)
+    assert (trial.sentences, trial.test_sentences) == (1_000_000, 500_000)
 
 
 def test_every_experiment_reaches_the_report_even_if_nothing_is_learned(tmp_path):
@@ -108,7 +108,7 @@ def test_one_model_and_a_sweep_that_continues(tmp_path):
     flags = "--sentences 300 --steps 150 --out"
     assert "50 units get" in script("dyck", "--hidden 50 --seed 0", flags, tmp_path).stdout
     saved = json.loads((tmp_path / "dyck.json").read_text())
-    assert saved["parameters"] == 11_400 + 4 * 5 + 51 and saved["tested"] == 150
+    assert saved["parameters"] == 11_400 + 4 * 5 + 51 and saved["test_sentences"] == 150
     assert (
         0 < saved["error_interval"][0] < saved["error"] < 0.2 and (tmp_path / "dyck.png").exists()
     )

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import earley
 import grammar
 import parse
-from config import InputError
+from cli import InputError
 
 RNG = np.random.default_rng
 

@@ -10,8 +10,9 @@ from conftest import TINY, refusal, script
 import evaluate
 import grammar
 import parse
-from config import InputError
+from cli import InputError
 from evaluate import Setup
+from intervals import wilson
 
 
 def oracle(g):
@@ -68,7 +69,7 @@ def test_a_cut_that_is_too_long_is_refused_before_the_model_is_called():
 
 @pytest.mark.parametrize("hits, n", [(81, 263), (0, 20), (2000, 2000)])
 def test_the_rate_is_two_standard_errors_from_each_end_of_its_interval(hits, n):
-    low, high = evaluate.wilson(hits, n)
+    low, high = wilson(hits, n)
     assert low <= hits / n <= high and low < high
     for p in (low, high):
         assert (hits / n - p) ** 2 == pytest.approx(1.959964**2 * p * (1 - p) / n, abs=1e-12)

@@ -9,7 +9,7 @@ from conftest import language, random_grammar, refusal, script
 import families
 import grammar
 import parse
-from config import InputError
+from cli import InputError
 
 
 # Appendix A.1's percentiles (25, 50, 75, 95) and Figure 4's entropies.

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import grammar
 import notation
 import parse
-from config import InputError
+from cli import InputError
 from notation import PlainRule, Symbol
 
 MEANING = {"café runs": 0.25, "the dog runs": 0.75}

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import charts
 import grammar
 import parse
-from config import InputError
+from cli import InputError
 
 
 def slow_next_token(strings, x, columns):
@@ -106,6 +106,9 @@ def test_script(tmp_path):
 
     strings.write_bytes("a é".encode("latin-1"))
     assert "é is not in the grammar" in script("parse", strings, "--data", path).stdout
+
+    done = script("parse", "--data", path, input="a b\n" * 1001 + "a" * 100_001, code=1)
+    assert done.stdout.count("valid") == 1001 and "stdin:1002: a string has 100,001" in done.stderr
 
     assert "missing.txt" in refusal("parse", tmp_path / "missing.txt")
     assert "is recursive, so" in refusal("parse", "--data english --distance", input="a\n")

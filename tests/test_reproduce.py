@@ -9,7 +9,8 @@ from conftest import refusal, script
 import experiments
 import report
 import reproduce
-from config import MAY_CHANGE, InputError, read_flags
+from cli import InputError, read_flags
+from config import MAY_CHANGE
 
 
 @pytest.mark.parametrize("scale", experiments.SCALES.values(), ids=experiments.SCALES)
@@ -26,7 +27,7 @@ def test_every_command_parses_and_no_two_runs_share_a_folder(scale):
 
 def test_the_papers_scale_states_its_cost_and_prints_torchrun_commands(tmp_path):
     done = script("reproduce", "--preset paper --only H --print --out", tmp_path)
-    assert done.stderr.startswith("6 GPTs to train, on about 29,491 million tokens")
+    assert done.stderr.startswith("GPTs left to train: 6, on about 29,491 million tokens")
     lines = [shlex.split(line) for line in done.stdout.splitlines()]
     assert [words[0] for words in lines] == ["torchrun"] * 6 and not [*tmp_path.iterdir()]
     assert "there is no result 14" in refusal("reproduce", "--only 14")

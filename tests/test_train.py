@@ -15,7 +15,8 @@ from conftest import DEVICE, TINY, command, refusal, script
 from torch.distributed.run import get_args_parser
 
 import runs
-from config import InputError, TrainConfig, read_flags, train_config
+from cli import InputError, read_flags
+from config import TrainConfig, train_config
 
 # Every part that has state or draws random numbers. On a CPU, runs repeat bit for bit.
 LONG = f"--preset demo {TINY} --steps 120 --dropout 0.1 --device cpu"
