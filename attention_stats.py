@@ -12,7 +12,6 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
-from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,7 +34,7 @@ from plots import Grid
 
 Attention = Callable[[Tensor], Sequence[Tensor]]
 OFFSETS = (-2, -1, 0, 1, 2)  # Result 7's delta; Result 8 takes the middle three
-STEPS = 12  # Result 9's distance r runs below this
+R_LIMIT = 12  # Result 9's distance r runs below this
 _Sums = list[tuple[Tensor, Tensor]]  # for each field of Stats, a sum and its number of pairs
 _GROUPS, _RESAMPLES = 50, 200  # an interval comes from drawing the groups of strings again
 
@@ -94,18 +93,19 @@ def _patterns(
 
 def _in_groups(strings: Iterator[_Sums]) -> list[_Sums]:
     """Deal the strings into groups, and add each group up, so that memory does not grow."""
-    groups = [
-        [(s.cpu().double(), n.cpu().double()) for s, n in x] for x in islice(strings, _GROUPS)
-    ]
-    for group, more in zip(cycle(groups), strings):
-        for i, (s, n) in enumerate(more):
-            group[i] = (group[i][0] + s.cpu(), group[i][1] + n.cpu())
-    return groups
+    groups: dict[int, _Sums] = {}
+    for i, sums in enumerate(strings):
+        sums = [(s.cpu().double(), n.cpu().double()) for s, n in sums]
+        groups[i % _GROUPS] = _added(groups[i % _GROUPS], sums) if i >= _GROUPS else sums
+    return [*groups.values()]
+
+
+def _added(a: _Sums, b: _Sums) -> _Sums:
+    return [(s + t, m + n) for (s, m), (t, n) in zip(a, b, strict=True)]
 
 
 def _means(groups: list[_Sums]) -> list[Tensor]:
-    statistics = (zip(*pairs, strict=True) for pairs in zip(*groups, strict=True))
-    return [reduce(torch.add, sums) / reduce(torch.add, counts) for sums, counts in statistics]
+    return [total / count for total, count in reduce(_added, groups)]
 
 
 def _stats(groups: list[_Sums]) -> Stats:
@@ -131,29 +131,45 @@ def _boundary_sums(a: Tensor, by_distance: Tensor, d: Derivation) -> _Sums:
     ends = torch.from_numpy(d.boundaries[1:-1]).to(device)  # b_l(i): (levels, length)
     deepest = ends & (ends.cumsum(0) == 1)  # b#(i) = l
 
-    def shifted(marks: Tensor, offsets: Sequence[int]) -> Tensor:  # marks[l, i + offset]
-        padded = F.pad(marks.float(), (2, 2))
-        return torch.stack([padded[:, 2 + k : 2 + k + T] for k in offsets], 1)
+    statistics = [
+        partial(_to_ends, deepest=deepest),
+        partial(_ends_to_ends, ends=ends),
+        partial(
+            _adjacent_ends, deepest=deepest, index=torch.from_numpy(d.indices[1:-1]).to(device)
+        ),
+    ]
+    return [(total(b), total(causal[None, None])) for total in statistics]  # ones count the pairs
 
-    near_deepest, near_ends = shifted(deepest, OFFSETS), shifted(ends, OFFSETS[1:-1])
-    # Result 9 sorts the pairs of ends into bins of (the query's level, the key's level, r).
-    levels, (level, at) = len(ends), deepest[:, :T].nonzero().T
-    index = torch.from_numpy(d.indices[1:-1]).to(device)  # p_l(i)
+
+# In the next three, b is (layers, heads, query j, key i), and each returns sums of it.
+
+
+def _to_ends(b: Tensor, deepest: Tensor) -> Tensor:
+    """Result 7: over the keys with b#(i + offset) = l."""
+    return torch.einsum("abi,lki->ablk", b.sum(2), _shifted(deepest, OFFSETS, b.size(3)))
+
+
+def _ends_to_ends(b: Tensor, ends: Tensor) -> Tensor:
+    """Result 8: over the pairs with b_l(i + the key's offset) = b_l(j + the query's) = 1."""
+    near = _shifted(ends, OFFSETS[1:-1], b.size(3))
+    by_key = (b @ near.flatten(0, 1).T).unflatten(3, near.shape[:2])
+    return torch.einsum("abjlk,lqj->ablkq", by_key, near)
+
+
+def _adjacent_ends(b: Tensor, deepest: Tensor, index: Tensor) -> Tensor:
+    """Result 9: over the pairs of ends with b#(j) = l', b#(i) = l and p_l(j) - p_l(i) = r."""
+    levels, (level, at) = len(deepest), deepest[:, : b.size(3)].nonzero().T
     r = index[level[None], at[:, None]] - index[level, at]  # (query, key)
-    query, key = ((at[:, None] >= at) & (r < STEPS)).nonzero().T
-    bins = (level[query] * levels + level[key]) * STEPS + r[query, key]
+    query, key = ((at[:, None] >= at) & (r < R_LIMIT)).nonzero().T
+    bins = (level[query] * levels + level[key]) * R_LIMIT + r[query, key]
+    sums = b.new_zeros(*b.shape[:2], levels * levels * R_LIMIT)
+    return sums.index_add_(2, bins, b[..., at[query], at[key]]).unflatten(2, (levels, levels, -1))
 
-    def sums(x: Tensor) -> list[Tensor]:  # x is (layers, heads, query, key)
-        by_key = (x @ near_ends.flatten(0, 1).T).unflatten(3, (levels, 3))
-        binned = x.new_zeros(*x.shape[:2], levels * levels * STEPS)
-        binned.index_add_(2, bins, x[..., at[query], at[key]])
-        return [
-            torch.einsum("abi,lki->ablk", x.sum(2), near_deepest),
-            torch.einsum("abjlk,lqj->ablkq", by_key, near_ends),
-            binned.unflatten(2, (levels, levels, -1)),
-        ]
 
-    return list(zip(sums(b), sums(causal[None, None]), strict=True))
+def _shifted(marks: Tensor, offsets: Sequence[int], T: int) -> Tensor:
+    """[l, k, i] is marks[l, i + offsets[k]], or 0 outside the string."""
+    padded = F.pad(marks.float(), (2, 2))
+    return torch.stack([padded[:, 2 + k : 2 + k + T] for k in offsets], 1)
 
 
 def _as_json(stats: Stats) -> dict[str, Any]:
@@ -168,7 +184,7 @@ def _as_json(stats: Stats) -> dict[str, Any]:
     keys: dict[str, list[Sequence[int]]] = {
         "to_ends": [levels, OFFSETS],
         "ends_to_ends": [levels, OFFSETS[1:-1], OFFSETS[1:-1]],
-        "adjacent_ends": [levels, levels, range(STEPS)],
+        "adjacent_ends": [levels, levels, range(R_LIMIT)],
     }
     means = {name: nested(getattr(stats, name).mean((0, 1)), k) for name, k in keys.items()}
     return means | {"by_head": {name: nested(values) for name, values in vars(stats).items()}}
@@ -177,6 +193,7 @@ def _as_json(stats: Stats) -> dict[str, Any]:
 class View(NamedTuple):
     """One of Results 7 to 9, as a table for each head."""
 
+    name: str  # its field of Stats
     values: np.ndarray  # (layers, heads, rows, columns)
     rows: Sequence[object]
     columns: Sequence[object]
@@ -195,11 +212,13 @@ def views(stats: Stats) -> dict[str, View]:
     pairs = [f"{k:+d},{q:+d}" for k in OFFSETS[1:-1] for q in OFFSETS[1:-1]]
     links = [f"{q}→{k}" for q in levels for k in levels]
     both = stats.ends_to_ends.reshape(layers, heads, n, 9)
-    near = stats.adjacent_ends.reshape(layers, heads, n * n, STEPS)[..., 1:]
+    near = stats.adjacent_ends.reshape(layers, heads, n * n, R_LIMIT)[..., 1:]
     return {
-        "7": View(stats.to_ends, levels, OFFSETS, 2, "the offset from the key to an end"),
-        "8": View(both, levels, pairs, 4, "the offsets from key and query to ends"),
-        "9": View(near, links, range(1, STEPS), 0, "the ends' distance r"),
+        "7": View(
+            "to_ends", stats.to_ends, levels, OFFSETS, 2, "the offset from the key to an end"
+        ),
+        "8": View("ends_to_ends", both, levels, pairs, 4, "the offsets from key and query to ends"),
+        "9": View("adjacent_ends", near, links, range(1, R_LIMIT), 0, "the ends' distance r"),
     }
 
 
@@ -208,17 +227,23 @@ def median_distances(stats: Stats) -> np.ndarray:
     return (stats.beyond > stats.beyond[..., :1] / 2).sum(2) - 1
 
 
-def findings(stats: Stats) -> dict[str, int]:
-    """Each result as one or two numbers: the heads' reach, and the rows that peak as claimed."""
+def findings(stats: Stats) -> dict[str, float]:
+    """The results in brief: the heads' reach, and the shares of rows that peak as claimed."""
     half = median_distances(stats)
-    found = {"least_median_distance": int(half.min()), "greatest_median_distance": int(half.max())}
-    for number, view in views(stats).items():
-        found[f"result{number}_peaks"] = view.peaks(view.values.mean((0, 1)))[0]
+    found = {
+        "least_median_distance": float(half.min()),
+        "greatest_median_distance": float(half.max()),
+    }
+    for view in views(stats).values():
+        hits, rows = view.peaks(view.values.mean((0, 1)))
+        found[f"{view.name}_peaks"] = hits / rows if rows else 0.0
     return found
 
 
 def _bootstrap(groups: list[_Sums], seed: int) -> dict[str, Interval]:
-    """The 95% interval of each finding."""
+    """The 95% interval of each finding. A single string gives none."""
+    if len(groups) < 2:
+        return {}
     draws = np.random.default_rng([seed, 11]).integers(len(groups), size=(_RESAMPLES, len(groups)))
     again = [findings(_stats([groups[i] for i in draw])) for draw in draws]
     ordered, tail = {key: sorted(a[key] for a in again) for key in again[0]}, _RESAMPLES // 40
@@ -240,7 +265,7 @@ def _report(stats: Stats, folder: Path) -> str:
     text = [title, plots.table("head", Grid(half, [*curves], range(1, heads + 1)), "d")]
 
     for number, view in views(stats).items():
-        values, rows, columns, peak, x = view
+        _, values, rows, columns, peak, x = view
         mean = 1000 * values.mean((0, 1))
         title = f"Result {number}: the heads' mean B is highest with {x} at {columns[peak]}, "
         title += "in {} of {} rows".format(*view.peaks(mean))
@@ -272,11 +297,11 @@ def main() -> None:
     groups = _grouped_sums(weights, g, samples, config.seed, setup)
     stats, ranges = _stats(groups), _bootstrap(groups, config.seed)
     result = {"run": config.run, "data": g.name, "step": run.step, "samples": samples}
-    result |= {"findings": findings(stats), "findings_interval": ranges} | _as_json(stats)
+    result |= {"findings": (found := findings(stats)), "intervals": ranges} | _as_json(stats)
     runs.write_json(run.folder / "attention_stats.json", result)
     text = _report(stats, run.folder) + "\n"
     for key, (low, high) in ranges.items():
-        text += f"\n{key.replace('_', ' ')}: {findings(stats)[key]} (95% interval {low} to {high})"
+        text += f"\n{key.replace('_', ' ')}: {found[key]:g} (95% interval {low:g} to {high:g})"
 
     d, a = next(_patterns(weights, g, 1, config.seed, setup))
     layer, head = np.unravel_index(np.nansum(stats.to_ends[..., 2], 2).argmax(), a.shape[:2])

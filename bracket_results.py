@@ -82,7 +82,9 @@ def sizes(trials: list[Result]) -> Result:
         met = [value for value in seeds[0] if all(value in units for units in seeds)]
         needed = {value: spread(units[value] for units in seeds) for value in met}
         found |= {f"error_by_{m}": curves, f"units_by_{m}": needed}
-        found[f"growth_with_{m}"] = growth({v: s["median"] for v, s in needed.items()})
+        # Where the smallest size is enough, the true demand may be lower, so it is not fitted.
+        known = {v: s["median"] for v, s in needed.items() if s["median"] > min(by_size)}
+        found[f"growth_with_{m}"] = growth(known)
     return found
 
 

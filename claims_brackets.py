@@ -41,11 +41,14 @@ def study(found: Folders, figures: Path) -> list[Part]:
         *_decoders(decoders["rows"][-1]),
         _attention(transformer["rows"]),
         f"The corpus has {one['sentences']:,} sentences, and a step has up to 32. The paper has "
-        "100 seeds, and does not give its steps.",
+        "100 seeds for generalisation. It does not give its steps, so a sweep with fewer than the "
+        "first model may fall short for want of training.",
         plots.markdown("experiment", budget),
         *(folder / f"dyck_{name}.png" for name in ("sizes", "errors", "memory")),
-        f"{CONTROL} It matters, since some brackets are hard for any model. A ratio's divisor "
-        "counts at least one mistake, so a ratio of many thousands says that it had almost none.",
+        f"{CONTROL} The paper has none. We ask for twice its error, since some brackets are hard "
+        "for any model; that is a high bar where the control is poor, since guessing errs 50%. "
+        "The splits by depth rest on our reading of embedded depth, which may not be the paper's. "
+        "A ratio's divisor counts at least one mistake.",
         plots.markdown("split and model", generalisation_grid(general)),
         *(folder / f"dyck_{name}.png" for name in ("generalisation", "decoders", "depth")),
         "The transformer has Canon layers, and {parameters:,} parameters.".format(
@@ -75,20 +78,20 @@ def _generalisation(rows: list[Result]) -> list[Claim]:
     by_key = {(r["split"], r["hidden"], r["measure"]): r for r in rows}
     small, *_ = units = sorted({r["hidden"] for r in rows})
     cases = [("regular", small, "5.4 and 5.9", 3), ("regular", units[-1], "8.1 to 14.3", 4)]
-    cases += [(split, small, "worse still", 3) for split in ("random", "extrapolation")]
+    cases += [(split, small, "more than the regular", 3) for split in ("random", "extrapolation")]
     found = []
     for split, size, paper, least in cases:
         both = [by_key[split, size, m] for m in MEASURES]
+        met = [r["ratio"]["median"] >= least and r["ratio_to_control"]["median"] >= 2 for r in both]
         ours = "; ".join(
-            f"by {r['measure']} {spread_text(r['ratio'], ',.1f')}, "
-            f"and {r['ratio_to_control']['median']:.1f} times the control"
-            for r in both
-        )
-        held = all(
-            r["ratio"]["median"] >= least and r["ratio_to_control"]["median"] >= 2 for r in both
+            f"by {r['measure']} {spread_text(r['ratio'], ',.1f')}, and "
+            f"{r['ratio_to_control']['median']:.2f} times the control ({'met' if ok else 'missed'})"
+            for r, ok in zip(both, met, strict=True)
         )
         text = f"With {size} units, the {split} split multiplies the error out of sample"
-        found.append(Claim(text, paper, ours, f"by {least}, and twice the control, in both", held))
+        found.append(
+            Claim(text, paper, ours, f"by {least}, and twice the control, in both", all(met))
+        )
     return found
 
 
@@ -116,11 +119,13 @@ def _decoders(row: Result) -> list[Claim]:
 def _attention(rows: list[Result]) -> Claim:
     """The models are in order of size, so each split's last LSTM is its largest."""
     gaps = {(r["split"], r["measure"], r["model"]): r["ratio_to_control"]["median"] for r in rows}
-    splits = [key[:2] for key in gaps if key[2] == "lstm"]
-    wins = [f"{s} by {m}" for s, m in splits if gaps[s, m, "transformer"] < 2 <= gaps[s, m, "lstm"]]
-    ours = f"in {len(wins)} of {len(splits)} splits"
-    if wins:
-        ours += f": {', '.join(wins)}"
-    threshold = "in most splits, it alone stays within twice its control"
-    text = "Attention generalises where recurrence does not"
-    return Claim(text, "not in the paper", ours, threshold, 2 * len(wins) > len(splits))
+    failed = [(split, m) for (split, m, model), gap in gaps.items() if model == "lstm" and gap >= 2]
+    wins = sum(gaps[split, m, "transformer"] < 2 for split, m in failed)
+    return Claim(
+        "Attention generalises where recurrence does not",
+        paper="not in the paper",
+        ours=f"in {wins} of the {len(failed)} splits where the LSTM errs "
+        "twice as often as its control",
+        holds_if="the transformer stays under that in most of them",
+        held=2 * wins > len(failed) if failed else None,
+    )

@@ -146,9 +146,9 @@ def local_probe(found: Folders, figures: Path) -> list[Part]:
     ]
 
 
-def _finding(r: dict[str, Any], key: str) -> str:
-    low, high = r["findings_interval"][key]
-    return f"{r['findings'][key]} ({low} to {high})"
+def _finding(r: dict[str, Any], key: str, style: str = "g") -> str:
+    low, high = r["intervals"][key]
+    return f"{r['findings'][key]:{style}} ({low:{style}} to {high:{style}})"
 
 
 def by_distance(found: Folders, figures: Path) -> list[Part]:
@@ -172,17 +172,19 @@ def by_distance(found: Folders, figures: Path) -> list[Part]:
 def _peaks(found: Folders, number: str, text: str, paper: str) -> list[Part]:
     r = read(folder := found["inside"][0], "attention_stats")
     stats = attention_stats.Stats(**{k: np.array(v, float) for k, v in r["by_head"].items()})
-    view, key = attention_stats.views(stats)[number], f"result{number}_peaks"
+    view = attention_stats.views(stats)[number]
+    key = f"{view.name}_peaks"
     top_two, rows = view.peaks(view.values.mean((0, 1)), among=2)
     heads = [view.peaks(head)[0] >= 0.75 * rows for layer in view.values for head in layer]
     return [
         Claim(
             text,
             paper=paper,
-            ours=f"in {_finding(r, key)} of {rows} rows of the mean over heads; among the highest "
-            f"two in {top_two}; heads that meet the threshold alone: {sum(heads)} of {len(heads)}",
+            ours=f"in {_finding(r, key, '.0%')} of the {rows} rows of the mean over heads; "
+            f"among the highest two in {top_two} rows; "
+            f"heads that meet the threshold alone: {sum(heads)} of {len(heads)}",
             holds_if="three quarters of the rows",
-            held=r["findings"][key] >= 0.75 * rows > 0,
+            held=r["findings"][key] >= 0.75,
         ),
         f"{_SAME} A row of the figure counts if it has that cell and another.",
         folder / f"attention_result{number}.png",

@@ -173,18 +173,17 @@ def distribution(found: Folders, figures: Path) -> list[Part]:
 
 
 def implicit(found: Folders, figures: Path) -> list[Part]:
-    plain, *bags = rows = [read(folder, "evaluate") for folder in found["implicit"]]
+    rows = [read(folder, "evaluate") for folder in found["implicit"]]
+    plain, *bags = (r for r in rows if r["pos"] == rows[0]["pos"])  # the first kind is judged
     disjoint, shared = (
         min((r for r in bags if r["config"].overlapping == kind), key=lambda r: r["accuracy"])
         for kind in (False, True)
     )
     close = min(disjoint["accuracy"], shared["accuracy"]) >= plain["accuracy"] - 0.1
     groupings = [r["embeddings"]["grouping"] for r in bags]
-    cells = [
-        [accuracy_text(r), mean_text(r, "kl", ".5f"), grouping]
-        for r, grouping in zip(rows, ["", *(f"{x:.2f}" for x in groupings)], strict=True)
-    ]
-    grid = Grid(None, [r["data"] for r in rows], ["accuracy, %", "KL", "grouping"], cells)
+    cells = [[accuracy_text(r), mean_text(r, "kl", ".5f"), _grouping(r)] for r in rows]
+    labels = [f"{r['data']}, {r['pos']}" for r in rows]
+    grid = Grid(None, labels, ["accuracy, %", "KL", "grouping"], cells)
     return [
         Claim(
             "Bags of tokens are learned about as well",
@@ -201,17 +200,26 @@ def implicit(found: Folders, figures: Path) -> list[Part]:
             holds_if="0.2 or more, in all eight",
             held=min(groupings) >= 0.2,
         ),
-        f"Each is one run: {model_text(found['implicit'][0])}. "
+        f"Each row is one run. The first: {model_text(found['implicit'][0])}. "
         f"The picture is of {bags[2]['data']}.",
-        plots.markdown("grammar", grid),
+        plots.markdown("grammar, kind", grid),
         found["implicit"][3] / "embeddings.png",
     ]
 
 
+def _grouping(r: dict[str, Any]) -> str:
+    return f"{r['embeddings']['grouping']:.2f}" if "embeddings" in r else ""
+
+
 def other_grammars(found: Folders, figures: Path) -> list[Part]:
     results = {folder: read(folder, "evaluate") for folder in found["families"]}
-    by_accuracy = sorted(results, key=lambda folder: results[folder]["accuracy"])
-    best = dict(sorted({results[folder]["data"]: folder for folder in by_accuracy}.items()))
+    by_grammar = defaultdict(list)
+    for folder, r in results.items():
+        by_grammar[r["data"]].append(folder)
+    best = {  # each grammar's most accurate run
+        name: max(folders, key=lambda folder: results[folder]["accuracy"])
+        for name, folders in by_grammar.items()
+    }
     recipes = defaultdict(list)
     for name, folder in best.items():
         recipes[training_text(folder)].append(name)
@@ -233,9 +241,10 @@ def other_grammars(found: Folders, figures: Path) -> list[Part]:
 def _sizes(folders: list[Path]) -> list[Part]:
     if not folders:
         return ["The sweeps of sizes, on cfg3f and on a treebank, are in `--preset paper`."]
-    smallest = {r["data"]: r for r in (read(folder, "evaluate") for folder in reversed(folders))}
+    results = [read(folder, "evaluate") for folder in folders]
     found: list[Part] = []
-    for name, r in smallest.items():
+    for name in dict.fromkeys(r["data"] for r in results):
+        r = min((r for r in results if r["data"] == name), key=lambda r: r["parameters"])
         ours = f"{accuracy_text(r)}%, with {r['parameters']:,} parameters"
         if name == "cfg3f":
             text, held = "The smallest model cannot learn cfg3f", r["accuracy"] < 0.5

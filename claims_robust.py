@@ -50,7 +50,13 @@ def _competent(found: Folders) -> bool:
 
 
 def _judged(
-    found: Folders, text: str, paper: str, unit: str, bounds: tuple[int, int], figures: _Figures
+    found: Folders,
+    text: str,
+    paper: str,
+    unit: str,
+    figures: _Figures,
+    at_least: int = 0,
+    at_most: int = 0,
 ) -> Claim:
     """A claim on the first grid. It holds if the median of figures(clean, others) is in bounds."""
     results, sides = next(iter(_grids(found).values())), {}
@@ -60,9 +66,8 @@ def _judged(
             clean, *others = (s["accuracy"] | {"gamma": r["gamma"]} for s, r in pairs)
             sides[who] = spread(figures(clean, others))
     ours = "; ".join(f"{who} {spread_text(s, '.0f', 100)}" for who, s in sides.items())
-    low, high = bounds
-    threshold = f"{low} or more" if high == 100 else f"{high} or less"
-    met = {who: low <= 100 * s["median"] <= high for who, s in sides.items()}
+    threshold = f"{at_least} or more" if at_least else f"{at_most} or less"
+    met = {who: at_least <= 100 * s["median"] <= (at_most or 100) for who, s in sides.items()}
     threshold += "" if met.get("perfect learner", True) else ", which the perfect learner misses"
     held = met["model"] if _competent(found) else None
     return Claim(text, paper, f"{unit}: {ours}", threshold, held)
@@ -75,7 +80,7 @@ def robustness(found: Folders, figures: Path) -> list[Part]:
             "Clean training is not robust",
             paper="70",
             unit="points lost to a corrupted prompt at τ = 0.1",
-            bounds=(20, 100),
+            at_least=20,
             figures=lambda clean, _: [clean["clean"]["0.1"] - clean["corrupted"]["0.1"]],
         ),
         _judged(
@@ -83,19 +88,21 @@ def robustness(found: Folders, figures: Path) -> list[Part]:
             "Perturbed training helps",
             paper="27 to 53",
             unit="points that it wins back",
-            bounds=(10, 100),
+            at_least=10,
             figures=lambda clean, rest: [
                 r["corrupted"]["0.1"] - clean["corrupted"]["0.1"] for r in rest
             ],
         ),
         "Results 11 to 13 are judged on the first grid, by the median over its models; parentheses "
-        "give the range. A column is a perturbation and its γ. The perfect learner is the parser's "
-        "distribution for that training data, and fails on a prompt that the data cannot contain. "
-        "Runs with `t_random` learn from sampled tokens, which is far slower.",
+        "give the range. A column is a perturbation and its γ. On a small grammar, a perfect "
+        "learner stands beside the model: the parser's distribution for that training data. It "
+        "fails on a prompt that the data cannot contain.",
     ]
     for folder, results in _grids(found).items():
         robust.report(results, path := figures / f"robust_{folder.name}.png")
         about = f"With prompts of {results[0]['cut']} tokens, and one seed: {model_text(folder)}."
+        if results[0]["config"].targets == "exact":
+            about += " The `t_random` runs learn from sampled tokens, which is far slower."
         if results[0]["accuracy"]["none"]["1"] < COMPETENT:
             about += " **Even the clean model is far from trained, so this grid tests no claim.**"
         parts += [about, path, *(plots.markdown(*table) for table in robust.grids(results).items())]
@@ -111,7 +118,7 @@ def mode_switch(found: Folders, figures: Path) -> list[Part]:
             "A clean prompt mostly gets a clean ending",
             paper="97 or more",
             unit="% valid at τ = 1, for γ under 1",
-            bounds=(80, 100),
+            at_least=80,
             figures=lambda _, rest: [r["clean"]["1"] for r in rest if r["gamma"] < 1],
         ),
         _judged(
@@ -119,7 +126,7 @@ def mode_switch(found: Folders, figures: Path) -> list[Part]:
             "A corrupted prompt gets mistakes",
             paper="under 1",
             unit="% valid at τ = 1",
-            bounds=(0, 20),
+            at_most=20,
             figures=lambda _, rest: [r["corrupted"]["1"] for r in rest],
         ),
         _judged(
@@ -127,11 +134,11 @@ def mode_switch(found: Folders, figures: Path) -> list[Part]:
             "With no prompt, a share γ has mistakes",
             paper="0 to 8",
             unit="points away from that",
-            bounds=(0, 15),
+            at_most=15,
             figures=lambda _, rest: [abs(1 - r["none"]["1"] - r["gamma"]) for r in rest],
         ),
         "These read Result 11's grid. A short perturbed string may happen to be valid, and a short "
-        "prompt says little about its mode, so the perfect learner shows what can be reached.",
+        "prompt says little about its mode, so even a perfect learner may miss a threshold.",
     ]
 
 
@@ -156,7 +163,7 @@ def temperature(found: Folders, figures: Path) -> list[Part]:
             "Robustness needs a low temperature",
             paper="56 to 83",
             unit="points that τ = 0.1 gains over τ = 1",
-            bounds=(20, 100),
+            at_least=20,
             figures=lambda _, rest: [r["corrupted"]["0.1"] - r["corrupted"]["1"] for r in rest],
         ),
         Claim(

@@ -48,7 +48,8 @@ def read_flags(cls: type, doc: str | None, argv: Sequence[str] | None = None) ->
     for f in fields(cls):
         hint, text = hints[f.name], f.metadata["help"]
         if f.default not in (None, MISSING, ()):
-            text += f" (default: {f.default})"
+            shown = f.default if isinstance(f.default, tuple) else [f.default]
+            text += f" (default: {' '.join(map(str, shown))})"
         options: dict[str, Any] = {"help": text.replace("%", "%%")}
         kind = (get_args(hint) or [hint])[0]  # int, of `int`, `int | None` or `tuple[int, ...]`
         if get_origin(hint) is Literal:

@@ -15,7 +15,9 @@ from cli import InputError, flag
 @dataclass(frozen=True)
 class TrainConfig:
     preset: Literal["paper", "demo", "laptop", "gpt2_demo", "gpt2_laptop"] = flag(
-        "paper", "a named set of the flags below; gpt2 ones keep the paper's block and windows"
+        "paper",
+        "replaces the defaults below: demo learns in a minute, and laptop in ten; the gpt2 ones "
+        "are slower, and keep the paper's block and windows",
     )
     data: str = flag("cfg3f", "a built-in grammar, or a grammar file")
     out: str | None = flag(None, "the run folder (default: runs/DATA-POS-PRESET-seedSEED)")
@@ -27,11 +29,11 @@ class TrainConfig:
     )
     pos: str = flag("rot", "the kind of attention: abs, rel, rot, pos or uni")
     layers: int = flag(12, "blocks with attention", 1)
-    heads: int = flag(12, "attention heads; uni has 8 unless this is given", 1)
-    dim: int = flag(768, "the model's width; uni's default is 1024", 1)
+    heads: int = flag(12, "attention heads; --pos uni changes the default to 8", 1)
+    dim: int = flag(768, "the model's width; --pos uni changes the paper's to 1024", 1)
     context: int = flag(512, "the most tokens that the model sees at once", 2)
     dropout: float = flag(0.0, "the dropout rate", 0)
-    block: Literal["gpt2", "modern"] = flag("gpt2", "modern learns faster; see docs/speed.md")
+    block: Literal["gpt2", "modern"] = flag("gpt2", "the paper's block, or one that learns faster")
     canon: bool = flag(False, "add Canon layers, short causal convolutions, to each block")
     # The data
     batch_size: int = flag(96, "rows in a step, over all processes", 1)
@@ -46,7 +48,9 @@ class TrainConfig:
     )
     train_tokens: int | None = flag(None, "reuse a training set of this size (default: fresh)", 1)
     mean_length: float | None = flag(None, "re-weight the grammar to this mean length", 0.01)
-    implicit: int | None = flag(None, "make the terminals bags of so many tokens in all", 1)
+    implicit: int | None = flag(
+        None, "turn each terminal into a bag of tokens, out of this many", 1
+    )
     overlapping: bool = flag(False, "let those bags share tokens")
     nonuniform: bool = flag(False, "weigh a bag's k-th token by k")
     perturb: Literal["none", "t_random", "nt_random", "nt_deterministic"] = flag(
@@ -139,17 +143,19 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 def train_config(flags: dict[str, Any]) -> TrainConfig:
     """Lay the given flags over their preset, and the preset over the defaults."""
-    preset = PRESETS[flags.get("preset", "paper")]
-    if flags.get("pos") == "uni":  # with fewer than 8 heads, its long windows are lost
-        preset = {"dim": 1024} | preset | {"heads": 8}
-    if flags.get("objective") == "masked":  # the rate and the warm-up are Appendix A.3's
-        masked = {"pos": "rel", "targets": "sampled", "windows": "random"}
-        preset = {"lr": 1e-4, "warmup": 2000} | preset | masked
+    settings = dict(PRESETS[flags.get("preset", "paper")])
+    if flags.get("pos") == "uni":
+        settings.setdefault("dim", 1024)
+        settings["heads"] = 8  # with fewer, its long windows are lost
+    if flags.get("objective") == "masked":
+        settings.setdefault("lr", 1e-4)  # this rate and this warm-up are Appendix A.3's
+        settings.setdefault("warmup", 2000)
+        settings.update(pos="rel", targets="sampled", windows="random")
     if flags.get("perturb") == "t_random" and flags.get("gamma") != 0:
-        preset = preset | {"targets": "sampled"}  # every span is possible, so parsing is slow
-    if (preset | flags).get("targets") == "sampled":
-        preset = preset | {"invalid_penalty": 0.0}
-    return TrainConfig(**preset | flags)
+        settings["targets"] = "sampled"  # every span is possible, so parsing is slow
+    if (settings | flags).get("targets") == "sampled":
+        settings["invalid_penalty"] = 0.0
+    return TrainConfig(**settings | flags)
 
 
 def differences(saved: TrainConfig, wanted: TrainConfig) -> list[str]:

@@ -9,14 +9,14 @@ every finished one is kept, so the same command again continues a sweep.
     python dyck.py --experiment generalisation        train on some distances or depths only
     python dyck.py --experiment decoders              what the state holds
     python dyck.py --experiment transformer           attention on the same splits
-    python dyck.py --experiment all --seeds 100       the paper's number of seeds
+    python dyck.py --experiment all --seeds 100       as the paper has for generalisation
 """
 
 import itertools
 import json
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import asdict, dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -44,10 +44,18 @@ class DyckConfig:
     hidden: tuple[int, ...] = flag((), "the LSTMs' units (default: the experiment's own)", 1)
     seed: int = flag(0, "the first seed; it fixes the weights, the batches and a random split", 0)
     seeds: int | None = flag(None, "how many seeds (default: the experiment's own)", 1)
-    steps: int | None = flag(None, "optimiser steps for each model (default: likewise)", 1)
+    steps: int | None = flag(
+        None, "optimiser steps for each model (default: the experiment's own)", 1
+    )
     sentences: int = flag(1_000_000, "the corpus's size; its second half is for testing", 2)
-    test_sentences: int | None = flag(None, "how many of those to use (default: likewise)", 1)
+    test_sentences: int | None = flag(
+        None, "how much of that half to use (default: the experiment's own)", 1
+    )
     json: bool = flag(False, "print JSON in place of the tables")
+
+    @property
+    def experiments(self) -> list[str]:
+        return list(BUDGETS)[1:] if self.experiment == "all" else [self.experiment]
 
 
 _MOST_SENTENCES = 20_000_000
@@ -176,10 +184,12 @@ def _run_trials(trials: list[Trial], folder: Path, name: str) -> list[dict[str, 
 
         with bar, ThreadPoolExecutor(cores) as pool:
             try:
-                list(pool.map(work, todo))
+                for finished in as_completed([pool.submit(work, t) for t in todo]):
+                    finished.result()
             finally:
                 stop.set()  # after Ctrl-C or a fault, the trials in progress end at their next step
-        torch.set_num_threads(cores)
+                pool.shutdown(cancel_futures=True)
+                torch.set_num_threads(cores)
     return [runs.read_json(paths[t]) for t in trials]
 
 
@@ -190,7 +200,7 @@ def main() -> None:
     if max(config.hidden, default=0) > 2000 or config.sentences > _MOST_SENTENCES:
         raise InputError(f"--hidden is at most 2,000, and --sentences at most {_MOST_SENTENCES:,}")
     folder, results = Path(config.out), {}
-    for name in list(BUDGETS)[1:] if config.experiment == "all" else [config.experiment]:
+    for name in config.experiments:
         trials = _run_trials(plan(name, config), folder / "trials", name)
         summarise, show = bracket_results.EXPERIMENTS[name]
         path = folder / ("dyck.json" if name == "one" else f"dyck_{name}.json")

@@ -44,7 +44,7 @@ class EvaluateConfig:
     runs: tuple[str, ...] = flag(
         (), "run folders, before any flag; several are compared", positional=True
     )
-    samples: int | None = flag(None, "strings for each figure (default: up to 2000, by cost)", 1)
+    samples: int | None = flag(None, "strings behind each number (default: up to 2000, by cost)", 1)
     cut: int | None = flag(None, "the length of the prompts (default: the grammar's own)", 0)
     diversity: bool = flag(True, "add Appendix B's tests, if the grammar is layered")
     temperature: tuple[float, ...] = flag((), "temperatures to try beside 1; 0 is greedy", 0)
@@ -213,7 +213,7 @@ def affordable(model: GPT, most: int = MOST_SAMPLES, operations: float = 2e12) -
     """How many strings, up to `most`, a CPU passes through the model in so many operations."""
     if next(model.parameters()).is_cuda:
         return most
-    each = 2 * model.size * model.config.context  # at worst, a string fills the context
+    each = 2 * model.parameter_count * model.config.context  # at worst, a string fills the context
     return min(max(int(operations / each), 4), most)
 
 
@@ -300,7 +300,7 @@ def main() -> None:
                 result |= diversity.compare(g, valid, np.random.default_rng([config.seed, 9]))
                 more += f"\n{diversity.report(result, run.folder)}\n"
         about = {"run": folder, "data": g.name, "pos": model.config.pos, "step": run.step}
-        results.append(about | {"parameters": model.size} | result)
+        results.append(about | {"parameters": model.parameter_count} | result)
         runs.write_json(run.folder / "evaluate.json", results[-1])
         runs.write_text(run.folder / "samples.txt", "".join(g.decode(x) + "\n" for x in strings))
     if config.json:

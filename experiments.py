@@ -37,7 +37,7 @@ class Scale:
     seeds: int  # for each of its cells
     widths: dict[str, int]  # of the kinds that need their own there, to be of equal size
     uniform: list[tuple[str, int, int]]  # Appendix H's kinds, heads and widths
-    implicit: str  # Result 10
+    implicit: list[str]  # Result 10; each is trained without bags, and with the eight kinds of them
     robust: list[RobustGrid]  # Results 11 to 13; the verdicts are on the first
     families: list[str]  # Appendix G.2
     finite: list[str]  # Appendix A.3's control, with a finite training set
@@ -48,8 +48,10 @@ class Scale:
 
 _CFG3 = [f"cfg3{x}" for x in ("b", "i", "h", "g", "e1", "e2", "f")]
 _FAMILIES = [f"cfg{family}{x}" for family in "890" for x in "abcde"]
+_KINDS = ("rot", "rel", "abs", "pos", "uni")
+_SNAPSHOTS = "--snapshots 200 600 2000 6000 20000 60000"  # for Figure 21
 _PAPER = Scale(
-    inside=[f"--data {g} --pos {pos}" for g in _CFG3 for pos in ("rot", "rel", "abs", "pos", "uni")]
+    inside=[f"--data {g} --pos {pos} {_SNAPSHOTS}" for g in _CFG3 for pos in _KINDS]
     + [f"--data cfg9{x} --pos rot" for x in "abcde"],
     masked=[f"--data {g} --objective masked" for g in _CFG3],
     compared="",
@@ -58,12 +60,13 @@ _PAPER = Scale(
     widths={},
     uniform=[("abs", 12, 768), ("uni", 8, 840), ("uni", 8, 1024)]
     + [("abs", 12, 936), ("abs", 8, 936), ("abs", 8, 1024)],
-    implicit="--data cfg3i --pos rel",
-    robust=[RobustGrid("--data cfg3b --pos rel", [n / 10 for n in range(1, 11)], 2000)],
+    implicit=[f"--data cfg3i --pos {pos}" for pos in ("rel", "rot", "abs", "pos", "uni")],
+    robust=[RobustGrid("--data cfg3b --pos rel", [n / 10 for n in range(1, 11)], 2000)]
+    + [RobustGrid(f"--data {g} --pos rel", [0.1, 0.5, 1], 2000) for g in ("cfg3i", "cfg3h")],
     families=[f"--data {g} --pos {pos}" for g in _FAMILIES for pos in ATTENTION],
     finite=[f"--data cfg3f --pos {pos} --train_tokens 100000000" for pos in ATTENTION],
     sizes=[(2, 4, 64), (4, 4, 64), (6, 4, 128), (6, 8, 256), (8, 8, 512), (12, 12, 768)],
-    dyck_sweeps="--seeds 100",
+    dyck_sweeps="--seeds 100 --steps 16000",
     script_flags={"evaluate": "--samples 20000", "probe": "--preset paper"},
 )
 
@@ -80,7 +83,7 @@ _LAPTOP = Scale(
     widths={"rel": 60, "pos": 72, "uni": 72},
     uniform=[("abs", 4, 64), ("uni", 8, 72), ("uni", 8, 88)]
     + [("abs", 4, 80), ("abs", 8, 80), ("abs", 8, 88)],
-    implicit=f"{_UNI} --data mini --context 48 --batch_size 16 --steps 2000 --invalid_penalty 3",
+    implicit=[f"{_UNI} --data mini --context 48 --batch_size 16 --steps 2000 --invalid_penalty 3"],
     robust=[RobustGrid(_UNI, [0.1, 0.5, 1], 500), RobustGrid("--preset laptop", [0.5], 300)],
     families=[
         f"{_DEEP} --data cfg8a --invalid_penalty 3",
@@ -90,7 +93,7 @@ _LAPTOP = Scale(
     finite=[],
     sizes=[],
     dyck_sweeps="",
-    script_flags={"evaluate": "--samples 1000", "probe": "--steps 1000 --no-snapshots"},
+    script_flags={"evaluate": "--samples 1000", "probe": "--steps 1000 --no-all_snapshots"},
 )
 
 _TINY = "--preset gpt2_demo --layers 1 --dim 32 --steps 20 --held_out 4 --samples 4"
@@ -102,7 +105,7 @@ _SMOKE = Scale(
     seeds=1,
     widths={},
     uniform=[("abs", 4, 32), ("uni", 8, 32)],
-    implicit=_TINY,
+    implicit=[_TINY],
     robust=[RobustGrid(_TINY, [0.5], 4)],
     families=[f"{_TINY} --data cfg8a"],
     finite=[f"{_TINY} --targets sampled --train_tokens 1000"],
@@ -154,9 +157,10 @@ def jobs(s: Scale, treebank: str | None = None) -> list[Job]:
         noise = [f"--perturb {kind} --gamma {x:g}" for kind in robust.RATES for x in gammas]
         script = f"robust --samples {samples}"
         found += [Job("robust", f"{flags} {more}", (script,)) for more in ["", *noise]]
-    found.append(Job("implicit", s.implicit))
-    for n, *options in itertools.product((90, 300), ("", "--overlapping"), ("", "--nonuniform")):
-        found.append(Job("implicit", f"{s.implicit} --implicit {n} {' '.join(options)}"))
+    for flags in s.implicit:
+        bags = itertools.product((90, 300), ("", "--overlapping"), ("", "--nonuniform"))
+        found.append(Job("implicit", flags))
+        found += [Job("implicit", f"{flags} --implicit {n} {a} {b}") for n, a, b in bags]
     for g, pos, seed in itertools.product(s.grammars, ATTENTION, range(s.seeds)):
         width = f"--dim {s.widths[pos]}" if pos in s.widths else ""
         found.append(Job("kinds", f"{s.compared} --data {g} --pos {pos} {width} --seed {seed}"))

@@ -332,18 +332,30 @@ def save_labels(g: Grammar, derivations: list[Derivation], path: str | Path) -> 
 class GrammarConfig:
     data: str = flag("cfg3f", f"a grammar file, a treebank, or one of {', '.join(BUILT_IN)}")
     samples: int | None = flag(None, "print this many strings, and nothing else", 1)
-    labels: str | None = flag(None, "write the samples and their labels to this .npz file instead")
+    labels: str | None = flag(
+        None, "write the samples, or else 1000, with their labels to this .npz file"
+    )
     seed: int = flag(0, "fixes the samples, and a random grammar", 0)
     mean_length: float | None = flag(None, "re-weight the grammar to this mean length", 0.01)
-    min_count: int | None = flag(None, "cut a treebank's rules seen less often (default: to 50)", 1)
-    sizes: tuple[int, ...] = flag((), "in place of --data, draw a grammar with these levels", 1)
-    degrees: tuple[int, ...] = flag((2,), "how many rules each of its symbols may have", 1)
-    lengths: tuple[int, ...] = flag((2, 3), "how long each of its rules may be", 1)
-    distinct: bool = flag(False, "let no symbol stand twice in a row in its rules")
+    min_count: int | None = flag(
+        None,
+        "drop a treebank's rules that are seen less often (default: 50; less in a small one)",
+        1,
+    )
+    sizes: tuple[int, ...] = flag(
+        (), "in place of --data, draw a grammar with so many symbols on each level: 1 3 3 3", 1
+    )
+    degrees: tuple[int, ...] = flag((2,), "with --sizes: how many rules a symbol may have", 1)
+    lengths: tuple[int, ...] = flag((2, 3), "with --sizes: how long a rule may be", 1)
+    distinct: bool = flag(False, "with --sizes: let no symbol stand twice in a row")
 
 
 def main() -> None:
-    c = GrammarConfig(**read_flags(GrammarConfig, __doc__))
+    c = GrammarConfig(**(given := read_flags(GrammarConfig, __doc__)))
+    if idle := given.keys() & (
+        {"data", "min_count"} if c.sizes else {"degrees", "lengths", "distinct"}
+    ):
+        raise InputError(f"--{min(idle)} does nothing {'with' if c.sizes else 'without'} --sizes")
     if c.sizes:
         shape = families.Shape(c.sizes, c.degrees, c.lengths, c.seed, c.distinct)
         g = from_rules(families.draw(shape), "random")

@@ -42,7 +42,7 @@ _ROWS: dict[str, tuple[str, ...] | dict[str, Any]] = {  # the flags that each ta
 @dataclass(frozen=True)
 class IngredientsConfig:
     seconds: float = flag(90.0, "the training time of each row", 0.1)
-    rows: tuple[int, ...] = flag((), "the rows to run, from 1 to 8 (default: all)", 1)
+    only: tuple[int, ...] = flag((), "the rows to run, from 1 to 8 (default: all)", 1)
     seed: int = flag(0, "fixes the weights and the batches", 0)
 
 
@@ -71,19 +71,21 @@ def _trial(c: TrainConfig, seconds: float, here: machine.Machine) -> str:
         ours = model(torch.tensor([[g.bos, *x]]))[0].softmax(1).numpy(force=True)
         wrong.append(1 - (ours[:, : g.eos + 1] * (truth > 0)).sum(1).mean())
     kl = evaluate.divergence(model, g, xs).kl.mean()
-    return f"{model.size:,} | {tokens / 1e6:.2f} | {kl:.4f} | {1000 * np.mean(wrong):.1f}"
+    return (
+        f"{model.parameter_count:,} | {tokens / 1e6:.2f} | {kl:.4f} | {1000 * np.mean(wrong):.1f}"
+    )
 
 
 def main() -> None:
     config = IngredientsConfig(**read_flags(IngredientsConfig, __doc__))
-    if max(config.rows, default=1) > len(_ROWS):
-        raise InputError(f"--rows are from 1 to {len(_ROWS)}")
+    if max(config.only, default=1) > len(_ROWS):
+        raise InputError(f"--only takes rows from 1 to {len(_ROWS)}")
     torch.set_num_threads(1)
     print("| recipe | parameters | tokens, millions | KL | errors in 1,000 tokens |")
     print("|---|--:|--:|--:|--:|")
     with machine.start("cpu", "auto") as here:
         for number, (name, c) in enumerate(zip(_ROWS, _recipes(config.seed), strict=True), 1):
-            if not config.rows or number in config.rows:
+            if not config.only or number in config.only:
                 cells = _trial(c, config.seconds, here)
                 print(f"| {'+ ' * (number > 1)}{name} | {cells} |", flush=True)
 

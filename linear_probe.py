@@ -51,7 +51,7 @@ PAPER = Settings(steps=30_000, batch_size=60, heads=16, dim=1024, lr=0.003)  # A
 class Rate(NamedTuple):
     value: float
     interval: Interval
-    samples: int  # positions
+    positions: int
 
 
 Scores = dict[str, dict[int, Rate]]  # by metric, then by level
@@ -65,13 +65,7 @@ class Probe(nn.Module):
         self.heads, self.delta, self.mask_first = s.heads, delta, s.mask_first
         self.f = nn.Linear(width, s.heads * outputs)
         nn.init.zeros_(self.f.weight)
-        # Waves of random frequency start each head as a window around i, from narrow to wide.
-        frequencies = (
-            torch.randn(s.heads, 1, s.dim) / torch.logspace(0, 2.2, s.heads)[:, None, None]
-        )
-        angles = torch.arange(context)[:, None] * frequencies
-        waves = torch.cat([angles.cos(), angles.sin()], 2).unflatten(2, (2, -1)).mT.flatten(2)
-        self.positions = nn.Parameter(waves[..., : s.dim] * (24 / s.dim) ** 0.5)  # P: (H, T, d')
+        self.positions = nn.Parameter(_windows(s.heads, context, s.dim))  # P: (H, T, d')
 
     def forward(self, states: Tensor, real: Tensor) -> Tensor:
         """(B, T, width) states, and which of them are not padding, to (B, T, outputs)."""
@@ -90,9 +84,21 @@ class Probe(nn.Module):
         else:  # the same product, for a w that is zero but for a few diagonals
             reach = int(self.delta)
             w, f = F.pad(w, (reach, reach)), F.pad(f, (0, 0, reach, reach))
-            terms = (w.diagonal(k, 1, 2)[..., None] * f[:, k : k + T] for k in range(2 * reach + 1))
-            mixed = sum(terms, next(terms))
+            mixed = w.diagonal(0, 1, 2)[..., None] * f[:, :T]
+            for k in range(1, 2 * reach + 1):
+                mixed = mixed + w.diagonal(k, 1, 2)[..., None] * f[:, k : k + T]
         return (mixed.view(self.heads, T, B, -1) / divisor[..., None]).sum(0).transpose(0, 1)
+
+
+def _windows(heads: int, context: int, dim: int) -> Tensor:
+    """Position vectors with which each head starts as a window around i, from 1 to 160 wide.
+
+    They are waves of random frequency, whose dot product falls from 12 to 0 with the distance.
+    """
+    frequencies = torch.randn(heads, 1, dim) / torch.logspace(0, 2.2, heads)[:, None, None]
+    angles = torch.arange(context)[:, None] * frequencies
+    waves = torch.stack([angles.cos(), angles.sin()], 3).flatten(2)  # cos, sin, cos, sin, ...
+    return waves[..., :dim] * (24 / dim) ** 0.5
 
 
 class _Labelled(NamedTuple):
@@ -134,15 +140,8 @@ def measure(
     def backward(step: int) -> None:
         ds = g.sample_derivations(s.batch_size, np.random.default_rng([s.seed, 5, step]))
         batch = _label(g, ds, setup)
-        real = batch.real[..., None].expand_as(batch.boundaries)
-        weights = torch.cat([real, real & batch.boundaries, real], 2).float()
-        weights /= weights.sum((0, 1)).clamp(min=1)  # each question counts alike, however rare
-        wanted = batch.ancestors.unbind(2) * 2
-        for *symbols, ends in answers(batch):
-            asked = zip(symbols, wanted, strict=True)
-            named = torch.stack([F.cross_entropy(a.mT, b, reduction="none") for a, b in asked], 2)
-            logistic = F.softplus(ends) - ends * batch.boundaries
-            (torch.cat([named, logistic], 2) * weights).sum().backward()
+        for answer in answers(batch):
+            _loss(answer, batch).backward()
 
     _fit(probes, backward, s, keep, about=[asdict(s), pairs, widths])
     counts: list[list[Tensor]] = [[] for _ in pairs]
@@ -151,8 +150,20 @@ def measure(
             for mine, (*symbols, ends) in zip(counts, answers(batch), strict=True):
                 anywhere, at_ends = torch.stack([a.argmax(2) for a in symbols], 2).chunk(2, 2)
                 mine.append(_count(batch, anywhere, at_ends, ends > 0))
-    scores = iter(map(_scores, counts))
-    return [{mask: next(scores) for mask in by_layer[layer]} for layer in range(len(widths))]
+    scores = dict(zip(pairs, map(_scores, counts), strict=True))
+    return [{mask: scores[n, mask] for mask in by_layer[n]} for n in range(len(widths))]
+
+
+def _loss(answer: Sequence[Tensor], batch: _Labelled) -> Tensor:
+    """Cross-entropy for the ancestors, anywhere and at NT ends, and logistic for the boundaries."""
+    *symbols, ends = answer
+    asked = zip(symbols, 2 * batch.ancestors.unbind(2), strict=True)  # each level, twice over
+    named = torch.stack([F.cross_entropy(a.mT, b, reduction="none") for a, b in asked], 2)
+    logistic = F.softplus(ends) - ends * batch.boundaries
+    real = batch.real[..., None].expand_as(batch.boundaries)
+    weights = torch.cat([real, real & batch.boundaries, real], 2).float()
+    weights /= weights.sum((0, 1)).clamp(min=1)  # each question counts alike, however rare
+    return (torch.cat([named, logistic], 2) * weights).sum()
 
 
 def _fit(

@@ -36,7 +36,7 @@ class Machine:
     device: torch.device
     bfloat16: bool = False
     rank: int = 0
-    size: int = 1  # processes
+    processes: int = 1
     host_group: Any = None  # gloo, so that agreeing on something never waits for a GPU
 
     @property
@@ -51,12 +51,14 @@ class Machine:
 
     def take_all_cores(self) -> None:
         """torchrun gives each process one thread. The last one at work may have more."""
-        if self.size > 1:
-            torch.set_num_threads(min(self.size * torch.get_num_threads(), os.cpu_count() or 1))
+        if self.processes > 1:
+            torch.set_num_threads(
+                min(self.processes * torch.get_num_threads(), os.cpu_count() or 1)
+            )
 
     def on_first(self, work: Callable[[], _T]) -> _T:
         """Do the work in the first process and give all its result. If it fails, all stop."""
-        if self.size == 1:
+        if self.processes == 1:
             return work()
         box: list[Any] = [None]  # stays None if the work fails
         try:
@@ -69,7 +71,7 @@ class Machine:
 
     def total(self, value: float) -> float:
         """The sum of a number over all processes."""
-        if self.size == 1:
+        if self.processes == 1:
             return value
         dist.all_reduce(tensor := torch.tensor(float(value)), group=self.host_group)
         return tensor.item()

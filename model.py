@@ -309,7 +309,7 @@ class GPT(nn.Module):
                 nn.init.normal_(p, std=0.02 / math.sqrt(2 * c.layers) if writes else 0.02)
 
     @property
-    def size(self) -> int:
+    def parameter_count(self) -> int:
         return sum(p.numel() for p in self.parameters())
 
     def forward(self, ids: Tensor, caches: list[Cache] | None = None) -> Tensor:

@@ -16,7 +16,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -248,7 +248,7 @@ class ParseConfig:
     next_token: bool = flag(False, "add each string's next-token table")
     tree: bool = flag(False, "add each valid string's best parse")
     distance: bool = flag(False, "add the fewest substitutions that make each string valid")
-    picture: str | None = flag(None, "draw the first valid string's best parse in this PNG file")
+    figure: str | None = flag(None, "draw the first valid string's best parse in this PNG file")
 
 
 def _verdict(g: Grammar, line: str, x: np.ndarray, logp: float, table: np.ndarray) -> dict:
@@ -312,35 +312,41 @@ def _as_text(g: Grammar, verdict: dict[str, Any], tree: trees.Tree | None) -> st
     return "\n".join(lines + ([trees.to_text(g, tree)] if tree else []))
 
 
-def _mended(line: str) -> str:
-    """A line that was not UTF-8 is read again as Latin-1."""
-    return re.sub("[\udc80-\udcff]", lambda byte: chr(ord(byte[0]) - 0xDC00), line)
+def _read_lines(file: str | None) -> Iterator[list[str]]:
+    """A thousand lines at a time, or one from a terminal. What is not UTF-8 is read as Latin-1."""
+    with open(file or sys.stdin.fileno(), "rb") as raw:
+        encoding = "utf-16" if raw.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        text = io.TextIOWrapper(raw, encoding, errors="surrogateescape")
+        while lines := list(itertools.islice(text, 1 if text.isatty() else 1000)):
+            yield [re.sub("[\udc80-\udcff]", lambda c: chr(ord(c[0]) - 0xDC00), x) for x in lines]
 
 
 def main() -> None:
     config = ParseConfig(**read_flags(ParseConfig, __doc__))
+    config = replace(config, file=None) if config.file == "-" else config
     g = grammar.load(config.data)
-    picture = plots.checked_path(config.picture) if config.picture else None
+    figure = plots.checked_path(config.figure) if config.figure else None
     if config.distance:
         g.require_levels()
     if hasattr(sys, "set_int_max_str_digits"):  # a count may have thousands of digits
         sys.set_int_max_str_digits(0)
-    source, done = sys.stdin.fileno() if config.file in (None, "-") else config.file, 0
-    with open(source, "rb") as raw, progress(unit=" lines", disable=sys.stdout.isatty()) as bar:
-        encoding = "utf-16" if raw.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        file = io.TextIOWrapper(raw, encoding, errors="surrogateescape")
-        while lines := [*map(_mended, itertools.islice(file, 1 if file.isatty() else 1000))]:
-            answers = _numbered_verdicts(g, lines, done + 1, config)
+    number = 0
+    with progress(unit=" lines", disable=sys.stdout.isatty()) as bar:
+        for lines in _read_lines(config.file):
+            answers = _numbered_verdicts(g, lines, number + 1, config)
             for line, (verdict, tree) in zip(lines, answers, strict=True):
-                as_json = config.json and json.dumps(verdict, ensure_ascii=False)
-                print(as_json or _as_text(g, verdict, tree))
-                if picture and verdict["valid"] and (tree := best_parse(g, [g.encode(line)])[0]):
-                    plots.tree(picture, f"The best parse in {g.name}", trees.named(g, tree))
-                    picture = None
-            done += len(lines)
+                number += 1
+                if config.json:
+                    print(json.dumps(verdict, ensure_ascii=False))
+                else:
+                    print(_as_text(g, verdict, tree))
+                if figure and verdict["valid"]:
+                    ((_, tree),) = _numbered_verdicts(g, [line], number, replace(config, tree=True))
+                    plots.tree(figure, f"The best parse in {g.name}", trees.named(g, tree))
+                    figure = None
             bar.update(len(lines))
-    if picture:
-        raise InputError(f"no string is valid, so {picture} is not drawn")
+    if figure:
+        raise InputError(f"no string is valid, so {figure} is not drawn")
 
 
 if __name__ == "__main__":

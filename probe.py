@@ -9,7 +9,9 @@ majority guess, and the best guess that a prefix allows.
 """
 
 import json
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -35,9 +37,13 @@ class ProbeConfig:
     run: str = flag(..., "a run folder", positional=True)
     layer: int | None = flag(None, "the block to read; 0 is the embeddings (default: the last)", 0)
     all_layers: bool = flag(True, "also probe every other layer, as in Figure 20")
-    snapshots: bool = flag(True, "also probe the run's snapshots, as in Figure 21")
-    sweep_mask: Literal["full", "tridiagonal", "diagonal"] = flag("full", "the mask for those two")
-    preset: Literal["quick", "paper"] = flag("quick", "sets the next five; paper is Appendix A.4")
+    all_snapshots: bool = flag(True, "also probe the run's snapshots, as in Figure 21")
+    sweep_mask: Literal["full", "tridiagonal", "diagonal"] = flag(
+        "full", "the mask under which the other layers and the snapshots are probed"
+    )
+    preset: Literal["quick", "paper"] = flag(
+        "quick", "sets --steps, --batch_size, --heads, --dim and --lr; paper is Appendix A.4"
+    )
     steps: int | None = flag(None, "optimiser steps for each probe", 1)
     batch_size: int | None = flag(None, "strings in a step", 1)
     heads: int | None = flag(None, "the probe's heads, H", 1)
@@ -101,12 +107,12 @@ def _study(run: runs.Run, config: ProbeConfig, device: torch.device) -> dict[str
         result |= {prefix + key: {m: found[m][key] for m in MASKS} for key in METRICS}
 
     by_step = {run.step: every[layer][mask]}
-    for step in runs.snapshots(run.folder) if config.snapshots else ():
+    for step in runs.snapshots(run.folder) if config.all_snapshots else ():
         if step != run.step:
             model = runs.load(run.folder, device, f"step{step}").model
             by_step[step] = measure(f"step {step}", model, {layer: [mask]})[layer][mask]
     result["layers"] = {n: every[n][mask] for n in sorted(every)}
-    return result | {"steps": dict(sorted(by_step.items()))}
+    return result | {"snapshots": dict(sorted(by_step.items()))}
 
 
 def _warn_if_ambiguous(g: Grammar) -> None:
@@ -138,44 +144,49 @@ def _rows(result: dict[str, Any], metric: str) -> dict[str, dict[int, Rate]]:
 
 
 def _sweep_rows(result: dict[str, Any], key: str, metric: str) -> dict[str, dict[int, Rate]]:
-    rows = {f"{key[:-1]} {n}": scores[metric] for n, scores in result[key].items()}
-    shown = (f"untrained, {(mask := result['sweep_mask'])}", "majority guess", f"ceiling, {mask}")
-    return rows | {name: row for name, row in _rows(result, metric).items() if name in shown}
+    word, mask = "layer" if key == "layers" else "step", result["sweep_mask"]
+    rows = {f"{word} {n}": scores[metric] for n, scores in result[key].items()}
+    controls = (f"untrained, {mask}", "majority guess", f"ceiling, {mask}")
+    return rows | {name: row for name, row in _rows(result, metric).items() if name in controls}
+
+
+def _grid(rows: dict[str, dict[int, Rate]]) -> Grid:
+    rates = [[*row.values()] for row in rows.values()]
+    values = [[100 * r.value if r.positions else np.nan for r in row] for row in rates]
+    texts = [
+        [percent_text(r.value, r.interval) if r.positions else "" for r in row] for row in rates
+    ]
+    return Grid(values, [*rows], [f"NT{level}" for level in next(iter(rows.values()))], texts)
 
 
 def _report(result: dict[str, Any], folder: Path) -> str:
     """Draw Figures 5, 7, 19, 20 and 21, and return their tables as text."""
-    figures = {
-        "ancestors": ("Ancestors at every position", {m: _rows(result, m) for m in METRICS[:1]}),
-        "ends": ("Ancestors at NT ends", {m: _rows(result, m) for m in METRICS[1:2]}),
-        "boundaries": ("Boundaries", {m: _rows(result, m) for m in METRICS[2:]}),
-    }
-    for name, key in (("layers", "layers"), ("snapshots", "steps")):
-        (folder / f"probe_{name}.png").unlink(missing_ok=True)
-        if len(result[key]) > 1:
-            tables = {m: _sweep_rows(result, key, m) for m in METRICS}
-            figures[name] = (f"The {result['sweep_mask']} probe by {key[:-1]}", tables)
-    text = []
-    for name, (subject, tables) in figures.items():
-        panels = {}
-        for metric, rows in tables.items():
-            rates = [[*row.values()] for row in rows.values()]
-            values = [[100 * r.value if r.samples else np.nan for r in row] for row in rates]
-            grid = Grid(values, [*rows], [f"NT{level}" for level in result["ceiling"]])
-            panels[label := metric.replace("_", " ")] = grid
-            texts = [[percent_text(*r[:2]) if r.samples else "" for r in row] for row in rates]
-            text.append(plots.table(f"{label}, %", grid._replace(texts=texts)))
-        first = next(iter(tables))
-        mask = {"ancestors": "full", "ends": "diagonal", "boundaries": "full"}.get(name)
-        mask = mask or result["sweep_mask"]
-        ours, control = (min(result[p + first][mask].values()).value for p in ("", "untrained_"))
-        title = f"{subject}, {result['data']}: at layer {result['layer']} the {mask} probe's worst "
-        title += f"level scores {ours:.1%}, against {control:.1%} untrained"
+    heading = "{run}: {data}, step {step:,}, layer {layer}".format(**result)
+    text = [
+        f"{heading}; {result['settings']['samples']:,} fresh strings; ± covers the 95% interval"
+    ]
+
+    def show(name: str, subject: str, mask: str, metrics: Sequence[str], rows: Callable) -> None:
+        grids = {metric.replace("_", " "): _grid(rows(metric)) for metric in metrics}
+        text.extend(plots.table(f"{label}, %", grid) for label, grid in grids.items())
+        ours, control = (min(result[p + metrics[0]][mask].values()) for p in ("", "untrained_"))
+        title = (
+            f"{subject}, {result['data']}: at layer {result['layer']} the {mask} probe's worst "
+            f"level scores {ours.value:.1%}, against {control.value:.1%} untrained"
+        )
+        panels = {label: grid._replace(texts=None) for label, grid in grids.items()}
         path = folder / f"probe_{name}.png"
         plots.heat_maps(path, title, panels, "level", "", "%", limits=(0, 100), across=2)
-    head = "{run}: {data}, step {step:,}, layer {layer}".format(**result)
-    head += f"; {result['settings']['samples']:,} fresh strings; ± covers the 95% interval"
-    return "\n\n".join([head, *text])
+
+    rows, mask = partial(_rows, result), result["sweep_mask"]
+    show("ancestors", "Ancestors at every position", "full", METRICS[:1], rows)
+    show("ends", "Ancestors at NT ends", "diagonal", METRICS[1:2], rows)
+    show("boundaries", "Boundaries", "full", METRICS[2:], rows)
+    for key, by in (("layers", "layer"), ("snapshots", "step")):
+        (folder / f"probe_{key}.png").unlink(missing_ok=True)
+        if len(result[key]) > 1:
+            show(key, f"The {mask} probe by {by}", mask, METRICS, partial(_sweep_rows, result, key))
+    return "\n\n".join(text)
 
 
 def main() -> None:
@@ -186,8 +197,10 @@ def main() -> None:
     _warn_if_ambiguous(run.grammar)
     result = _study(run, config, device)
     saved = _plain(result, "value")
-    rates = {key: value for key, value in result.items() if value != saved[key]}
-    saved |= {"intervals": _plain(rates, "interval"), "positions": _plain(rates, "samples")}
+    rates = {
+        key: value for key, value in result.items() if value != saved[key]
+    }  # those with a Rate
+    saved |= {"intervals": _plain(rates, "interval"), "positions": _plain(rates, "positions")}
     runs.write_json(run.folder / "probe.json", saved)
     text = _report(result, run.folder)
     print(json.dumps(saved) if config.json else text)

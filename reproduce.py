@@ -13,6 +13,7 @@ import os
 import shlex
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,7 @@ from typing import Literal
 
 import torch
 
+import dyck
 import experiments
 import grammar
 import report
@@ -34,8 +36,10 @@ _Chains = dict[Path, list[list[str]]]  # for each folder its commands, which mus
 
 @dataclass(frozen=True)
 class ReproduceConfig:
-    preset: Literal["smoke", "laptop", "paper"] = flag("laptop", "the scale")
-    out: str | None = flag(None, "the folder for the report and its runs (default: runs/PRESET)")
+    preset: Literal["smoke", "laptop", "paper"] = flag(
+        "laptop", "the scale: minutes, hours on a CPU, or days on GPUs"
+    )
+    out: str = flag("results", "the folder for the report, its figures and its runs")
     only: tuple[str, ...] = flag((), "the results to run: 1 to 13, G, H or lstm (default: all)")
     print: bool = flag(False, "print the commands that are left, a line for each run, and stop")
     jobs: int | None = flag(None, "runs side by side (default: one a core; one on a GPU)", 1)
@@ -73,7 +77,7 @@ def commands(jobs: list[Job], s: Scale, root: Path, lstm: bool) -> _Chains:
 def _cost(jobs: list[Job], on_gpus: bool) -> str:
     configs, g = {job.name: job.config for job in jobs}.values(), grammar.load("demo")
     with torch.device("meta"):
-        sizes = [GPT(runs.model_config(c, g)).size for c in configs]
+        sizes = [GPT(runs.model_config(c, g)).parameter_count for c in configs]
     tokens = [c.steps * c.batch_size * c.context for c in configs]
     operations = sum(6 * size * n for size, n in zip(sizes, tokens, strict=True))
     text = f"GPTs left to train: {len(configs)}, on about {sum(tokens) / 1e6:,.0f} million tokens"
@@ -82,6 +86,15 @@ def _cost(jobs: list[Job], on_gpus: bool) -> str:
             f"; {operations / 3e14 / 3600:,.0f} hours of one GPU at 300 TFLOP/s, before analyses"
         )
     return text
+
+
+def _brackets_cost(chain: list[list[str]]) -> str:
+    configs = [dyck.DyckConfig(**read_flags(dyck.DyckConfig, None, words[2:])) for words in chain]
+    trials = {t for c in configs for name in c.experiments for t in dyck.plan(name, c)}
+    hours = sum(t.steps for t in trials) / 60 / 3600
+    return (
+        f"Bracket models: {len(trials):,}; {hours:,.0f} hours of one CPU core at 60 steps a second"
+    )
 
 
 def _launch(words: list[str], processes: int | None) -> list[str]:
@@ -105,16 +118,21 @@ def _run_all(chains: _Chains, at_once: int) -> list[Path]:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with open(log := folder.with_name(f"{folder.name}.log"), "ab") as file:
             for program, *words in chains[folder]:
+                if stopped.is_set():
+                    break
                 bar.set_postfix_str(f"see {log}")
                 if subprocess.call([*programs[program], *words], stdout=file, stderr=file, env=env):
                     return log
                 bar.update()
         return None
 
-    total = sum(map(len, chains.values()))
+    total, stopped = sum(map(len, chains.values())), threading.Event()
     bar = progress(total=total, unit="command", delay=0, disable=not total)
     with bar, ThreadPoolExecutor(at_once) as pool:
-        return [log for log in pool.map(run, chains) if log]
+        try:
+            return [log for log in pool.map(run, chains) if log]
+        finally:
+            stopped.set()  # after Ctrl-C, nothing more begins
 
 
 def main() -> None:
@@ -128,7 +146,7 @@ def main() -> None:
         raise InputError("--treebank is for --preset paper, which has the sweep of sizes")
     if config.treebank:
         grammar.load(config.treebank)
-    scale, out = experiments.SCALES[config.preset], Path(config.out or f"runs/{config.preset}")
+    scale, out = experiments.SCALES[config.preset], Path(config.out)
     root = out / "runs" / config.preset
     groups = {group for name in config.only or sections for group in sections[name].groups}
     every = experiments.jobs(scale, config.treebank)
@@ -139,6 +157,8 @@ def main() -> None:
         folder: [_launch(words, config.gpus if paper else None) for words in chain]
         for folder, chain in commands(jobs, scale, root, "lstm" in groups).items()
     }
+    if paper and root / "dyck" in chains:
+        notice(_brackets_cost(chains[root / "dyck"]))
     if config.print:
         for chain in chains.values():
             print(" && ".join(map(shlex.join, chain)))

@@ -39,7 +39,7 @@ _Writer = Callable[[np.ndarray, np.random.Generator, float], list[np.ndarray | N
 @dataclass(frozen=True)
 class RobustConfig:
     runs: tuple[str, ...] = flag((), "run folders, before any flag", positional=True)
-    samples: int | None = flag(None, "strings for each figure (default: up to 2000, by cost)", 1)
+    samples: int | None = flag(None, "strings behind each number (default: up to 2000, by cost)", 1)
     cut: int | None = flag(None, "the length of the prompts (default: the grammar's own)", 0)
     rho: float = flag(0.15, "the chance that a corrupted prompt's token is drawn anew", 0)
     learner_samples: int | None = flag(

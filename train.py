@@ -46,9 +46,8 @@ def train(config: TrainConfig, g: Grammar, folder: Path, model: GPT, here: Machi
         optim.load_state(optimizers, saved.pop("optimizers"))
     if step == config.steps:
         return
-    network = for_training(
-        model, config, here
-    )  # DDP copies the first process's weights to the others
+    # DDP copies the first process's weights to the others.
+    network = for_training(model, config, here)
     rows = config.micro_batch or here.on_first(partial(rows_that_fit, model, here))
     config = replace(config, micro_batch=rows)
 
@@ -103,7 +102,7 @@ def backward(
 
     Returns its share of the batch's mean loss, or None if stop() cut it short.
     """
-    mine = [here.send(t.chunk(here.size)[here.rank]) for t in (batch.inputs, batch.targets)]
+    mine = [here.send(t.chunk(here.processes)[here.rank]) for t in (batch.inputs, batch.targets)]
     count = math.ceil(len(mine[0]) / (config.micro_batch or len(mine[0])))
     pieces = list(zip(*(t.tensor_split(count) for t in mine), strict=True))
     total = torch.zeros((), device=here.device)
@@ -118,7 +117,7 @@ def backward(
             loss = summed_loss(logits.float(), targets, config.invalid_penalty, inputs)
             # One divisor for the whole batch, so how it is split does not matter. DDP averages
             # over processes, where we want their sum.
-            (loss * (here.size / batch.divisor)).backward()
+            (loss * (here.processes / batch.divisor)).backward()
         total += loss.detach() / batch.tokens
     return total
 
@@ -149,7 +148,7 @@ def for_training(model: GPT, config: TrainConfig, here: Machine) -> nn.Module:
             network = torch.compile(model, dynamic=config.windows == "aligned")
         else:
             notice("torch.compile does not work here (is a compiler missing?); going without it")
-    if here.size > 1:
+    if here.processes > 1:
         network = DistributedDataParallel(network, gradient_as_bucket_view=True)
     return network
 
@@ -237,12 +236,13 @@ def _same_rules(a: Grammar, b: Grammar) -> bool:
 def _introduce(config: TrainConfig, g: Grammar, folder: Path, model: GPT, here: Machine) -> None:
     row = config.context if config.windows == "random" else min(g.mean_length + 1, config.context)
     tokens = config.steps * config.batch_size * row
-    notice(f"{folder}: {g.name}, {config.pos} attention, {model.size:,} parameters")
+    notice(f"{folder}: {g.name}, {config.pos} attention, {model.parameter_count:,} parameters")
     notice(
-        f"{config.steps:,} steps, about {tokens:,.0f} tokens, on {here.size} x {here.device.type} "
-        f"in {'bfloat16' if here.bfloat16 else 'float32'}; {config.held_out} held-out strings"
+        f"{config.steps:,} steps, about {tokens:,.0f} tokens, on {here.processes} x "
+        f"{here.device.type} in {'bfloat16' if here.bfloat16 else 'float32'}; "
+        f"{config.held_out} held-out strings"
     )
-    days = 6 * model.size * tokens / 2e11 / 86400  # at 200 GFLOP/s, a laptop's pace
+    days = 6 * model.parameter_count * tokens / 2e11 / 86400  # at 200 GFLOP/s, a laptop's pace
     if here.device.type != "cuda" and days > 1:
         notice(
             f"without a GPU this may take {days:,.0f} days; try --preset laptop or --preset demo"
@@ -299,9 +299,9 @@ def main() -> None:
     model = GPT(runs.model_config(config, g))
     with ExitStack() as held:
         with machine.start(config.device, config.precision) as here:
-            if config.batch_size % here.size:
+            if config.batch_size % here.processes:
                 raise InputError(
-                    f"{here.size} processes cannot share --batch_size {config.batch_size}"
+                    f"{here.processes} processes cannot share --batch_size {config.batch_size}"
                 )
             model.to(here.device)
             here.on_first(lambda: held.enter_context(runs.lock(folder)))

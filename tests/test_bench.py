@@ -28,5 +28,5 @@ def test_the_ingredients_lead_from_the_papers_recipe_to_the_laptop_preset():
         k for k, v in vars(train_config({"preset": "laptop"})).items() if v != vars(last)[k]
     }
     assert different <= {"preset", *MAY_CHANGE}
-    *_, row = script("ingredients", "--seconds 1 --rows 8").stdout.splitlines()
+    *_, row = script("ingredients", "--seconds 1 --only 8").stdout.splitlines()
     assert row.startswith("| + the penalty | 302,208 |") and 0 < float(row.split("|")[4]) < 2

@@ -1,6 +1,8 @@
 """The manual's Python runs, and its commands use flags that exist."""
 
+import ast
 import re
+from dataclasses import fields
 from importlib import import_module
 from unittest.mock import patch
 
@@ -11,6 +13,7 @@ from cli import read_flags
 from model import ATTENTION
 
 TEXT = "\n".join(path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+SOURCES = sorted(ROOT.glob("[a-z]*.py"))
 
 
 @pytest.mark.parametrize("code", re.findall(r"```python\n(.*?)```", TEXT, re.DOTALL), ids=len)
@@ -20,13 +23,32 @@ def test_python_examples_run(code, capsys):
     assert capsys.readouterr().out
 
 
-def test_documented_commands_parse():
-    commands = re.findall(r"(?:python|node=\d) (\w+)\.py ((?!--help)[^`#|\n]+)", TEXT)
-    assert len(commands) > 8
+def settings_of(script):
+    return getattr(import_module(script), f"{script.title().replace('_', '')}Config")
+
+
+def test_the_commands_in_the_manual_and_in_docstrings_parse():
+    docstrings = [ast.get_docstring(ast.parse(path.read_text())) for path in SOURCES]
+    pattern = r"(?:python|node=\d) (\w+)\.py((?: (?!--help|>)[^\s`#|]+)+)"
+    commands = re.findall(pattern, "\n".join([TEXT, *docstrings]))
+    assert len(commands) > 80
     for name, flags in commands:
-        settings = getattr(import_module(name), f"{name.title().replace('_', '')}Config")
-        if flags.strip():
-            assert read_flags(settings, None, flags.split())
+        assert read_flags(settings_of(name), None, flags.split())
+
+
+@pytest.mark.parametrize("script", [p.stem for p in SOURCES if "run_script(main)" in p.read_text()])
+def test_help_explains_every_flag(script, capsys):
+    with pytest.raises(SystemExit):
+        read_flags(settings_of(script), None, ["--help"])
+    shown = "".join(capsys.readouterr().out.split())
+    for field in fields(settings_of(script)):
+        assert len(text := field.metadata["help"]) > 10 and "".join(text.split()) in shown
+    assert f'"{script}"' in (ROOT / "__main__.py").read_text()
+
+
+def test_the_readme_maps_every_file():
+    named = re.findall(r"`([\w*]+\.py)`", (ROOT / "README.md").read_text())
+    assert {path for name in named for path in ROOT.glob(name)} == {*SOURCES}
 
 
 def test_links_lead_to_files_and_headings_that_exist():

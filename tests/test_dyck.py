@@ -81,6 +81,17 @@ def test_memory_demand_and_its_growth():
     assert bracket_results.growth({2: 4, 4: 16, 6: 36})["power_law"] == pytest.approx(1)
 
 
+def test_growth_is_not_fitted_where_the_smallest_size_is_enough():
+    def trial(units):  # it is right up to depth 5 + units: a straight line, after a floor
+        counts = {"wrong": [0] * (6 + units) + [999] * (20 - units), "brackets": [0] + [999] * 25}
+        about = {"hidden": units, "seed": 0, "steps": 1, "sentences": 1, "test_sentences": 1}
+        return about | {"error": 0.1, "by_depth": counts, "by_distance": counts}
+
+    fits = bracket_results.sizes([trial(units) for units in range(1, 16)])["growth_with_depth"]
+    assert fits == bracket_results.growth({5 + units: units for units in range(2, 16)})
+    assert fits["power_law"] > fits["exponential"]
+
+
 def test_the_default_plan_is_the_papers():
     trials = dyck.plan("generalisation", dyck.DyckConfig())
     assert len({(t.split, t.measure) for t in trials if t.split != "none"}) == 6

@@ -152,5 +152,6 @@ def test_script(tmp_path):
     for line, tokens, n in zip(lines, saved["tokens"], saved["lengths"], strict=True):
         assert " ".join(saved["symbols"][tokens[:n]]) == line and (tokens[n:] == -1).all()
 
+    assert "--lengths does nothing without --sizes" in refusal("grammar", "--lengths 2")
     assert "cfg3x is neither a file nor a built-in" in refusal("grammar", "--data cfg3x")
     assert "--samples" in refusal("grammar", "--samples -1")

@@ -166,7 +166,10 @@ def test_canon_is_a_causal_convolution():
 )
 def test_the_papers_sizes(pos, heads, dim, millions):
     with torch.device("meta"):
-        assert round(GPT(ModelConfig(6, pos, heads=heads, dim=dim)).size / 1e6, 1) == millions
+        assert (
+            round(GPT(ModelConfig(6, pos, heads=heads, dim=dim)).parameter_count / 1e6, 1)
+            == millions
+        )
 
 
 @every_variant

@@ -79,7 +79,7 @@ def test_nothing_is_found_in_noise():
     for mask in MASKS:
         for metric in ("ancestors", "ancestors_at_ends"):
             assert found[mask][metric][2].value == pytest.approx(0.5, abs=0.1)
-            assert found[mask][metric][2].samples == {"ancestors": 400}.get(metric, 200)
+            assert found[mask][metric][2].positions == {"ancestors": 400}.get(metric, 200)
 
 
 def test_precision_and_recall_by_hand():
@@ -103,7 +103,7 @@ def test_precision_and_recall_by_hand():
 def test_the_ceiling(name, percentages):
     found = linear_probe.ceiling(grammar.load(name), Settings(samples=1500))
     for level, expected in zip(range(6, 1, -1), percentages, strict=True):
-        noise = 4 * math.sqrt(expected * (100 - expected) / found[level].samples)
+        noise = 4 * math.sqrt(expected * (100 - expected) / found[level].positions)
         assert 100 * found[level].value == pytest.approx(expected, abs=0.06 + noise)
 
 
@@ -148,7 +148,7 @@ def test_the_script_on_a_masked_lm_with_snapshots(tmp_path):
         assert {m: [*v] for m, v in saved[key].items()} == dict.fromkeys(MASKS, ["2", "3", "4"])
     low, high = saved["intervals"]["ancestors_at_ends"]["full"]["3"]
     assert 0 <= low <= saved["ancestors_at_ends"]["full"]["3"] <= high <= 1
-    assert ([*saved["layers"]], [*saved["steps"]]) == (["0", "1"], ["2", "4", "6"])
+    assert ([*saved["layers"]], [*saved["snapshots"]]) == (["0", "1"], ["2", "4", "6"])
     assert len([*tmp_path.glob("probe_*.png")]) == 5 and not [*tmp_path.glob(".*")]
     for name in ("evaluate", "attention_stats"):
         assert "needs a causal model" in refusal(name, tmp_path)

@@ -33,6 +33,19 @@ def test_the_papers_scale_states_its_cost_and_prints_torchrun_commands(tmp_path)
     assert "there is no result 14" in refusal("reproduce", "--only 14")
 
 
+def test_a_failed_command_ends_its_own_chain_alone(tmp_path):
+    def write(name):
+        return ["python", "-c", f"open({str(tmp_path / name)!r}, 'w')"]
+
+    chains = {
+        tmp_path / "bad": [["python", "-c", "1 / 0"], write("a")],
+        tmp_path / "good": [write("b")],
+    }
+    (log,) = reproduce._run_all(chains, 1)
+    assert "ZeroDivisionError" in log.read_text()
+    assert (tmp_path / "b").exists() and not (tmp_path / "a").exists()
+
+
 def test_a_part_of_the_smoke_run_is_reported_and_not_run_twice(tmp_path):
     flags = "--preset smoke --only H --out"
     page = Path(script("reproduce", flags, tmp_path).stdout.strip()).read_text()

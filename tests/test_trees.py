@@ -117,7 +117,7 @@ def test_a_model_that_repeats_itself_is_found_out(tmp_path):
 def test_trees_from_the_command_line(tmp_path):
     (path := tmp_path / "g.cfg").write_text("S -> '$x$' A ')' | '$\\bad{$'\nA -> 'a b' B\nB -> '('")
     flags, lines = ("--tree --data", path), "( (\n$x$ a␣b ( )\n"
-    text = script("parse", *flags, "--picture", tmp_path / "t.svg", input=lines).stdout
+    text = script("parse", *flags, "--figure", tmp_path / "t.svg", input=lines).stdout
     assert text.splitlines()[2:] == ["S: $x$", "  A: a␣b", "    B: (", "  )"]
     assert "$x$" in (tmp_path / "t.svg").read_text()
     invalid, valid = map(
@@ -125,5 +125,5 @@ def test_trees_from_the_command_line(tmp_path):
     )
     assert invalid["tree"] is None and valid["tree"][2] == ["A", 1, 1, 3]
     assert "no string is valid" in refusal(
-        "parse", *flags, "--picture", tmp_path / "u.png", input=""
+        "parse", *flags, "--figure", tmp_path / "u.png", input=""
     )
