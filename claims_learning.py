@@ -50,17 +50,13 @@ def accuracy(found: Folders, figures: Path) -> list[Part]:
     big = read(found["inside"][0], "evaluate")
     prompted = big["completions"][-1]
     seeds: _Seeds = defaultdict(list)
-    curves: dict[str, dict] = defaultdict(dict)
     for folder in found["kinds"]:
-        r, log = read(folder, "evaluate"), runs.read_log(folder)
+        r = read(folder, "evaluate") | {"log": runs.read_log(folder)}
         seeds[r["data"], r["pos"]].append(r)
-        curve = ([line["tokens"] / 1e6 for line in log], [line["kl"] for line in log])
-        curves[r["data"]].setdefault(r["pos"], curve)
-    hard = [*curves][-1]
-    kl = {pos: spread(r["kl"] for r in seeds[hard, pos]) for pos in curves[hard]}
-    best = min(kl, key=lambda pos: kl[pos]["median"])
-    title = f"The five kinds of attention, first seed: on {hard}, {best} ends with the lowest KL"
-    plots.lines(figures / "kinds.png", title, curves, "training tokens, millions", "KL", log_y=True)
+    hard = [*seeds][-1][0]
+    on_hard = {pos: results for (name, pos), results in seeds.items() if name == hard}
+    kl = {pos: spread(r["kl"] for r in results) for pos, results in on_hard.items()}
+    _draw_kinds(seeds, hard, figures / "kinds.png")
 
     def beat(text: str, paper: str, better: list[str], worse: list[str]) -> Claim:
         ours = "; ".join(f"{pos} {spread_text(kl[pos], '.4f')}" for pos in better + worse)
@@ -92,12 +88,35 @@ def accuracy(found: Folders, figures: Path) -> list[Part]:
         beat("rel and rot beat pos and uni", "0.0004, 0.0006; 0.0009, 0.0011", relative, blind),
         *_finite(found["finite"]),
         f"The first row, like Results 2 to 9, is of one model. {_the_model(found)}",
-        f"Figure 4 at this scale, with seeds 0 to {len(seeds[hard, 'abs']) - 1} in each row: "
+        f"Figure 4 at this scale, with seeds 0 to {len(on_hard['abs']) - 1} in each row: "
         f"{training_text(found['kinds'][0])}.",
         _figure_4(seeds),
+        _caveat([r for results in on_hard.values() for r in results]),
         figures / "kinds.png",
         plots.markdown("the paper's accuracy in %, and KL × 100,000", paper),
     ]
+
+
+def _draw_kinds(seeds: _Seeds, hard: str, path: Path) -> None:
+    panels: dict[str, dict] = defaultdict(dict)
+    for (name, pos), results in seeds.items():
+        tokens = [line["tokens"] / 1e6 for line in results[0]["log"]]
+        kl = np.median([[line["kl"] for line in r["log"]] for r in results], 0)
+        panels[name][pos] = (tokens, kl)
+    best, *_, worst = sorted(panels[hard], key=lambda pos: panels[hard][pos][1][-1])
+    title = f"On {hard}, {best} ends with the lowest KL, and {worst} with the highest"
+    plots.lines(
+        path, title, panels, "training tokens, millions", "KL, median over seeds", log_y=True
+    )
+
+
+def _caveat(results: list[dict[str, Any]]) -> str:
+    if (best := max(r["accuracy"] for r in results)) >= COMPETENT:
+        return ""
+    return (
+        f"No model here has learned {results[0]['data']}: the best is {best:.0%} accurate. "
+        "So these verdicts say which learns sooner, and not which ends better, as the paper's do."
+    )
 
 
 def _figure_4(seeds: _Seeds) -> str:
@@ -270,4 +289,5 @@ def uniform_attention(found: Folders, figures: Path) -> list[Part]:
         ),
         f"Each is one run: {training_text(found['uniform'][0])}.",
         scores_table(found["uniform"]),
+        _caveat(rows),
     ]
