@@ -51,7 +51,8 @@ def accuracy(found: Folders, figures: Path) -> list[Part]:
     prompted = big["completions"][-1]
     seeds: _Seeds = defaultdict(list)
     for folder in found["kinds"]:
-        r = read(folder, "evaluate") | {"log": runs.read_log(folder)}
+        r = read(folder, "evaluate")
+        r["log"] = runs.read_log(folder)
         seeds[r["data"], r["pos"]].append(r)
     hard = [*seeds][-1][0]
     on_hard = {pos: results for (name, pos), results in seeds.items() if name == hard}

@@ -43,7 +43,7 @@ class Scale:
     finite: list[str]  # Appendix A.3's control, with a finite training set
     sizes: list[tuple[int, int, int]]  # layers, heads and widths, for Figures 30 and 31
     dyck_sweeps: str  # flags of dyck.py, for its sweeps alone
-    script_flags: dict[str, str]  # and of each other script, wherever it runs
+    script_flags: dict[str, str]  # and of each other script, unless a job gives its own
 
 
 _CFG3 = [f"cfg3{x}" for x in ("b", "i", "h", "g", "e1", "e2", "f")]
@@ -63,7 +63,7 @@ _PAPER = Scale(
     implicit=[f"--data cfg3i --pos {pos}" for pos in ("rel", "rot", "abs", "pos", "uni")],
     robust=[RobustGrid("--data cfg3b --pos rel", [n / 10 for n in range(1, 11)], 2000)]
     + [RobustGrid(f"--data {g} --pos rel", [0.1, 0.5, 1], 2000) for g in ("cfg3i", "cfg3h")],
-    families=[f"--data {g} --pos {pos}" for g in _FAMILIES for pos in ATTENTION],
+    families=[f"--data {g} --pos {pos} --held_out 50" for g in _FAMILIES for pos in ATTENTION],
     finite=[f"--data cfg3f --pos {pos} --train_tokens 100000000" for pos in ATTENTION],
     sizes=[(2, 4, 64), (4, 4, 64), (6, 4, 128), (6, 8, 256), (8, 8, 512), (12, 12, 768)],
     dyck_sweeps="--seeds 100 --steps 16000",
@@ -168,7 +168,8 @@ def jobs(s: Scale, treebank: str | None = None) -> list[Job]:
         shape = f"--pos {pos} --heads {heads} --dim {dim}"
         found.append(Job("uniform", f"{s.compared} --data {s.grammars[-1]} {shape}"))
     found += [Job("finite", flags) for flags in s.finite]
-    found += [Job("families", flags) for flags in s.families]
+    few = ("evaluate --samples 1000",)  # a string of cfg0e takes most of a second to parse
+    found += [Job("families", flags, few) for flags in s.families]
     for data in ["cfg3f", shlex.quote(treebank)] if treebank else ["cfg3f"]:
         shapes = ("--layers {} --heads {} --dim {}".format(*size) for size in s.sizes)
         found += [Job("sizes", f"{s.compared} --data {data} {shape}") for shape in shapes]

@@ -57,12 +57,8 @@ def commands(jobs: list[Job], s: Scale, root: Path, lstm: bool) -> _Chains:
             raise InputError(f"{folder} holds a run with {', '.join(changes)}; delete it")
         chain.setdefault("train.json", ["train", *shlex.split(job.flags), "--out", str(folder)])
         for script, *own in map(str.split, job.scripts):
-            chain[f"{script}.json"] = [
-                script,
-                str(folder),
-                *own,
-                *s.script_flags.get(script, "").split(),
-            ]
+            flags = own or s.script_flags.get(script, "").split()
+            chain[f"{script}.json"] = [script, str(folder), *flags]
     if lstm:
         one = ["dyck", "--out", str(root / "dyck"), *s.script_flags.get("dyck", "").split()]
         every = [*one, "--experiment", "all", *s.dyck_sweeps.split()]
