@@ -8,6 +8,7 @@ which shows how much of the model's behaviour is just exact inference.
     python robust.py runs/demo-t_random0.5-rot-demo-seed0 runs/demo-rot-demo-seed0
 """
 
+import itertools
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -60,26 +61,27 @@ def perturb(g: Grammar, kind: str, gamma: float = 1.0) -> Grammar:
     if kind == "none" or not gamma:
         return g
     level = list(range(g.start)) if kind == "t_random" else g.require_levels()[-2]
-    rate, n = RATES[kind], len(g.nonterminals)
-    clean = np.array([*range(g.start), *range(g.start + 1, len(g.symbols) + 1)])
-    noisy = np.where(clean < g.start, clean, clean + n)
-    noisy[level] = len(g.symbols) + 1 + n + np.arange(len(level))
-    anything = len(g.symbols) + 1 + n + len(level)  # a random symbol, which may be the old one
-
-    rules: list[tuple] = [
-        (g.start, [clean[g.start]], 1 - gamma),
-        (g.start, [noisy[g.start]], gamma),
-    ]
-    rules += [(clean[a], clean[[*rhs]], p) for a, rhs, p in g.rules]
-    rules += [(clean[a] + n, noisy[[*rhs]], p) for a, rhs, p in g.rules]
-    for a, after in zip(level, np.roll(level, -1), strict=True):
-        other = clean[after] if kind == "nt_deterministic" else anything
-        rules += [(noisy[a], [clean[a]], 1 - rate), (noisy[a], [other], rate)]
-    rules += [(anything, [clean[a]], 1 / len(level)) for a in level]
+    rate, inner = RATES[kind], range(g.start, len(g.symbols))
+    # The new symbols are numbered in the order of their names: A's copy is ~A, and its gate is ?A.
     names = ["either", *g.nonterminals, *(f"~{a}" for a in g.nonterminals)]
     names += [*(f"?{g.symbols[a]}" for a in level), "?"]
-    numbered = tuple(Rule(int(a), tuple(map(int, rhs)), p) for a, rhs, p in rules if p)
-    return replace(g, name=f"{g.name}-{kind}{gamma:g}", nonterminals=tuple(names), rules=numbered)
+    number = itertools.count(g.start)
+    root = next(number)
+    clean = {t: t for t in range(g.start)} | {a: next(number) for a in inner}
+    copy = clean | {a: next(number) for a in inner}
+    gate = {a: next(number) for a in level}
+    anything = next(number)  # a random symbol of the level, which may be the old one
+    noisy = copy | gate
+
+    rules = [Rule(root, (clean[g.start],), 1 - gamma), Rule(root, (noisy[g.start],), gamma)]
+    rules += [Rule(clean[a], tuple(clean[b] for b in rhs), p) for a, rhs, p in g.rules]
+    rules += [Rule(copy[a], tuple(noisy[b] for b in rhs), p) for a, rhs, p in g.rules]
+    for a, after in zip(level, [*level[1:], level[0]], strict=True):
+        other = clean[after] if kind == "nt_deterministic" else anything
+        rules += [Rule(gate[a], (clean[a],), 1 - rate), Rule(gate[a], (other,), rate)]
+    rules += [Rule(anything, (clean[a],), 1 / len(level)) for a in level]
+    used = tuple(rule for rule in rules if rule.prob)
+    return replace(g, name=f"{g.name}-{kind}{gamma:g}", nonterminals=tuple(names), rules=used)
 
 
 def corrupt(g: Grammar, prompts: np.ndarray, rho: float, rng: np.random.Generator) -> np.ndarray:
