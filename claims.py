@@ -24,7 +24,7 @@ class Claim(NamedTuple):
 
 Part = Claim | str | Path
 Folders = dict[str, list[Path]]
-COMPETENT = 0.8  # a comparison with a model that is less accurate than this gets no verdict
+COMPETENT = 0.8  # a less accurate model has not learned its grammar, and the report says so
 
 
 def read(folder: Path, script: str) -> dict[str, Any]:

@@ -45,7 +45,8 @@ def study(found: Folders, figures: Path) -> list[Part]:
         "first model may fall short for want of training.",
         plots.markdown("experiment", budget),
         "Two criteria were chosen after seeing the laptop run: that growth is not fitted where the "
-        "smallest size is enough, and which splits the last row counts. Neither made a claim hold.",
+        "smallest size is enough, and which splits the last row counts. There, the first turned "
+        "the verdict on depth from held to not held, and nothing else changed.",
         *(folder / f"dyck_{name}.png" for name in ("sizes", "errors", "memory")),
         f"{CONTROL} The paper has none. We ask for twice its error, since some brackets are hard "
         "for any model; that is a high bar where the control is poor, since guessing errs 50%. "

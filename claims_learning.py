@@ -116,7 +116,7 @@ def _caveat(results: list[dict[str, Any]]) -> str:
         return ""
     return (
         f"No model here has learned {results[0]['data']}: the best is {best:.0%} accurate. "
-        "So these verdicts say which learns sooner, and not which ends better, as the paper's do."
+        "So these verdicts say which learns sooner. The paper's are about fully trained models."
     )
 
 
@@ -248,7 +248,7 @@ def other_grammars(found: Folders, figures: Path) -> list[Part]:
             "Unbalanced grammars are learned too",
             paper="almost perfectly",
             ours="; ".join(f"{name} {accuracy_text(results[f])}%" for name, f in best.items()),
-            holds_if="90% or more on each, for its best kind",
+            holds_if="90% or more on each, for the best kind that was run",
             held=min(results[folder]["accuracy"] for folder in best.values()) >= 0.9,
         ),
         "The grammars are our own draws, and each row is one run. "

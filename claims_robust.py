@@ -22,7 +22,7 @@ from claims import (
     model_text,
     read,
 )
-from intervals import spread, spread_text
+from intervals import Spread, spread, spread_text
 from plots import Grid
 
 _FIGURE_12 = {  # on cfg3b: clean, nt_deterministic, nt_random and t_random
@@ -59,13 +59,18 @@ def _judged(
     at_most: int = 0,
 ) -> Claim:
     """A claim on the first grid. It holds if the median of figures(clean, others) is in bounds."""
-    results, sides = next(iter(_grids(found).values())), {}
-    for who, side in (("model", results), ("perfect learner", [r["learner"] for r in results])):
-        if all(side):
-            pairs = zip(side, results, strict=True)
-            clean, *others = (s["accuracy"] | {"gamma": r["gamma"]} for s, r in pairs)
-            sides[who] = spread(figures(clean, others))
-    ours = "; ".join(f"{who} {spread_text(s, '.0f', 100)}" for who, s in sides.items())
+
+    def over(results: list[dict[str, Any]], side: list[dict[str, Any]]) -> Spread:
+        pairs = zip(side, results, strict=True)
+        clean, *others = (s["accuracy"] | {"gamma": r["gamma"]} for s, r in pairs)
+        return spread(figures(clean, others))
+
+    first, *rest = _grids(found).values()
+    sides = {"model": over(first, first)}
+    if all(learners := [r["learner"] for r in first]):
+        sides["perfect learner"] = over(first, learners)
+    unjudged = {f"unjudged, on {grid[0]['data']}": over(grid, grid) for grid in rest}
+    ours = "; ".join(f"{who} {spread_text(s, '.0f', 100)}" for who, s in (sides | unjudged).items())
     threshold = f"{at_least} or more" if at_least else f"{at_most} or less"
     met = {who: at_least <= 100 * s["median"] <= (at_most or 100) for who, s in sides.items()}
     threshold += "" if met.get("perfect learner", True) else ", which the perfect learner misses"
@@ -137,8 +142,8 @@ def mode_switch(found: Folders, figures: Path) -> list[Part]:
             at_most=15,
             figures=lambda _, rest: [abs(1 - r["none"]["1"] - r["gamma"]) for r in rest],
         ),
-        "These read Result 11's grid. A short perturbed string may happen to be valid, and a short "
-        "prompt says little about its mode, so even a perfect learner may miss a threshold.",
+        "These read Result 11's grids. A short perturbed string may happen to be valid, and a "
+        "short prompt says little about its mode, so even a perfect learner may miss a threshold.",
     ]
 
 
@@ -153,10 +158,15 @@ def temperature(found: Folders, figures: Path) -> list[Part]:
         for r in perturbed
         if r["accuracy"]["none"]["0.1"] < COMPETENT
     ]
-    note = "These read Result 11's grid."
+    clean = read(found["robust"][0], "robust")["accuracy"]["corrupted"]["0.1"]
+    note = (
+        "These read Result 11's grids. The first row is a gain, and not a high accuracy: at "
+        f"τ = 0.1 the median model is {np.median(sum(by_kind.values(), [])):.0f}% robust, and the "
+        f"clean one {clean:.0%}."
+    )
     if weak:
         note += f" Under {', '.join(weak)}, the model fails even with no prompt, "
-        note += "which widens that range."
+        note += "which alone can decide the second verdict."
     return [
         _judged(
             found,

@@ -52,7 +52,7 @@ _KINDS = ("rot", "rel", "abs", "pos", "uni")
 _SNAPSHOTS = "--snapshots 200 600 2000 6000 20000 60000"  # for Figure 21
 _PAPER = Scale(
     inside=[f"--data {g} --pos {pos} {_SNAPSHOTS}" for g in _CFG3 for pos in _KINDS]
-    + [f"--data cfg9{x} --pos rot" for x in "abcde"],
+    + [f"--data cfg9{x} --pos rot --held_out 50" for x in "abcde"],
     masked=[f"--data {g} --objective masked" for g in _CFG3],
     compared="",
     grammars=_CFG3,
@@ -71,7 +71,7 @@ _PAPER = Scale(
 )
 
 _SMALL = "--preset gpt2_demo --samples 500"
-_UNI = f"{_SMALL} --pos uni --dim 72"  # the kind that learns soonest at this size
+_UNI = f"{_SMALL} --pos uni --dim 72"  # the kind with the cheapest steps
 _DEEP = f"{_UNI} --layers 6 --context 288 --batch_size 4 --lr 0.005 --steps 7000 --held_out 50"
 _LONG = "--data cfg3b --context 384 --batch_size 4 --layers 4 --heads 2 --lr 0.005"
 _LAPTOP = Scale(

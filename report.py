@@ -56,10 +56,10 @@ _OPENING = """# Results
 The papers are Allen-Zhu and Li's [*Physics of Language Models, Part 1*][a], and Sennhauser and
 Berwick's [*Evaluating the Ability of LSTMs to Learn Context-Free Grammars*][b].
 
-Each verdict is computed, by a threshold that was fixed before the run. A claim that did not hold
-here may well hold at its paper's scale, which for the first paper is 86 million parameters and
-4.9 billion tokens. ± covers the 95% interval of one model's score. Unless a section says otherwise,
-a figure with a range in parentheses is a median over seeds.
+Each verdict is computed, by a threshold that was fixed before the run; the LSTM study names two
+exceptions. A claim that did not hold here may well hold at its paper's scale, which for the first
+paper is 86 million parameters and 4.9 billion tokens. ± covers the 95% interval of one model's
+score. Unless a section says otherwise, a figure with a range in parentheses is a median over seeds.
 
 KL is in nats a token. NT2 is the level of nonterminals below the root, τ is the temperature, and γ
 is the share of the training strings that are perturbed. `demo`, `demo3f` and `mini` are the lower
