@@ -72,7 +72,7 @@ _PAPER = Scale(
 
 _SMALL = "--preset gpt2_demo --samples 500"
 _UNI = f"{_SMALL} --pos uni --dim 72"  # the kind with the cheapest steps
-_DEEP = f"{_UNI} --layers 6 --context 288 --batch_size 4 --lr 0.005 --steps 7000 --held_out 50"
+_DEEP = f"{_UNI} --layers 6 --context 288 --batch_size 4 --lr 0.005 --held_out 50"
 _LONG = "--data cfg3b --context 384 --batch_size 4 --layers 4 --heads 2 --lr 0.005"
 _LAPTOP = Scale(
     inside=["--preset gpt2_laptop"],
@@ -86,9 +86,9 @@ _LAPTOP = Scale(
     implicit=[f"{_UNI} --data mini --context 48 --batch_size 16 --steps 2000 --invalid_penalty 3"],
     robust=[RobustGrid(_UNI, [0.1, 0.5, 1], 500), RobustGrid("--preset laptop", [0.5], 300)],
     families=[
-        f"{_DEEP} --data cfg8a --invalid_penalty 3",
-        f"{_DEEP} --data cfg9b --invalid_penalty 3",
-        f"{_DEEP} --data cfg0a --targets sampled",  # so ambiguous that exact targets are slow
+        f"{_DEEP} --data cfg8a --invalid_penalty 3 --steps 16000",
+        f"{_DEEP} --data cfg9b --invalid_penalty 3 --steps 16000",
+        f"{_DEEP} --data cfg0a --targets sampled --steps 7000",  # it is slow to parse
     ],
     finite=[],
     sizes=[],
