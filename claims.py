@@ -24,6 +24,7 @@ class Claim(NamedTuple):
 
 Part = Claim | str | Path
 Folders = dict[str, list[Path]]
+SAME_MODEL = "The model is that of Result 2."
 COMPETENT = 0.8  # a less accurate model has not learned its grammar, and the report says so
 
 

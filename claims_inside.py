@@ -12,13 +12,7 @@ import numpy as np
 
 import attention_stats
 import plots
-from claims import (
-    Claim,
-    Folders,
-    Part,
-    model_text,
-    read,
-)
+from claims import SAME_MODEL, Claim, Folders, Part, model_text, read
 from intervals import percent_text
 from plots import Grid
 
@@ -34,9 +28,6 @@ _FIGURES_5_AND_7 = {  # on cfg3b, from NT2 to NT6
         "untrained": "83.4 68.0 66.8 75.6 91.3",
     },
 }
-
-
-_SAME = "The model is that of Result 2."
 
 
 def _probed(r: dict[str, Any], *keys: str) -> list[str]:
@@ -106,7 +97,7 @@ def full_probe(found: Folders, figures: Path) -> list[Part]:
         "take 30,000 of 60. A probe's score is a lower bound on what the states hold.".format(
             **r["settings"]
         ),
-        f"{_SAME} The masked LM: {model_text(found['masked'][0])}.",
+        f"{SAME_MODEL} The masked LM: {model_text(found['masked'][0])}.",
         _probe_table(found, "ancestors", "full"),
         folder / "probe_layers.png",
         folder / "probe_snapshots.png",
@@ -163,7 +154,7 @@ def by_distance(found: Folders, figures: Path) -> list[Part]:
             holds_if="a factor of 4",
             held=r["findings"][greatest] >= 4 * max(r["findings"][least], 1),
         ),
-        f"{_SAME} In Results 6 to 9, parentheses give a 95% bootstrap interval over "
+        f"{SAME_MODEL} In Results 6 to 9, parentheses give a 95% bootstrap interval over "
         f"{r['samples']:,} strings.",
         folder / "attention_result6.png",
     ]
@@ -186,7 +177,7 @@ def _peaks(found: Folders, number: str, text: str, paper: str) -> list[Part]:
             holds_if="three quarters of the rows",
             held=r["findings"][key] >= 0.75,
         ),
-        f"{_SAME} A row of the figure counts if it has that cell and another.",
+        f"{SAME_MODEL} A row of the figure counts if it has that cell and another.",
         folder / f"attention_result{number}.png",
     ]
 

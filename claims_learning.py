@@ -15,6 +15,7 @@ import plots
 import runs
 from claims import (
     COMPETENT,
+    SAME_MODEL,
     Claim,
     Folders,
     Part,
@@ -187,7 +188,7 @@ def distribution(found: Folders, figures: Path) -> list[Part]:
             holds_if="within twice that",
             held=None if np.isnan(gap) else gap <= 2 * chance,
         ),
-        "The model is that of Result 2.",
+        SAME_MODEL,
         folder / "marginals.png",
     ]
 

@@ -56,7 +56,7 @@ def _judged(
     unit: str,
     figures: _Figures,
     at_least: int = 0,
-    at_most: int = 0,
+    at_most: int = 100,
 ) -> Claim:
     """A claim on the first grid. It holds if the median of figures(clean, others) is in bounds."""
 
@@ -72,7 +72,7 @@ def _judged(
     unjudged = {f"unjudged, on {grid[0]['data']}": over(grid, grid) for grid in rest}
     ours = "; ".join(f"{who} {spread_text(s, '.0f', 100)}" for who, s in (sides | unjudged).items())
     threshold = f"{at_least} or more" if at_least else f"{at_most} or less"
-    met = {who: at_least <= 100 * s["median"] <= (at_most or 100) for who, s in sides.items()}
+    met = {who: at_least <= 100 * s["median"] <= at_most for who, s in sides.items()}
     threshold += "" if met.get("perfect learner", True) else ", which the perfect learner misses"
     held = met["model"] if _competent(found) else None
     return Claim(text, paper, f"{unit}: {ours}", threshold, held)

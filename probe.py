@@ -197,9 +197,8 @@ def main() -> None:
     _warn_if_ambiguous(run.grammar)
     result = _study(run, config, device)
     saved = _plain(result, "value")
-    rates = {
-        key: value for key, value in result.items() if value != saved[key]
-    }  # those with a Rate
+    # Only an entry that holds a Rate differs from its plain form.
+    rates = {key: value for key, value in result.items() if value != saved[key]}
     saved |= {"intervals": _plain(rates, "interval"), "positions": _plain(rates, "positions")}
     runs.write_json(run.folder / "probe.json", saved)
     text = _report(result, run.folder)
