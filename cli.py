@@ -57,13 +57,13 @@ def read_flags(cls: type, doc: str | None, argv: Sequence[str] | None = None) ->
         elif kind is bool:
             options["action"] = argparse.BooleanOptionalAction
         elif kind is not str:
-            options["type"] = _number(kind, f.metadata["least"])
+            options["type"] = _number(kind, f.metadata.get("least"))
         if get_origin(hint) is tuple:
             options["nargs"] = "+"
-        elif f.metadata["positional"] and f.default is not MISSING:
+        elif f.metadata.get("positional") and f.default is not MISSING:
             options["nargs"] = "?"
         spellings = dict.fromkeys([f"--{f.name}", f"--{f.name.replace('_', '-')}"])
-        parser.add_argument(*([f.name] if f.metadata["positional"] else spellings), **options)
+        parser.add_argument(*([f.name] if f.metadata.get("positional") else spellings), **options)
     given = vars(parser.parse_args(argv))
     return {name: tuple(v) if isinstance(v, list) else v for name, v in given.items()}
 

@@ -312,6 +312,10 @@ class GPT(nn.Module):
     def parameter_count(self) -> int:
         return sum(p.numel() for p in self.parameters())
 
+    def new_caches(self, capacity: int) -> list[Cache]:
+        """An empty cache for each block, with room for `capacity` tokens."""
+        return [Cache(capacity) for _ in self.blocks]
+
     def forward(self, ids: Tensor, caches: list[Cache] | None = None) -> Tensor:
         """(B, T) ids to (B, T, vocabulary) logits. With caches, pass only the new ids."""
         return self.head(self._states(ids, caches, None)[-1])
