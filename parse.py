@@ -11,6 +11,7 @@ symbol derives the tokens between positions i and j. A rule is then a product of
 import io
 import itertools
 import json
+import operator
 import re
 import sys
 from collections import defaultdict
@@ -35,6 +36,42 @@ _GAP = np.array([-1])
 _CHUNK_TOKENS = 25_000  # small enough for the charts to stay in the CPU's cache
 
 
+def checked_strings(g: Grammar, xs: Strings) -> list[np.ndarray]:
+    """The strings as arrays of token ids. Text, floats and a lone string are refused.
+
+    Any integer will do as an id. One that is no terminal, such as the -1 of `g.encode` or a model's
+    BOS, makes its string invalid, which is an answer and not a fault.
+    """
+    if isinstance(xs, str | bytes):
+        raise InputError("expected a list of strings of token ids, not text; use [g.encode(text)]")
+    try:
+        numbered = enumerate(xs)
+    except TypeError:
+        raise InputError(f"expected a list of strings, not {type(xs).__name__}") from None
+    return [_checked_string(g, x, number) for number, x in numbered]
+
+
+def _checked_string(g: Grammar, x: Any, number: int) -> np.ndarray:
+    if isinstance(x, np.ndarray) and x.ndim == 1 and x.dtype.kind == "i":
+        return x.astype(int, copy=False)  # the usual case, and the one that must be quick
+    if hasattr(x, "tolist"):  # another array, or a tensor on any device
+        x = x.tolist()
+    if isinstance(x, int):
+        raise InputError("expected a list of strings, not a single string; put it in a list: [x]")
+    if isinstance(x, bytes) or not isinstance(x, Sequence):
+        raise InputError(f"string {number} is of type {type(x).__name__}, not a list of token ids")
+    kinds = {str} if isinstance(x, str) else set(map(type, x))
+    for kind in kinds:
+        if issubclass(kind, str):
+            raise InputError(f"string {number} is text; g.encode(text) gives its ids in {g.name}")
+        if kind is bool or not hasattr(kind, "__index__"):
+            raise InputError(f"string {number} holds a {kind.__name__}, but token ids are integers")
+    try:
+        return np.fromiter(map(operator.index, x), dtype=int, count=len(x))
+    except (TypeError, OverflowError):
+        raise InputError(f"string {number} holds something that is not a token id") from None
+
+
 def accepts(g: Grammar, xs: Strings) -> np.ndarray:
     """Whether each string is in the language."""
     return log_prob(g, xs) > -np.inf
@@ -42,7 +79,7 @@ def accepts(g: Grammar, xs: Strings) -> np.ndarray:
 
 def log_prob(g: Grammar, xs: Strings) -> np.ndarray:
     """The natural log of each string's probability, over all its parses; -inf if it has none."""
-    return np.array(list(_in_chunks(_log_prob, g, xs)), dtype=float)
+    return np.array(list(_in_chunks(_log_prob, g, checked_strings(g, xs))), dtype=float)
 
 
 def next_token(g: Grammar, xs: Strings) -> list[np.ndarray]:
@@ -50,17 +87,19 @@ def next_token(g: Grammar, xs: Strings) -> list[np.ndarray]:
 
     The last column is "the string ends here". Rows after an impossible token are zero.
     """
-    return list(_in_chunks(_next_token, g, xs))
+    return list(_in_chunks(_next_token, g, checked_strings(g, xs)))
 
 
 def best_parse(g: Grammar, xs: Strings) -> list[trees.Tree | None]:
     """Each string's most probable tree, or None. Ties go to the rules that come first."""
+    xs = checked_strings(g, xs)
     spans = _in_chunks(_spans, g, xs)
     return [trees.best(g, found, len(x)) for x, found in zip(xs, spans, strict=True)]
 
 
 def count_parses(g: Grammar, xs: Strings, exact: bool = True) -> list[int | float]:
     """How many trees each string has, or inf. Unless `exact`, a huge count may be rounded."""
+    xs = checked_strings(g, xs)
     quick = np.full(len(xs), np.inf) if g.bottom_up is None else list(_in_chunks(_count, g, xs))
     if g.bottom_up and not exact:
         return list(quick)
@@ -72,13 +111,13 @@ def count_parses(g: Grammar, xs: Strings, exact: bool = True) -> list[int | floa
 
 def distance(g: Grammar, xs: Strings) -> list[int | None]:
     """The fewest substitutions that make each string valid; None if none of its length is."""
-    return [trees.distance(g, np.asarray(x, int)) for x in xs]
+    return [trees.distance(g, x) for x in checked_strings(g, xs)]
 
 
 def symbol_ends(g: Grammar, xs: Strings) -> list[np.ndarray]:
     """For each string, a (len, symbols) table: P(an `a` ends with token i | x[: i + 1])."""
     g.require_levels()
-    return list(_in_chunks(_symbol_ends, g, xs))
+    return list(_in_chunks(_symbol_ends, g, checked_strings(g, xs)))
 
 
 def _inside(g: Grammar, tokens: np.ndarray, numbers: Numbers) -> dict[tuple[int, ...], Chart]:

@@ -3,6 +3,7 @@ import math
 
 import numpy as np
 import pytest
+import torch
 from conftest import language, random_grammar, refusal, script
 from hypothesis import given
 from hypothesis import strategies as st
@@ -89,6 +90,49 @@ def test_chunks_change_nothing_and_bound_the_memory(monkeypatch):
 def test_no_strings():
     g = grammar.load("demo")
     assert parse.accepts(g, []).shape == (0,) and parse.next_token(g, []) == []
+
+
+DOORS = "accepts log_prob next_token best_parse count_parses distance symbol_ends checked_strings"
+
+
+@pytest.mark.parametrize(
+    ("xs", "remedy"),
+    [
+        ("1 2", "g.encode"),
+        (["1 2"], "g.encode"),
+        ([""], "g.encode"),
+        ([["1", "2"]], "g.encode"),
+        (np.array([["1", "2"]]), "g.encode"),
+        ([[0], [0, 1.5]], "string 1 holds a float"),
+        (np.zeros((1, 2)), "holds a float"),
+        (torch.zeros(1, 2), "holds a float"),
+        ([[True, False]], "holds a bool"),
+        ([0, 1], "put it in a list"),
+        (np.array([0, 1]), "put it in a list"),
+        (torch.tensor([0, 1]), "put it in a list"),
+        (np.zeros((1, 2, 2), int), "holds a list"),
+        ([[np.array([0, 1])]], "not a token id"),
+        ([[10**30]], "not a token id"),
+        ([b"12"], "of type bytes"),
+        ([None], "of type NoneType"),
+        (None, "expected a list"),
+    ],
+)
+def test_what_is_not_a_list_of_strings_of_ids_is_refused(xs, remedy):
+    g = grammar.from_text("S -> '1' '2'")
+    for door in DOORS.split():
+        with pytest.raises(InputError, match=remedy):
+            getattr(parse, door)(g, xs)
+
+
+@pytest.mark.parametrize("rules", ["S -> 'a' 'b'", "S -> 'a' 'b' | S S"])
+def test_ids_may_come_in_any_container_and_those_of_no_terminal_are_invalid(rules):
+    g = grammar.from_text(rules)
+    rows = [[0, 1], [0, g.eos], [g.bos, 1], [0, g.mask], [0, 99]]
+    tensor = torch.tensor(rows)
+    for xs in rows, iter(rows), np.array(rows, np.uint8), tensor, [list(x) for x in tensor]:
+        assert parse.accepts(g, xs).tolist() == [True, False, False, False, False]
+    assert not parse.accepts(g, [[], np.array([]), [0, -1], [0, 1, g.eos]]).any()
 
 
 def test_script(tmp_path):
