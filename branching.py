@@ -8,29 +8,10 @@ its tokens. At z = 1 it is the chance that a ends, and at z = 0 that it derives 
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
 
 import numpy as np
 
-
-class Rule(NamedTuple):
-    lhs: int
-    rhs: tuple[int, ...]
-    prob: float
-
-
-def mean_counts(rules: Sequence[Rule], terminals: int, symbols: int) -> np.ndarray:
-    """How often each symbol occurs in a derivation, on average; inf if there is no bound."""
-    lhs, prob, owner, child = _flat(rules)
-    children = np.zeros((symbols - terminals, symbols))
-    np.add.at(children, (lhs[owner] - terminals, child), prob[owner])
-    try:  # 1 + G + G^2 + ..., which is this inverse if it converges, and then has no negative row
-        descendants = np.linalg.inv(np.eye(len(children)) - children[:, terminals:])
-    except np.linalg.LinAlgError:
-        return np.full(symbols, np.inf)
-    if descendants.sum(1).min() < 0.5 or descendants.diagonal().max() > 1e9:
-        return np.full(symbols, np.inf)
-    return np.concatenate([descendants[0] @ children[:, :terminals], descendants[0]])
+from grammar import Rule, _flat, mean_counts
 
 
 @np.errstate(all="ignore")
@@ -107,10 +88,3 @@ def with_mean_length(
             break
         low, high = (middle, high) if mean < wanted else (low, middle)
     return found
-
-
-def _flat(rules: Sequence[Rule]) -> tuple[np.ndarray, ...]:
-    """Each rule's lhs and probability; and for each symbol on a right side, its rule and itself."""
-    lhs, sides, prob = zip(*rules, strict=True)
-    owner = np.arange(len(rules)).repeat([len(rhs) for rhs in sides])
-    return np.array(lhs), np.array(prob), owner, np.array([b for rhs in sides for b in rhs], int)

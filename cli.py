@@ -20,9 +20,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
 
 from tqdm import tqdm
 
-
-class InputError(ValueError):
-    """A fault that the user can mend. Scripts show it as one line, without a traceback."""
+from notation import InputError
 
 
 def flag(default: Any, text: str, least: float | None = None, positional: bool = False) -> Any:

@@ -12,8 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from cli import InputError
-from notation import PlainRule, Symbol
+from notation import InputError, PlainRule, Symbol
 
 _T = TypeVar("_T")
 

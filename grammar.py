@@ -11,30 +11,38 @@ ancestor on every level.
 """
 
 import graphlib
+import hashlib
+import json
+import logging
 import math
 import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-import branching
-import families
 import notation
-import treebank
-from branching import Rule
-from cli import InputError, flag, notice, progress, read_flags, run_script
-from notation import PlainRule, Symbol
+from notation import InputError, PlainRule, Symbol
 
+_log = logging.getLogger("cfglab")
 _FOLDER = Path(__file__).parent / "grammars"
 _CUTS = {"demo": 15, "demo3f": 15, "mini": 6, "english": 4} | {f"cfg3{x}": 50 for x in "bihgf"}
-_CUTS |= {name: 50 if name.startswith("cfg3") else 20 for name in families.SHAPES}
+_DRAWN = {"cfg3e1": 50, "cfg3e2": 50} | {f"cfg{n}{x}": 20 for n in "890" for x in "abcde"}
+_CUTS |= _DRAWN
 BUILT_IN = tuple(_CUTS)
 _MAX_MEAN_LENGTH = 20_000
+_AUXILIARY = re.compile(r"<aux\d+>$")
+
+
+class Rule(NamedTuple):
+    lhs: int
+    rhs: tuple[int, ...]
+    prob: float
 
 
 @dataclass(frozen=True)
@@ -82,6 +90,19 @@ class Grammar:
     def vocab_size(self) -> int:
         return len(self.terminals) + 3
 
+    def is_auxiliary(self, symbol: int) -> bool:
+        """Whether the symbol stands for an operator of the grammar file, such as * or ( | )."""
+        return symbol > self.start and bool(
+            _AUXILIARY.search(self.nonterminals[symbol - self.start])
+        )
+
+    @cached_property
+    def digest(self) -> str:
+        """A short hash of the symbols and the rules. The name and the cut are not part of it."""
+        rules = [(lhs, rhs, f"{prob:.12g}") for lhs, rhs, prob in self.rules]  # less their rounding
+        content = json.dumps([self.terminals, self.nonterminals, rules], default=int)
+        return hashlib.sha256(content.encode()).hexdigest()[:12]
+
     @cached_property
     def rules_of(self) -> list[list[Rule]]:
         """Each symbol's rules. A terminal has none."""
@@ -118,7 +139,7 @@ class Grammar:
     @cached_property
     def mean_counts(self) -> np.ndarray:
         """How often each symbol occurs in a derivation, on average; inf if there is no bound."""
-        return branching.mean_counts(self.rules, self.start, len(self.symbols))
+        return mean_counts(self.rules, self.start, len(self.symbols))
 
     @property
     def mean_length(self) -> float:
@@ -131,6 +152,8 @@ class Grammar:
 
     def with_mean_length(self, length: float) -> "Grammar":
         """The same language, with each string's probability times z^len for a suitable z."""
+        import branching
+
         rules = branching.with_mean_length(self.rules, self.start, len(self.symbols), length)
         g = replace(self._with_rules(rules or self.rules), cut=min(self.cut, round(length / 4)))
         if not abs(g.mean_length / length - 1) < 0.01:
@@ -150,10 +173,12 @@ class Grammar:
         """The grammar that is sampled: this one, unless its mean length is infinite."""
         if np.isfinite(self.mean_counts).all():
             return self
+        import branching
+
         for length in (20, 100, 500):  # its strings may all be longer than 20
             with suppress(InputError):
                 g = self.with_mean_length(length)
-                notice(f"{self.name}'s mean length is infinite; re-weighted it to {length}")
+                _log.warning(f"{self.name}'s mean length is infinite; re-weighted it to {length}")
                 return g
         total = branching.partition(self.rules, self.start, len(self.symbols), 1.0)  # or shorter
         g = self if total is None else self._with_rules(branching.tilted(self.rules, total))
@@ -255,10 +280,33 @@ class Grammar:
         )
 
 
+def mean_counts(rules: Sequence[Rule], terminals: int, symbols: int) -> np.ndarray:
+    """How often each symbol occurs in a derivation, on average; inf if there is no bound."""
+    lhs, prob, owner, child = _flat(rules)
+    children = np.zeros((symbols - terminals, symbols))
+    np.add.at(children, (lhs[owner] - terminals, child), prob[owner])
+    try:  # 1 + G + G^2 + ..., which is this inverse if it converges, and then has no negative row
+        descendants = np.linalg.inv(np.eye(len(children)) - children[:, terminals:])
+    except np.linalg.LinAlgError:
+        return np.full(symbols, np.inf)
+    if descendants.sum(1).min() < 0.5 or descendants.diagonal().max() > 1e9:
+        return np.full(symbols, np.inf)
+    return np.concatenate([descendants[0] @ children[:, :terminals], descendants[0]])
+
+
+def _flat(rules: Sequence[Rule]) -> tuple[np.ndarray, ...]:
+    """Each rule's lhs and probability; and for each symbol on a right side, its rule and itself."""
+    lhs, sides, prob = zip(*rules, strict=True)
+    owner = np.arange(len(rules)).repeat([len(rhs) for rhs in sides])
+    return np.array(lhs), np.array(prob), owner, np.array([b for rhs in sides for b in rhs], int)
+
+
 def load(source: str | Path, min_count: int | None = None) -> Grammar:
     """A built-in grammar by its name; or by its path a grammar file, or a treebank's grammar."""
     if isinstance(source, str) and source in _CUTS:
-        if source in families.SHAPES:
+        if source in _DRAWN:
+            import families
+
             g = from_rules(families.draw(families.SHAPES[source]), source)
         else:
             g = from_text(notation.read_text(_FOLDER / f"{source}.cfg"), source)
@@ -267,7 +315,9 @@ def load(source: str | Path, min_count: int | None = None) -> Grammar:
         raise InputError(
             f"{source} is neither a file nor a built-in grammar ({', '.join(BUILT_IN)})"
         )
-    if path.is_dir() or treebank.is_treebank(text := notation.read_text(path)):
+    if path.is_dir() or notation.is_treebank(text := notation.read_text(path)):
+        import treebank
+
         g = replace(from_rules(treebank.read(path, min_count), str(path)), cut=10)
     else:
         g = from_text(text, str(path))
@@ -308,8 +358,8 @@ def _natural(word: str) -> tuple[str, str]:
 def save_labels(g: Grammar, derivations: list[Derivation], path: str | Path) -> None:
     """Write an .npz file of arrays padded to the longest string; docs/grammars.md lists them."""
 
-    def padded(field: str, dtype: type, fill: int) -> np.ndarray:
-        rows = [getattr(d, field) for d in derivations]
+    def padded(name: str, dtype: type, fill: int) -> np.ndarray:
+        rows = [getattr(d, name) for d in derivations]
         out: np.ndarray = np.full((len(rows), *rows[0].shape[:-1], lengths.max()), fill, dtype)
         for target, row in zip(out, rows, strict=True):
             target[..., : row.shape[-1]] = row
@@ -330,27 +380,53 @@ def save_labels(g: Grammar, derivations: list[Derivation], path: str | Path) -> 
 
 @dataclass(frozen=True)
 class GrammarConfig:
-    data: str = flag("cfg3f", f"a grammar file, a treebank, or one of {', '.join(BUILT_IN)}")
-    samples: int | None = flag(None, "print this many strings, and nothing else", 1)
-    labels: str | None = flag(
-        None, "write the samples, or else 1000, with their labels to this .npz file"
+    data: str = field(
+        default="cfg3f",
+        metadata={"help": f"a grammar file, a treebank, or one of {', '.join(BUILT_IN)}"},
     )
-    seed: int = flag(0, "fixes the samples, and a random grammar", 0)
-    mean_length: float | None = flag(None, "re-weight the grammar to this mean length", 0.01)
-    min_count: int | None = flag(
-        None,
-        "drop a treebank's rules that are seen less often (default: 50; less in a small one)",
-        1,
+    samples: int | None = field(
+        default=None, metadata={"help": "print this many strings, and nothing else", "least": 1}
     )
-    sizes: tuple[int, ...] = flag(
-        (), "in place of --data, draw a grammar with so many symbols on each level: 1 3 3 3", 1
+    labels: str | None = field(
+        default=None,
+        metadata={"help": "write the samples, or else 1000, with their labels to this .npz file"},
     )
-    degrees: tuple[int, ...] = flag((2,), "with --sizes: how many rules a symbol may have", 1)
-    lengths: tuple[int, ...] = flag((2, 3), "with --sizes: how long a rule may be", 1)
-    distinct: bool = flag(False, "with --sizes: let no symbol stand twice in a row")
+    seed: int = field(
+        default=0, metadata={"help": "fixes the samples, and a random grammar", "least": 0}
+    )
+    mean_length: float | None = field(
+        default=None, metadata={"help": "re-weight the grammar to this mean length", "least": 0.01}
+    )
+    min_count: int | None = field(
+        default=None,
+        metadata={
+            "help": "drop a treebank's rarer rules (default: 50; less in a small treebank)",
+            "least": 1,
+        },
+    )
+    sizes: tuple[int, ...] = field(
+        default=(),
+        metadata={
+            "help": "in place of --data, draw a grammar with these level sizes: 1 3 3 3",
+            "least": 1,
+        },
+    )
+    degrees: tuple[int, ...] = field(
+        default=(2,),
+        metadata={"help": "with --sizes: how many rules a symbol may have", "least": 1},
+    )
+    lengths: tuple[int, ...] = field(
+        default=(2, 3), metadata={"help": "with --sizes: how long a rule may be", "least": 1}
+    )
+    distinct: bool = field(
+        default=False, metadata={"help": "with --sizes: let no symbol stand twice in a row"}
+    )
 
 
 def main() -> None:
+    import families
+    from cli import notice, progress, read_flags
+
     c = GrammarConfig(**(given := read_flags(GrammarConfig, __doc__)))
     if idle := given.keys() & (
         {"data", "min_count"} if c.sizes else {"degrees", "lengths", "distinct"}
@@ -385,4 +461,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    from cli import run_script
+
     run_script(main)

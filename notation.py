@@ -10,16 +10,22 @@ docs/grammars.md has the details, and treebank.py reads bracketed trees.
 """
 
 import codecs
+import io
 import json
+import logging
 import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TextIO
 
-from cli import InputError, notice
+_log = logging.getLogger("cfglab")
+
+
+class InputError(ValueError):
+    """A fault that the user can mend. Scripts show it as one line, without a traceback."""
 
 
 class Symbol(NamedTuple):
@@ -54,28 +60,38 @@ _TOKENS = {
     "bnf": rf"""(?P<note>(?<=;)\s*//.*) | {_MARKS}
         | <(?P<name>[^<>|]+)> | (?P<stray>['"]) | (?P<word>[^\s|<;]+|\S)""",
 }
+_HEADER = re.compile(r"^\s*(\*x\*|#|%).*$", re.MULTILINE)
 _Token = tuple[str, str]  # its kind, and its text
 
 
+def open_text(file: str | Path | int) -> TextIO:
+    """A path or a file descriptor as a stream of text: UTF-8, UTF-16, UTF-32 or Windows-1252."""
+    raw = open(file, "rb")  # noqa: SIM115 (closing the text closes this too)
+    return io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), errors="cfglab-windows")
+
+
+def _as_windows_1252(error: Any) -> tuple[str, int]:
+    """Read a byte that is not UTF-8. The five that Windows leaves undefined are Latin-1's."""
+    byte = error.object[error.start : error.start + 1]
+    return byte.decode("cp1252", "ignore") or byte.decode("latin-1"), error.start + 1
+
+
+codecs.register_error("cfglab-windows", _as_windows_1252)
+
+
 def read_text(path: Path) -> str:
-    """A file's text, from UTF-8, UTF-16 or Latin-1."""
-    with open(path, "rb") as file:
-        data = file.read(_MAX_BYTES + 1)
-    if len(data) > _MAX_BYTES:
+    """The whole text of a grammar file or a treebank."""
+    with open_text(path) as file:
+        text = file.read(_MAX_BYTES + 1)
+    if len(text) > _MAX_BYTES:
         raise InputError(f"{path}: a grammar file may hold {_MAX_BYTES // 10**6} MB at most")
-    if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        encodings = ["utf-32" if data[2:4] == b"\0\0" else "utf-16"]
-    elif 0 in data[:2]:
-        encodings = ["utf-16-le" if data[0] else "utf-16-be"]
-    else:
-        encodings = ["utf-8-sig", "cp1252", "latin-1"]
-    for encoding in encodings:
-        try:
-            if not re.search("[\0-\x08\x0e-\x19]", text := data.decode(encoding)):
-                return text.rstrip("\x1a")
-        except UnicodeDecodeError:
-            pass
-    raise InputError(f"{path}: this is a binary file, and not text")
+    if re.search("[\0-\x08\x0e-\x19]", text):
+        raise InputError(f"{path}: this is a binary file, and not text")
+    return text.rstrip("\x1a")  # the end-of-file mark of DOS
+
+
+def is_treebank(text: str) -> bool:
+    return bool(re.match(r"\s*\(\s*(\w[^\s()]*\s*)?\(", _HEADER.sub("", text[:10_000])))
 
 
 def rules_of(text: str, source: str = "<text>") -> list[PlainRule]:
@@ -185,7 +201,7 @@ def _columns(lines: list[str], source: str) -> Iterator[_Written]:
     if odd := [
         n for n, (_, _, rest) in rows.items() if spaced and rest[1:] and not rest[-1].isdigit()
     ]:
-        notice(f"warning: {source}:{odd[0]}: a fourth column is not part of the rule")
+        _log.warning(f"warning: {source}:{odd[0]}: a fourth column is not part of the rule")
     for number, (weight, lhs, rest) in rows.items():
         rhs = [Symbol(w, False) for w in " ".join(rest[:1] if spaced else rest).split() if w != "ε"]
         yield _Written(number, lhs, rhs, _weight(weight, f"{source}:{number}"))
@@ -234,7 +250,7 @@ def _resolve(
     if start is not None and start not in weighted:
         raise InputError(f"{source}: the start symbol {start} has no rule")
     if far := [a for a, total in sums.items() if weighted[a] and total and abs(total - 1) > 0.05]:
-        notice(f"{source}: normalised the weights of {_listed(far)}, which did not sum to 1")
+        _log.warning(f"{source}: normalised the weights of {_listed(far)}, which did not sum to 1")
     return sorted(rules, key=lambda rule: rule.lhs != start)
 
 
@@ -260,9 +276,9 @@ def tidied(plain: list[PlainRule], name: str) -> dict[str, dict[tuple[Symbol, ..
         fault = f"{name}: no derivation from {_listed(endless)} ever ends"
         if start in endless:
             raise InputError(f"{fault}; add a rule that leads to terminals alone")
-        notice(f"warning: {fault}")
+        _log.warning(f"warning: {fault}")
     if unused := sorted(weights.keys() - reached):
-        notice(f"warning: {name}: the start symbol {start} never leads to {_listed(unused)}")
+        _log.warning(f"warning: {name}: the start symbol {start} never leads to {_listed(unused)}")
     return {lhs: sides for lhs, sides in weights.items() if lhs in reached}
 
 

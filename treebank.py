@@ -6,22 +6,21 @@ seen, and rare rules are cut.
     python grammar.py --data treebank/ --min_count 50 > treebank.cfg
 """
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-import notation
-from cli import InputError, notice, progress
-from notation import PlainRule, Symbol
+from tqdm import tqdm
 
-_HEADER = re.compile(r"^\s*(\*x\*|#|%).*$", re.MULTILINE)
+import notation
+from notation import _HEADER, InputError, PlainRule, Symbol, is_treebank
+
+_log = logging.getLogger("cfglab")
+
 _UNTAGGED = re.compile(r"\([^\s()]+\s+[^\s()]+\s+[^\s)]")  # (NP the dog)
 _Rule = tuple[str, tuple[Symbol, ...]]
-
-
-def is_treebank(text: str) -> bool:
-    return bool(re.match(r"\s*\(\s*(\w[^\s()]*\s*)?\(", _HEADER.sub("", text[:10_000])))
 
 
 def read(path: Path, min_count: int | None = None) -> list[PlainRule]:
@@ -38,7 +37,7 @@ def read(path: Path, min_count: int | None = None) -> list[PlainRule]:
     if not trees:
         raise InputError(f"{path}: there are no bracketed trees in it, with a tag on each word")
     if untagged:
-        notice(f"{path}: left out {untagged:,} files whose words have no tags")
+        _log.warning(f"{path}: left out {untagged:,} files whose words have no tags")
     least = min_count or min(50, max(1, trees // 75))
     kept = [PlainRule(lhs, rhs, n) for (lhs, rhs), n in counts.items() if n >= least]
     usable = notation.productive(kept)  # cutting may leave a symbol with no way to end
@@ -50,12 +49,15 @@ def read(path: Path, min_count: int | None = None) -> list[PlainRule]:
     kept.sort(key=lambda r: (r.lhs != "ROOT", r.lhs, -r.weight, r.rhs))
     reached = notation.reachable(kept)
     kept = [rule for rule in kept if rule.lhs in reached]
-    notice(f"{path}: {trees:,} trees; kept {len(kept):,} rules, each seen {least} times or more")
+    _log.warning(
+        f"{path}: {trees:,} trees; kept {len(kept):,} rules, each seen {least} times or more"
+    )
     return kept
 
 
 def _texts_in(folder: Path) -> Iterator[tuple[Path, str]]:
-    for file in progress(sorted(folder.rglob("*")), desc="reading trees"):
+    files = sorted(folder.rglob("*"))
+    for file in tqdm(files, desc="reading trees", delay=2, leave=False, mininterval=1):
         hidden = any(part.startswith(".") for part in file.relative_to(folder).parts)
         if file.is_file() and not hidden:
             with file.open("rb") as raw:  # look before reading, since it may be anything

@@ -79,10 +79,10 @@ def test_a_recursive_grammar_samples_deeply_but_has_no_levels():
         g.sample_derivations(1, np.random.default_rng(0))
 
 
-def test_an_infinite_mean_length_is_reweighted_to_twenty(capsys):
+def test_an_infinite_mean_length_is_reweighted_to_twenty(caplog):
     g = grammar.from_text("S -> S S [0.6] | 'a' [0.4]")
     xs = g.sample(20_000, np.random.default_rng(0))
-    assert "re-weighted it to 20" in capsys.readouterr().err
+    assert "re-weighted it to 20" in caplog.text
     p = 19 / 39  # the mean is (1 - p) / (1 - 2p)
     assert [r.prob for r in g.finite.rules] == pytest.approx([p, 1 - p], abs=1e-5)
     assert np.mean([len(x) == 1 for x in xs]) == pytest.approx(1 - p, abs=0.015)

@@ -143,9 +143,9 @@ def test_a_fault_names_the_file_the_line_and_the_cause(tmp_path, content, messag
     assert str(caught.value).startswith(f"{path}{message}")
 
 
-def test_notices(capsys):
+def test_notices(caplog):
     grammar.from_text("A -> 'a' [3] | B [3]\nS -> A A\nB -> B 'b'", "g")
-    said = capsys.readouterr().err
+    said = caplog.text
     assert "normalised the weights of A," in said and "start symbol A never leads to S" in said
     assert "no derivation from B ever ends" in said
 
