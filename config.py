@@ -158,6 +158,15 @@ def train_config(flags: dict[str, Any]) -> TrainConfig:
     return TrainConfig(**settings | flags)
 
 
+def from_saved(saved: dict[str, Any]) -> TrainConfig:
+    """The config of a run, from its config.json. JSON gives a tuple back as a list."""
+    settings = dict(saved)
+    for name, value in saved.items():
+        if isinstance(value, list):
+            settings[name] = tuple(value)
+    return TrainConfig(**settings)
+
+
 def differences(saved: TrainConfig, wanted: TrainConfig) -> list[str]:
     """The settings that forbid continuing a saved run. Its grammar is compared by its rules."""
     wanted = replace(wanted, held_out=wanted.held_out or saved.held_out)

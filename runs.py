@@ -1,42 +1,47 @@
-"""The run folder: writing it so that no crash can spoil it, and loading its model and grammar.
+"""The run folder: loading its model, saving results beside it, and writing it safely.
 
 A run needs nothing outside its folder, so it can be moved. docs/runs.md gives the format.
 
     run = runs.load("runs/demo-rot-demo-seed0")
     logits = run.model(torch.tensor([[run.grammar.bos]]))
+
+Every analysis's main() has the same shape. It gives the script --checkpoint and --out, and
+makes its result record what it came from, so that out_of_date() can tell when to redo it:
+
+    analysis = runs.open_analysis("probe", config.run, asdict(config), device)
+    result = study(analysis.run)
+    try:
+        with runs.saving(analysis, result) as folder:  # writes probe.json
+            draw(result, folder)
+    finally:
+        print(result)  # even if it could not be saved
 """
 
 import errno
+import hashlib
 import json
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import IO, Any
 
 import torch
 
-from branching import Rule
-from cli import InputError
-from config import TrainConfig
-from grammar import Grammar
+from cli import InputError, notice
+from config import TrainConfig, from_saved
+from grammar import Grammar, Rule
 from model import GPT, ModelConfig
 
 FORMAT = 1
-# All that the scripts write into a run folder. Any other file there is the user's.
-_FILES = (
-    *("evaluate.json", "samples.txt", "diversity.png", "marginals.png", "embeddings.png"),
-    *("robust.json", "robust.png"),
-    *("probe.json", "probe_ancestors.png", "probe_ends.png", "probe_boundaries.png"),
-    *("probe_layers.png", "probe_snapshots.png", "attention_stats.json", "attention_example.png"),
-    *(f"attention_result{n}{by}.png" for n in "789" for by in ("", "_by_layer", "_by_head")),
-    "attention_result6.png",
-    *("train.json", "curve.png", "last.pt", "best.pt", "log.jsonl"),
-    *("grammar.json", "config.json"),  # deleted last: it is what marks the folder as a run
-)
+
+
+# Loading a run
 
 
 @dataclass(frozen=True)
@@ -46,21 +51,77 @@ class Run:
     grammar: Grammar
     model: GPT  # in evaluation mode
     step: int  # when that model was saved
+    checkpoint: str = "best"
+    identity: str = ""  # a hash of that checkpoint's contents
 
 
 def load(folder: str | Path, device: torch.device | str = "cpu", checkpoint: str = "best") -> Run:
     """A run, with the model of a checkpoint: "best", "last", or a snapshot such as "step100"."""
     folder = Path(folder)
-    config, g = read_config(folder), read_grammar(folder)
+    config = read_config(folder)
+    g = read_grammar(folder)
     model = GPT(model_config(config, g))
-    step = restore(folder / f"{checkpoint}.pt", model)["step"]
-    return Run(folder, config, g, model.to(device).eval(), step)
+    try:
+        saved = restore(folder / f"{checkpoint}.pt", model)
+    except InputError as error:
+        raise InputError(f"{error}; {_other_checkpoints(folder, checkpoint)}") from None
+    # So that generate.check_vocabulary can tell two vocabularies of one size apart.
+    model.terminals = g.terminals  # type: ignore[assignment]
+    model.to(device).eval()
+    return Run(folder, config, g, model, saved["step"], checkpoint, saved["identity"])
+
+
+def model_config(c: TrainConfig, g: Grammar) -> ModelConfig:
+    """The model that a run trains. It takes each setting that the two configs name alike."""
+    shared = {f.name: getattr(c, f.name) for f in fields(ModelConfig) if hasattr(c, f.name)}
+    try:
+        return ModelConfig(vocab_size=g.vocab_size, causal=c.objective == "causal", **shared)
+    except ValueError as error:
+        raise InputError(str(error)) from None
+
+
+def read_config(folder: Path) -> TrainConfig:
+    path = folder / "config.json"
+    if not path.exists():
+        raise InputError(f"{folder} is not a run folder: {path} is missing")
+    with _reading(path):
+        saved = json.loads(path.read_bytes())
+        _check_format(path, saved)
+        return from_saved(saved["config"])
+
+
+def read_grammar(folder: Path) -> Grammar:
+    path = folder / "grammar.json"
+    with _reading(path):
+        saved = json.loads(path.read_bytes())
+        rules = tuple(Rule(lhs, tuple(rhs), prob) for lhs, rhs, prob in saved["rules"])
+        terminals = tuple(saved["terminals"])
+        nonterminals = tuple(saved["nonterminals"])
+        return Grammar(saved["name"], terminals, nonterminals, rules, saved["cut"])
+
+
+def read_log(folder: Path) -> list[dict[str, Any]]:
+    path = folder / "log.jsonl"
+    if not path.exists():
+        return []
+    with _reading(path):
+        return [json.loads(line) for line in path.read_bytes().splitlines()]
 
 
 def snapshots(folder: Path) -> list[int]:
     """The steps at which training kept the model."""
-    names = (re.fullmatch(r"step(\d+)\.pt", path.name) for path in folder.iterdir())
-    return sorted(int(name[1]) for name in names if name)
+    matches = (re.fullmatch(r"step(\d+)\.pt", path.name) for path in folder.iterdir())
+    return sorted(int(match[1]) for match in matches if match)
+
+
+def is_started(folder: Path) -> bool:
+    """Whether the folder holds training that a new run would destroy."""
+    return (folder / "last.pt").exists() or (folder / "best.pt").exists()
+
+
+def is_finished(folder: Path) -> bool:
+    """Whether training has reached its last step."""
+    return (folder / "train.json").exists() or _steps_logged(folder) >= read_config(folder).steps
 
 
 def require_causal(folder: str | Path, purpose: str) -> None:
@@ -68,12 +129,273 @@ def require_causal(folder: str | Path, purpose: str) -> None:
         raise InputError(f"{purpose} needs a causal model, and {folder} holds a masked LM")
 
 
-def model_config(c: TrainConfig, g: Grammar) -> ModelConfig:
-    shape = (c.layers, c.heads, c.dim, c.context, c.dropout, c.block, c.canon)
+def _steps_logged(folder: Path) -> int:
+    return max((line["step"] for line in read_log(folder)), default=0)
+
+
+def _checkpoints(folder: Path) -> list[str]:
+    names = ["best", "last", *(f"step{step}" for step in snapshots(folder))]
+    return [name for name in names if (folder / f"{name}.pt").exists()]
+
+
+def _other_checkpoints(folder: Path, checkpoint: str) -> str:
+    """The way on from a checkpoint that cannot be used."""
+    others = [name for name in _checkpoints(folder) if name != checkpoint]
+    if not others:
+        return "the run has no other checkpoint, so it needs training"
+    return f"an analysis can use another, with --checkpoint {' or '.join(others)}"
+
+
+# Results, and the record of what they came from
+
+NO_RECORD = "it has no record of what it came from"
+# Flags that say where a result is computed, kept or shown. All the others are its settings.
+_NOT_SETTINGS = ("run", "runs", "checkpoint", "out", "figure", "device", "json")
+
+
+@dataclass(frozen=True)
+class Analysis:
+    """An analysis at work on a run."""
+
+    name: str  # its result is NAME.json
+    run: Run
+    out: Path  # the folder for the result and its files
+    record: dict[str, Any]  # what the result comes from
+    run_created: int  # when the run began, which tells it from a later one in the same folder
+
+
+def open_analysis(
+    name: str, folder: str | Path, flags: Mapping[str, Any], device: torch.device | str = "cpu"
+) -> Analysis:
+    """Load a run for a script, which passes all its flags. "checkpoint" and "out" are optional.
+
+    Without "out", results go in the run's folder; those of any checkpoint but the best go in a
+    folder of that name inside it.
+    """
+    folder = Path(folder)
+    checkpoint = flags.get("checkpoint", "best")
+    read_config(folder)  # refuses a folder that is not a run
+    finished = is_finished(folder)
+    run_created = _time_created(folder)
+    if checkpoint not in _checkpoints(folder):
+        way_on = _other_checkpoints(folder, checkpoint)
+        raise InputError(f"{folder} has no checkpoint {checkpoint}; {way_on}")
+    out = _result_folder(folder, flags)
+    if _is_run(out) and not out.samefile(folder):
+        raise InputError(f"{out} holds another run; choose a different --out")
+
+    run = load(folder, device, checkpoint)
+    if not finished:
+        notice(
+            f"{folder} is unfinished: {checkpoint}.pt is from step {run.step:,} "
+            f"of {run.config.steps:,}"
+        )
+    record = {
+        "analysis": name,
+        "checkpoint": checkpoint,
+        "step": run.step,
+        "identity": run.identity,
+        "finished": finished,
+        "grammar": run.grammar.digest,
+        "settings": _settings(flags),
+    }
+    return Analysis(name, run, out, record, run_created)
+
+
+def each_run(folders: Sequence[str], flags: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """For a script that takes several runs: each folder once, with its flags for open_analysis.
+
+    Several runs cannot share "out", so each gets a folder of its own name in there.
+    """
+    distinct = {Path(folder).resolve(): folder for folder in folders}
+    if len(distinct) == 1 or not flags.get("out"):
+        return {folder: dict(flags) for folder in distinct.values()}
+    if len({path.name for path in distinct}) < len(distinct):
+        raise InputError("two of these runs have one name, so they cannot share --out; rename one")
+    out = Path(flags["out"])
+    return {folder: {**flags, "out": out / path.name} for path, folder in distinct.items()}
+
+
+@contextmanager
+def saving(analysis: Analysis, result: dict[str, Any]) -> Iterator[Path]:
+    """Save a result, with whatever files the block writes into the folder that it is given.
+
+    They replace the earlier result and all of its files. `result` gains the key "record".
+    If it cannot be saved, an InputError says why.
+    """
+    path = analysis.out / f"{analysis.name}.json"
+    result["record"] = analysis.record | {"files": []}
     try:
-        return ModelConfig(g.vocab_size, c.pos, *shape, causal=c.objective == "causal")
-    except ValueError as error:
-        raise InputError(str(error)) from None
+        with tempfile.TemporaryDirectory() as scratch:
+            yield Path(scratch)
+            files = {file.name: file.read_bytes() for file in sorted(Path(scratch).iterdir())}
+        if _was_replaced(analysis):
+            raise InputError(
+                f"{analysis.run.folder} was replaced during the analysis, so the result is not "
+                "saved; run it again"
+            )
+        result["record"]["files"] = list(files)
+        analysis.out.mkdir(parents=True, exist_ok=True)
+        old_files = _files_of_result(path)
+        # The JSON goes first. If the rest fails, out_of_date() finds a file missing.
+        write_json(path, result)
+        for old in old_files:
+            old.unlink()
+        for name, content in files.items():
+            _write_bytes(analysis.out / name, content)
+    except (OSError, _WriteError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise InputError(f"{path} is not saved ({cause}); choose a folder with --out") from None
+    if analysis.out != analysis.run.folder:
+        notice(f"saved {path}")
+
+
+def out_of_date(
+    folder: Path, name: str, flags: Mapping[str, Any] | None = None, *, g: Grammar | None = None
+) -> str | None:
+    """Why a run's NAME.json is not what the analysis would give today, or None if it is.
+
+    `flags` are as for open_analysis, and only those given are compared. `g` is the grammar that
+    the result should be about; by default, the run's own. A result without a record gives
+    NO_RECORD, unless its step shows it to be out of date.
+    """
+    flags = flags or {}
+    checkpoint = flags.get("checkpoint", "best")
+    path = _result_folder(folder, flags) / f"{name}.json"
+    if not path.exists():
+        return "it is missing"
+    result = _json_object(path)
+    if not result:
+        return "it is damaged"
+    if g is not None and g.digest != read_grammar(folder).digest:
+        return "the run was trained on other rules"
+    best_step = _json_object(folder / "train.json").get("step")
+    if checkpoint == "best" and best_step and result.get("step", best_step) != best_step:
+        return f"it is from step {result['step']:,}, and the best model from step {best_step:,}"
+    record = _record(path)
+    if not record:
+        return NO_RECORD
+
+    if record["grammar"] != read_grammar(folder).digest:
+        return "it is about other rules"
+    if record["checkpoint"] != checkpoint:
+        return f"it is from {record['checkpoint']}.pt, not {checkpoint}.pt"
+    if _has_changed(folder / f"{checkpoint}.pt", record["identity"]):
+        return f"{checkpoint}.pt has changed"
+    if not record["finished"] and is_finished(folder):
+        return "it is from before the run had finished"
+    for key, wanted in _settings(flags).items():
+        used = record["settings"].get(key)
+        if used != wanted:
+            return f"it was made with --{key} {_shown(used)}, not {_shown(wanted)}"
+    for file in record["files"]:
+        if not (path.parent / file).exists():
+            return f"its {file} is missing"
+    return None
+
+
+def _settings(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The flags that decide a result, as JSON would give them back."""
+    settings = {key: value for key, value in flags.items() if key not in _NOT_SETTINGS}
+    return json.loads(json.dumps(settings))
+
+
+def _shown(setting: Any) -> str:
+    if setting is None or setting == []:
+        return "unset"
+    return " ".join(map(str, setting)) if isinstance(setting, list) else str(setting)
+
+
+def _result_folder(folder: Path, flags: Mapping[str, Any]) -> Path:
+    if flags.get("out"):
+        return Path(flags["out"])
+    checkpoint = flags.get("checkpoint", "best")
+    return folder if checkpoint == "best" else folder / checkpoint
+
+
+def _time_created(folder: Path) -> int:
+    return (folder / "grammar.json").stat().st_mtime_ns  # only create() writes this file
+
+
+def _was_replaced(analysis: Analysis) -> bool:
+    """Whether the folder holds another run than it did. More training is not a replacement."""
+    run = analysis.run
+    if not (run.folder / "grammar.json").exists():
+        return True
+    if _time_created(run.folder) != analysis.run_created:
+        return True
+    checkpoint = run.folder / f"{run.checkpoint}.pt"
+    return analysis.record["finished"] and _has_changed(checkpoint, run.identity)
+
+
+def _files_of_result(path: Path) -> list[Path]:
+    """The files that belong to the result at this path, apart from its JSON."""
+    names = _record(path).get("files", [])
+    if _is_run(path.parent):
+        names = [*names, *_UNRECORDED_FILES.get(path.stem, ())]
+    return [file for file in path.parent.iterdir() if file.name in names]
+
+
+def _record(path: Path) -> dict[str, Any]:
+    """A result's record. It is empty for any other file, such as a copy under another name."""
+    record = _json_object(path).get("record")
+    if isinstance(record, dict) and record.get("analysis") == path.stem:
+        return record
+    return {}
+
+
+# Beginning a run
+
+_TRAINING_FILES = ("last.pt", "best.pt", "log.jsonl", "grammar.json", "config.json")
+# A result may lack a record, and then it owns these files. A new analysis needs no entry.
+_UNRECORDED_FILES = {
+    "train": ["curve.png"],
+    "evaluate": ["samples.txt", "diversity.png", "marginals.png", "embeddings.png"],
+    "robust": ["robust.png"],
+    "probe": [
+        f"probe_{name}.png" for name in ("ancestors", "ends", "boundaries", "layers", "snapshots")
+    ],
+    "attention_stats": [
+        "attention_example.png",
+        "attention_result6.png",
+        *(f"attention_result{n}{by}.png" for n in "789" for by in ("", "_by_layer", "_by_head")),
+    ],
+}
+
+
+def create(folder: Path, config: TrainConfig, g: Grammar) -> None:
+    """Begin a run in the folder, deleting the files of any earlier run and no others."""
+    earlier = _files_of_run(folder)
+    if earlier and not _is_run(folder):
+        raise InputError(
+            f"{earlier[-1]} is not part of a run, and is in the way; use another --out"
+        )
+    for path in earlier:
+        path.unlink()
+        if path.parent != folder:
+            with suppress(OSError):  # a checkpoint's folder of results goes once it is empty
+                path.parent.rmdir()
+    write_json(folder / "config.json", {"cfglab_format": FORMAT, "config": asdict(config)})
+    write_json(folder / "grammar.json", asdict(g))
+
+
+def _files_of_run(folder: Path) -> list[Path]:
+    """All that the scripts wrote. Last is config.json, which marks the folder as a run."""
+    paths: list[Path] = []
+    for place in [folder, folder / "last", *folder.glob("step[0-9]*")]:
+        paths += place.glob(".probe-*.pt")
+        for result in place.glob("*.json"):
+            if _record(result):
+                paths += [*_files_of_result(result), result]
+    for name, files in _UNRECORDED_FILES.items():
+        paths += [folder / file for file in [*files, f"{name}.json"]]
+    paths += [folder / f"step{step}.pt" for step in snapshots(folder)]
+    paths += [folder / name for name in _TRAINING_FILES]
+    return [path for path in dict.fromkeys(paths) if path.exists()]
+
+
+def _is_run(folder: Path) -> bool:
+    return "cfglab_format" in _json_object(folder / "config.json")
 
 
 @contextmanager
@@ -97,64 +419,23 @@ def lock(folder: Path) -> Iterator[None]:
         os.close(handle)
 
 
-def create(folder: Path, config: TrainConfig, g: Grammar) -> None:
-    """Begin a run in the folder, deleting the files of any earlier run and no others."""
-    names = [*(f"step{step}.pt" for step in snapshots(folder)), *_FILES]
-    present = [folder / name for name in names if (folder / name).exists()]
-    if present and not _is_run(folder):
-        raise InputError(
-            f"{present[-1]} is not part of a run, and is in the way; use another --out"
-        )
-    for path in [*folder.glob(".probe-*.pt"), *present]:
-        path.unlink()
-    write_json(folder / "config.json", {"cfglab_format": FORMAT, "config": asdict(config)})
-    write_json(folder / "grammar.json", asdict(g))
-
-
-def _is_run(folder: Path) -> bool:
-    try:
-        return "cfglab_format" in json.loads((folder / "config.json").read_bytes())
-    except (FileNotFoundError, ValueError, TypeError):
-        return False
-
-
-def is_started(folder: Path) -> bool:
-    """Whether the folder holds training that a new run would destroy."""
-    return (folder / "last.pt").exists() or (folder / "best.pt").exists()
-
-
-def read_config(folder: Path) -> TrainConfig:
-    path = folder / "config.json"
-    if not path.exists():
-        raise InputError(f"{folder} is not a run folder: {path} is missing")
-    with _reading(path):
-        saved = _checked(path, json.loads(path.read_bytes()))["config"]
-        saved |= {name: tuple(value) for name, value in saved.items() if isinstance(value, list)}
-        return TrainConfig(**saved)
-
-
-def read_grammar(folder: Path) -> Grammar:
-    with _reading(path := folder / "grammar.json"):
-        g = json.loads(path.read_bytes())
-        rules = tuple(Rule(lhs, tuple(rhs), prob) for lhs, rhs, prob in g["rules"])
-        return Grammar(g["name"], tuple(g["terminals"]), tuple(g["nonterminals"]), rules, g["cut"])
-
-
-def read_log(folder: Path) -> list[dict[str, Any]]:
-    with _reading(path := folder / "log.jsonl"):
-        lines = path.read_bytes().splitlines() if path.exists() else []
-        return [json.loads(line) for line in lines]
-
-
-def write_log(folder: Path, log: list[dict[str, Any]]) -> None:
-    write_text(folder / "log.jsonl", "".join(json.dumps(line) + "\n" for line in log))
+# Checkpoints
 
 
 def save(path: Path, model: GPT, state: dict[str, Any]) -> None:
     """Write a checkpoint: the weights, and `state`, which holds at least the step."""
-    write_checkpoint(
-        path, state | {"model_config": asdict(model.config), "model": model.state_dict()}
-    )
+    weights = {"model_config": asdict(model.config), "model": model.state_dict()}
+    write_checkpoint(path, state | weights)
+
+
+def restore(path: Path, model: GPT) -> dict[str, Any]:
+    """Put a checkpoint's weights into the model. Return the rest of it, and its "identity"."""
+    with _reading(path), open(path, "rb") as file:  # opened once, since training may replace it
+        saved = _read_open_checkpoint(path, file)
+        if ModelConfig(**saved["model_config"]) != model.config:
+            raise InputError(f"{path} holds another model than the run's config.json describes")
+        model.load_state_dict(saved.pop("model"))
+        return saved | {"identity": _identity(file)}
 
 
 def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
@@ -162,18 +443,40 @@ def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
-    with _reading(path):
-        return _checked(path, torch.load(path, map_location="cpu", weights_only=True))
+    with _reading(path), open(path, "rb") as file:
+        return _read_open_checkpoint(path, file)
 
 
-def restore(path: Path, model: GPT) -> dict[str, Any]:
-    """Put a checkpoint's weights into the model, and return the rest of it."""
-    saved = read_checkpoint(path)
-    with _reading(path):
-        if ModelConfig(**saved["model_config"]) != model.config:
-            raise InputError(f"{path} holds another model than the run's config.json describes")
-        model.load_state_dict(saved.pop("model"))
+def _read_open_checkpoint(path: Path, file: IO[bytes]) -> dict[str, Any]:
+    # A checkpoint is a zip file, with a checksum for each tensor. torch.load does not check them.
+    if zipfile.ZipFile(file).testzip() is not None:
+        raise zipfile.BadZipFile
+    file.seek(0)
+    saved = torch.load(file, map_location="cpu", weights_only=True)
+    _check_format(path, saved)
     return saved
+
+
+def _identity(checkpoint: Path | IO[bytes]) -> str:
+    """A hash of a checkpoint's checksums. They are in its index, so its size does not matter."""
+    with zipfile.ZipFile(checkpoint) as archive:
+        checksums = [member.CRC for member in archive.infolist()]
+    return hashlib.sha256(repr(checksums).encode()).hexdigest()[:12]
+
+
+def _has_changed(checkpoint: Path, identity: str) -> bool:
+    """A checkpoint that is deleted or damaged has not become another model."""
+    try:
+        return _identity(checkpoint) != identity
+    except (FileNotFoundError, zipfile.BadZipFile):
+        return False
+
+
+# Reading and writing files
+
+
+class _WriteError(InputError):
+    """The system refused to write a file."""
 
 
 def read_json(path: Path) -> Any:
@@ -185,8 +488,16 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=1) + "\n")
 
 
+def write_log(folder: Path, log: list[dict[str, Any]]) -> None:
+    write_text(folder / "log.jsonl", "".join(json.dumps(line) + "\n" for line in log))
+
+
 def write_text(path: Path, text: str) -> None:
-    _write(path, lambda file: file.write(text.encode()))
+    _write_bytes(path, text.encode())
+
+
+def _write_bytes(path: Path, content: bytes) -> None:
+    _write(path, lambda file: file.write(content))
 
 
 def _write(path: Path, fill: Callable[[IO[bytes]], object]) -> None:
@@ -202,9 +513,19 @@ def _write(path: Path, fill: Callable[[IO[bytes]], object]) -> None:
         cause = error if isinstance(error, OSError) else error.__context__
         if not isinstance(cause, OSError):
             raise
-        raise InputError(f"could not write {path}: {cause.strerror}") from None
+        raise _WriteError(f"could not write {path}: {cause.strerror}") from None
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
+
+
+def _json_object(path: Path) -> dict[str, Any]:
+    """The object in a JSON file. It is empty if the file is missing, or holds anything else."""
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return value if isinstance(value, dict) else {}
 
 
 @contextmanager
@@ -218,7 +539,6 @@ def _reading(path: Path) -> Iterator[None]:
         raise InputError(f"{path} is damaged, or was not written by cfglab") from None
 
 
-def _checked(path: Path, saved: dict[str, Any]) -> dict[str, Any]:
+def _check_format(path: Path, saved: dict[str, Any]) -> None:
     if saved["cfglab_format"] > FORMAT:
         raise InputError(f"{path} has format {saved['cfglab_format']}; update cfglab to read it")
-    return saved
