@@ -1,36 +1,49 @@
 """Results 2 and 3: are a model's strings as varied as the grammar's, and as often? (Appendix B).
 
-Both tests look at the hidden trees, so the model's valid strings are parsed first. evaluate.py
-runs them, on as many strings from the grammar as from the model.
+The first test counts the distinct sequences that each symbol became: by the birthday paradox, n
+samples without a repeat suggest at least about n^2 possibilities. The second compares how often
+each symbol stands above each position. Both look at the hidden trees, so the model's valid strings
+are parsed first. evaluate.py runs them, on as many strings from the grammar as from the model.
 
     python evaluate.py runs/cfg3b-rot-laptop-seed0
 """
 
+import logging
 from collections import Counter, defaultdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from tqdm import tqdm
 
 import parse
-import plots
 import trees
-from cli import notice, progress
-from grammar import Derivation, Grammar
-from plots import Grid
+from grammar import Derivation, Grammar, InputError
+
+if TYPE_CHECKING:
+    from plots import Grid
+
+_MOST_PARSES = 1000  # with more, a string's best parse says little about how it was made
 
 
 def expansions(ds: list[Derivation]) -> dict[tuple[int, int], Counter]:
-    """Definition B.2: for each (symbol, lower level), the multiset of what the symbol became."""
+    """Definition B.2: for each (symbol, lower level), the multiset of what the symbol became.
+
+    A sequence of symbols is kept as the bytes of its int32 ids, which are small and quick to hash.
+    """
     found: dict[tuple[int, int], Counter] = defaultdict(Counter)
     for d in ds:
-        for lower in range(1, len(d.ancestors)):
-            row = d.ancestors[lower, d.boundaries[lower]].astype(np.int32).tobytes()
+        for lower in range(1, len(d.ancestors)):  # row `lower` is the paper's level lower + 1
+            sequence = d.ancestors[lower, d.boundaries[lower]].astype(np.int32)
             for upper in range(lower):
-                symbols = d.ancestors[upper, d.boundaries[upper]].tolist()
-                cuts = (4 * d.indices[lower, d.boundaries[upper]] + 4).tolist()  # in bytes
-                for a, i, j in zip(symbols, [0, *cuts], cuts, strict=False):
-                    found[a, lower + 1][row[i:j]] += 1
+                last_tokens = d.boundaries[upper]
+                symbols = d.ancestors[upper, last_tokens].tolist()
+                # Where each of those symbols' descendants stop, in the lower level's sequence.
+                stops = (d.indices[lower, last_tokens] + 1).tolist()
+                start = 0
+                for symbol, stop in zip(symbols, stops, strict=True):
+                    found[symbol, lower + 1][sequence[start:stop].tobytes()] += 1
+                    start = stop
     return found
 
 
@@ -42,76 +55,144 @@ def marginals(g: Grammar, ds: list[Derivation], length: int) -> np.ndarray:
     return counts / len(ds)
 
 
-def applies(g: Grammar, valid: list[np.ndarray]) -> bool:
-    """Whether there are trees to compare. If not, a notice says why."""
-    if not valid:
-        notice("no string is valid, so there is no diversity to measure")
-    elif np.median(parse.count_parses(g, valid[:21], exact=False)) > 1000:
-        notice(f"{g.name}'s strings have thousands of parses, so diversity is not measured")
-    else:
-        return True
-    return False
-
-
 def compare(g: Grammar, valid: list[np.ndarray], rng: np.random.Generator) -> dict[str, Any]:
     """The two tests on a model's valid strings, beside as many of a layered grammar's own."""
-    parsed = []
-    for done in progress(range(0, len(valid), 100), desc="parsing"):
-        best = parse.best_parse(g, valid[done : done + 100])
-        parsed += [trees.to_derivation(tree) for tree in best if tree]
+    levels = g.require_levels()
+    generated = _derivations(g, valid)
+    truth = g.sample_derivations(len(generated), rng)
     # A second draw from the grammar shows how far apart chance alone puts the marginals.
-    truth, again = (g.sample_derivations(len(parsed), rng) for _ in range(2))
-    length = max(len(d.tokens) for d in parsed + truth + again)
-    ours, true, other = (marginals(g, ds, length) for ds in (parsed, truth, again))
-    sets = {"model": expansions(parsed), "truth": expansions(truth)}
-    levels = g.levels or []
+    second_draw = g.sample_derivations(len(generated), rng)
+
+    model_expansions = expansions(generated)
+    true_expansions = expansions(truth)
+    counts = [
+        {
+            "symbol": g.symbols[symbol],
+            "from_level": upper,
+            "to_level": lower,
+            "model": _distinct_and_collisions(model_expansions[symbol, lower]),
+            "truth": _distinct_and_collisions(true_expansions[symbol, lower]),
+        }
+        for upper, level in enumerate(levels[:-1], start=1)
+        for symbol in level
+        for lower in range(upper + 1, len(levels) + 1)
+    ]
+
+    length = max(len(d.tokens) for d in generated + truth + second_draw)
+    model_p = marginals(g, generated, length)
+    true_p = marginals(g, truth, length)
+    second_p = marginals(g, second_draw, length)
+    inner = [symbol for level in levels[1:-1] for symbol in level]  # not the root, nor terminals
     return {
-        "diversity_samples": len(parsed),
-        "diversity": [
-            {"symbol": g.symbols[a], "from_level": upper, "to_level": lower}
-            | {side: _birthdays(found[a, lower]) for side, found in sets.items()}
-            for upper, level in enumerate(levels[:-1], 1)
-            for a in level
-            for lower in range(upper + 1, len(levels) + 1)
-        ],
+        "diversity_samples": len(generated),
+        "diversity": counts,
         "marginals": {
-            side: {g.symbols[a]: p[a].round(5).tolist() for level in levels[1:-1] for a in level}
-            for side, p in (("model", ours), ("truth", true))
+            "model": {g.symbols[a]: model_p[a].round(5).tolist() for a in inner},
+            "truth": {g.symbols[a]: true_p[a].round(5).tolist() for a in inner},
         },
-        "marginal_gap": float(abs(ours - true)[g.start + 1 :].max(initial=0)),
-        "marginal_gap_by_chance": float(abs(other - true)[g.start + 1 :].max(initial=0)),
+        "marginal_gap": float(abs(model_p - true_p)[inner].max(initial=0)),
+        "marginal_gap_by_chance": float(abs(second_p - true_p)[inner].max(initial=0)),
     }
 
 
-def _birthdays(seen: Counter) -> dict[str, int]:
+def applies(g: Grammar, valid: list[np.ndarray]) -> bool:
+    """Whether there are trees to compare. If not, a notice says why."""
+    log = logging.getLogger("cfglab")
+    if not valid:
+        log.warning("no string is valid, so there is no diversity to measure")
+        return False
+    if np.median(parse.count_parses(g, valid[:21], exact=False)) > _MOST_PARSES:
+        log.warning(f"{g.name}'s strings have thousands of parses, so diversity is not measured")
+        return False
+    return True
+
+
+def _derivations(g: Grammar, valid: list[np.ndarray]) -> list[Derivation]:
+    """The labels of each string's most probable parse."""
+    found = []
+    firsts = range(0, len(valid), 100)
+    for first in tqdm(firsts, desc="parsing", delay=2, leave=False, mininterval=1):
+        parses = parse.best_parse(g, valid[first : first + 100])
+        found += [trees.to_derivation(tree) for tree in parses if tree is not None]
+    if not found:
+        raise InputError(f"diversity needs at least one string in the language of {g.name}")
+    if len(found) < len(valid):
+        message = f"{len(valid) - len(found):,} strings are not in {g.name}, and are left out"
+        logging.getLogger("cfglab").warning(message)
+    return found
+
+
+def _distinct_and_collisions(seen: Counter) -> dict[str, int]:
     """A collision is a sequence that has been seen before."""
     return {"distinct": len(seen), "collisions": seen.total() - len(seen)}
 
 
+# The idea ends here. The rest shows compare()'s result, and needs plots.py.
+
+
+def to_text(result: dict[str, Any]) -> str:
+    """Figure 14's tables, and the gap between the marginals."""
+    import plots
+
+    tables = [plots.table(f"{side}, to level", _grid(result, side)) for side in ("model", "truth")]
+    return "\n\n".join([_title(result), *tables, _gap_text(result)])
+
+
 def report(result: dict[str, Any], folder: Path) -> str:
-    """Draw Figures 14 and 18 from compare()'s result, and return the table as text."""
-    cells = {(row["symbol"], row["to_level"]): row for row in result["diversity"]}
-    symbols, levels = list(dict.fromkeys(a for a, _ in cells)), sorted({n for _, n in cells})
+    """Draw Figures 14 and 18 in the folder, and return the result as text."""
+    import plots
 
-    def grid(side: str) -> Grid:
-        rows = [[cells.get((a, n), {}).get(side) for n in levels] for a in symbols]
-        values = [[np.log10(max(c["distinct"], 1)) if c else np.nan for c in row] for row in rows]
-        texts = [[c and "{distinct} ({collisions})".format(**c) or "" for c in r] for r in rows]
-        return Grid(values, symbols, levels, texts)
+    plots.heat_maps(
+        folder / "diversity.png",
+        _title(result),
+        {side: _grid(result, side) for side in ("model", "truth")},
+        x="down to level",
+        y="symbol",
+        unit="log10 of the distinct count",
+    )
+    symbols = list(result["marginals"]["model"])
+    if symbols:  # a grammar of two levels has no symbol between its root and its terminals
+        model_p = np.array(list(result["marginals"]["model"].values()))
+        true_p = np.array(list(result["marginals"]["truth"].values()))
+        length = model_p.shape[1]
+        positions = plots.sparse_labels(length, every=50 if length > 100 else 10, first=1)
+        maps = {"model": model_p, "truth": true_p, "the difference": abs(model_p - true_p)}
+        plots.heat_maps(
+            folder / "marginals.png",
+            _gap_text(result),
+            {name: plots.Grid(p, symbols, positions) for name, p in maps.items()},
+            x="position i",
+            y="symbol a",
+            unit="p",
+            style="",
+        )
+    return to_text(result)
 
-    sides, n = {side: grid(side) for side in ("model", "truth")}, result["diversity_samples"]
-    title = f"Distinct expansions of each symbol (and collisions), in {n:,} valid strings"
-    unit = "log10 of the distinct count"
-    plots.heat_maps(folder / "diversity.png", title, sides, "down to level", "symbol", unit)
-    gap = (
+
+def _grid(result: dict[str, Any], side: str) -> "Grid":
+    """One side's counts, with a row for each symbol and a column for each lower level."""
+    from plots import Grid
+
+    symbols = list(dict.fromkeys(entry["symbol"] for entry in result["diversity"]))
+    levels = sorted({entry["to_level"] for entry in result["diversity"]})
+    values = np.full((len(symbols), len(levels)), np.nan)
+    texts = [[""] * len(levels) for _ in symbols]
+    for entry in result["diversity"]:
+        row = symbols.index(entry["symbol"])
+        column = levels.index(entry["to_level"])
+        counts = entry[side]
+        values[row, column] = np.log10(max(counts["distinct"], 1))
+        texts[row][column] = f"{counts['distinct']} ({counts['collisions']})"
+    return Grid(values, symbols, levels, texts)
+
+
+def _title(result: dict[str, Any]) -> str:
+    samples = result["diversity_samples"]
+    return f"Distinct expansions of each symbol (and collisions), in {samples:,} valid strings"
+
+
+def _gap_text(result: dict[str, Any]) -> str:
+    return (
         f"The marginals p(a, i) differ by at most {result['marginal_gap']:.3f}; "
         f"two draws from the grammar, by {result['marginal_gap_by_chance']:.3f}"
     )
-    if names := list(result["marginals"]["model"]):
-        ours, true = (np.array([*p.values()]) for p in result["marginals"].values())
-        maps = {"model": ours, "truth": true, "the difference": abs(ours - true)}
-        positions = plots.sparse_labels(ours.shape[1], 50 if ours.shape[1] > 100 else 10, 1)
-        panels = {name: Grid(p, names, positions) for name, p in maps.items()}
-        plots.heat_maps(folder / "marginals.png", gap, panels, "position i", "symbol a", "p", "")
-    tables = [plots.table(f"{side}, to level", grid) for side, grid in sides.items()]
-    return "\n\n".join([title, *tables, gap])

@@ -2,64 +2,46 @@
 
 Accuracy is the share of completions that are valid, from an empty prompt and from the first `cut`
 tokens of a fresh string. Entropy shows that the model has not just learned a few strings. KL
-compares its next-token distribution with the true one. The functions take any callable from a
+compares its next-token distribution with the true one. A model is any callable from a
 (batch, length) tensor of ids, each row beginning with BOS, to (batch, length, vocabulary) logits.
 
     python evaluate.py runs/demo-rot-demo-seed0 --samples 2000
     python evaluate.py runs/cfg3b-*
 """
 
+# ruff: noqa: B008
 import json
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from tqdm import tqdm
 
-import batches
-import diversity
-import implicit
-import machine
 import parse
-import runs
-from cli import InputError, flag, notice, progress, read_flags, run_script
-from config import MAY_CHANGE
-from generate import generate
-from grammar import Grammar
+from generate import Model, Setup, check_model, generate
+from grammar import Grammar, InputError
 from intervals import mean_interval, spread, spread_text, wilson
-from model import GPT
 
-Model = Callable[[Tensor], Tensor]
+if TYPE_CHECKING:
+    from model import GPT
+    from runs import Run
+
 MOST_SAMPLES = 2000  # strings behind a figure, where the model is quick enough
+# Each use of a seed has its own stream of random numbers.
+_SCORE_STREAM = 2
+_DIVERSITY_STREAM = 9
+_progress = partial(tqdm, delay=2, leave=False, mininterval=1)
 
 
-@dataclass(frozen=True)
-class EvaluateConfig:
-    runs: tuple[str, ...] = flag(
-        (), "run folders, before any flag; several are compared", positional=True
-    )
-    samples: int | None = flag(None, "strings behind each number (default: up to 2000, by cost)", 1)
-    cut: int | None = flag(None, "the length of the prompts (default: the grammar's own)", 0)
-    diversity: bool = flag(True, "add Appendix B's tests, if the grammar is layered")
-    temperature: tuple[float, ...] = flag((), "temperatures to try beside 1; 0 is greedy", 0)
-    seed: int = flag(0, "fixes the prompts and the sampling", 0)
-    device: str = flag("auto", "cpu, cuda, cuda:N or mps")
-    json: bool = flag(False, "print JSON in place of the table")
-
-
-@dataclass(frozen=True)
-class Setup:
-    """How to call a model: its longest input, how many rows at once, and where."""
-
-    context: int = 512
-    batch_size: int = 64
-    device: torch.device | str = "cpu"
+# Accuracy
 
 
 @dataclass(frozen=True)
@@ -70,21 +52,14 @@ class Completions:
     log_prob: np.ndarray  # of the generated tokens and EOS, under the distribution sampled from
 
     def summary(self) -> dict[str, Any]:
-        valid, n = int(self.valid.sum()), len(self.valid)
+        hits = int(self.valid.sum())
+        samples = len(self.valid)
         return {
-            "accuracy": valid / n,
-            "accuracy_interval": wilson(valid, n),
-            "samples": n,
+            "accuracy": hits / samples,
+            "accuracy_interval": wilson(hits, samples),
+            "samples": samples,
             "unfinished": int((~self.ended).sum()),
         }
-
-
-@dataclass(frozen=True)
-class Divergence:
-    """Means over each string's tokens and its end, in nats: one number for each string."""
-
-    kl: np.ndarray  # KL(truth || model); the mean over strings is section 3's figure
-    loss: np.ndarray  # the model's cross-entropy against the truth
 
 
 def complete(
@@ -96,22 +71,41 @@ def complete(
     setup: Setup = Setup(),
 ) -> Completions:
     """Finish each of the (n, cut) prompts, and parse the results."""
+    prompts = _checked_prompts(g, prompts)
+    check_model(model, g, setup)
     generator = torch.Generator(setup.device).manual_seed(int(rng.integers(2**62)))
-    ids = torch.tensor(np.insert(prompts, 0, g.bos, axis=1), dtype=torch.long, device=setup.device)
-    strings, ended, log_probs = [], [], []
-    with progress(total=len(ids), desc="generating") as bar:
+    with_bos = np.insert(prompts, 0, g.bos, axis=1)
+    ids = torch.tensor(with_bos, dtype=torch.long, device=setup.device)
+
+    rows, log_probs = [], []
+    with _progress(total=len(ids), desc="generating") as bar:
         for batch in ids.split(setup.batch_size):
-            rows, log_prob = generate(model, batch, g.eos, setup.context, temperature, generator)
-            ended += [bool(row[-1] == g.eos) for row in rows]
-            strings += [row[1 : -1 if row[-1] == g.eos else None].numpy() for row in rows]
-            log_probs.append(log_prob.numpy())
+            done, log_prob = generate(model, batch, g.eos, setup.context, temperature, generator)
+            rows += [row.numpy(force=True) for row in done]
+            log_probs.append(log_prob.numpy(force=True))
             bar.update(len(batch))
+
+    ended = np.array([row[-1] == g.eos for row in rows])
+    strings = [row[1:-1] if row[-1] == g.eos else row[1:] for row in rows]
     valid = parse.accepts(g, strings) & ended
-    return Completions(strings, np.array(ended), valid, np.concatenate(log_probs))
+    return Completions(strings, ended, valid, np.concatenate(log_probs))
+
+
+def sample_prompts(g: Grammar, n: int, cut: int, rng: np.random.Generator) -> np.ndarray:
+    """The first `cut` tokens of n fresh strings that have as many: (n, cut)."""
+    if n < 1 or cut < 0:
+        raise InputError(f"samples must be 1 or more and the cut 0 or more, not {n} and {cut}")
+    share = np.mean([len(x) >= cut for x in g.sample(1000, rng)])
+    if share < 0.5:
+        raise InputError(f"only {share:.0%} of {g.name}'s strings have {cut} tokens; lower --cut")
+    prompts: list[np.ndarray] = []
+    while len(prompts) < n:
+        prompts += [x[:cut] for x in g.sample(n - len(prompts), rng) if len(x) >= cut]
+    return np.stack(prompts)
 
 
 def checked_cut(g: Grammar, cut: int | None, setup: Setup) -> int:
-    """The prompts' length. It is the grammar's own, or less if many strings are shorter."""
+    """The prompts' length. By default it is the grammar's own, or less if many are shorter."""
     if cut is None:
         lengths = [len(x) for x in g.sample(1000, np.random.default_rng(0))]
         cut = min(g.cut, int(np.percentile(lengths, 35)))
@@ -122,50 +116,77 @@ def checked_cut(g: Grammar, cut: int | None, setup: Setup) -> int:
     return cut
 
 
-def sample_prompts(g: Grammar, n: int, cut: int, rng: np.random.Generator) -> np.ndarray:
-    """The first `cut` tokens of n fresh strings that have as many: (n, cut)."""
-    share = np.mean([len(x) >= cut for x in g.sample(1000, rng)])
-    if share < 0.5:
-        raise InputError(f"only {share:.0%} of {g.name}'s strings have {cut} tokens; lower --cut")
-    prompts: list[np.ndarray] = []
-    while len(prompts) < n:
-        prompts += [x[:cut] for x in g.sample(n - len(prompts), rng) if len(x) >= cut]
-    return np.stack(prompts)
+# KL divergence
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """Means over each string's tokens and its end, in nats: one number for each string."""
+
+    kl: np.ndarray  # KL(truth || model); the mean over strings is section 3's figure
+    loss: np.ndarray  # the model's cross-entropy against the truth
+    truncated: int = 0  # strings too long for the context, of which the means cover what fits
 
 
 @torch.no_grad()
 def divergence(
-    model: Model, g: Grammar, xs: list[np.ndarray], setup: Setup = Setup()
+    model: Model,
+    g: Grammar,
+    xs: list[np.ndarray],
+    setup: Setup = Setup(),
+    *,
+    tables: Sequence[np.ndarray] | None = None,
 ) -> Divergence:
-    """Compare the model with the truth after each prefix of each string that fits the context."""
-    kl, loss = np.zeros(len(xs)), np.zeros(len(xs))
-    order = np.argsort([len(x) for x in xs], kind="stable")  # like lengths need little padding
+    """Compare the model's next token with the truth, after each prefix of each string.
+
+    To score the same strings again and again, parse them once: `tables=parse.next_token(g, xs)`.
+    """
+    xs = parse.checked_strings(g, xs)
+    if tables is not None and [t.shape for t in tables] != [(len(x) + 1, g.eos + 1) for x in xs]:
+        raise InputError("`tables` must be parse.next_token(g, xs), for these whole strings")
+    check_model(model, g, setup)
+    room = setup.context - 1  # BOS takes one place
+
+    kl = np.zeros(len(xs))
+    loss = np.zeros(len(xs))
+    for batch in _progress(_batches_by_length(xs, setup), desc="scoring"):
+        strings = [xs[i][:room] for i in batch]
+        if tables is None:
+            truths = parse.next_token(g, strings)
+        else:
+            truths = [tables[i][: room + 1] for i in batch]
+        for i, truth in zip(batch, truths, strict=True):
+            _require_in_language(g, i, xs[i], truth)
+
+        predictions = _log_probabilities(model, g, strings, setup)
+        for i, truth, prediction in zip(batch, truths, predictions, strict=True):
+            p = torch.from_numpy(truth)  # (length + 1, terminals + 1)
+            log_q = prediction[: len(p)].where(p > 0, 0)  # 0 log 0 counts as 0
+            cross_entropy = -(p * log_q).sum(dim=1).mean()
+            entropy = -torch.xlogy(p, p).sum(dim=1).mean()
+            loss[i] = cross_entropy
+            kl[i] = cross_entropy - entropy
+    return Divergence(kl, loss, truncated=sum(len(x) > room for x in xs))
+
+
+def _log_probabilities(
+    model: Model, g: Grammar, strings: list[np.ndarray], setup: Setup
+) -> torch.Tensor:
+    """The model's log P(next token), on the CPU: (strings, longest + 1, terminals + 1)."""
+    ids = pad_sequence([torch.tensor([g.bos, *x]) for x in strings], batch_first=True)
+    logits = model(ids.to(setup.device)).cpu().double()
+    # Mass on BOS or MASK is not given back to the other tokens, so it counts as an error.
+    return logits.log_softmax(dim=2)[:, :, : g.eos + 1]
+
+
+def _batches_by_length(xs: list[np.ndarray], setup: Setup) -> list[np.ndarray]:
+    """The strings' indices, in batches of like length, which need little padding."""
+    order = np.argsort([len(x) for x in xs], kind="stable")
     size = max(1, setup.batch_size // 8)  # a whole pass takes more memory than a step of generation
-    for done in progress(range(0, len(xs), size), desc="scoring"):
-        chosen = order[done : done + size]
-        strings = [xs[i][: setup.context - 1] for i in chosen]
-        ids = pad_sequence([torch.tensor([g.bos, *x]) for x in strings], batch_first=True)
-        # Mass on BOS or MASK is not given back to the other tokens, so it counts as an error.
-        log_q = model(ids.to(setup.device)).cpu().double().log_softmax(2)[:, :, : g.eos + 1]
-        for i, row, table in zip(chosen, log_q, parse.next_token(g, strings), strict=True):
-            p = torch.from_numpy(table)  # (len + 1, terminals + 1)
-            loss[i] = -(p * row[: len(p)].where(p > 0, 0)).sum(1).mean()
-            kl[i] = loss[i] + torch.xlogy(p, p).sum(1).mean()
-    return Divergence(kl, loss)
+    return [order[first : first + size] for first in range(0, len(xs), size)]
 
 
-@torch.no_grad()
-def masked_loss(
-    model: Model, g: Grammar, xs: list[np.ndarray], rng: np.random.Generator, setup: Setup = Setup()
-) -> float:
-    """A masked LM's cross-entropy on the targets that training would pick in these strings."""
-    total, count = 0.0, 0
-    for x in xs:  # one at a time, since such a model would read any padding
-        batch = batches.masked(g, np.array([[g.bos, *x, g.eos][: setup.context]]), rng)
-        logits = model(batch.inputs.to(setup.device))[0].float().cpu()
-        total += F.cross_entropy(logits, batch.targets[0], reduction="sum").item()
-        count += batch.tokens
-    return total / count
+# Both together, with the entropy
 
 
 def score(
@@ -178,139 +199,354 @@ def score(
     setup: Setup = Setup(),
 ) -> tuple[dict[str, Any], list[np.ndarray]]:
     """A row of Figure 4, and the strings that its accuracy at cut 0 and temperature 1 counted."""
-    cut = checked_cut(g, cut, setup)
-    rngs = [np.random.default_rng([seed, 2, i]) for i in range(3)]
-    prompts = {c: sample_prompts(g, samples, c, rngs[0]) for c in (0, cut)}
-    tests = {
-        (c, t): complete(model, g, prompts[c], rngs[1], t, setup)
-        for t in dict.fromkeys([1.0, *temperatures])
-        for c in prompts
+    prompt_rng, model_rng, truth_rng = (
+        np.random.default_rng([seed, _SCORE_STREAM, i]) for i in range(3)
+    )
+    cuts = (0, checked_cut(g, cut, setup))
+    prompts = {length: sample_prompts(g, samples, length, prompt_rng) for length in cuts}
+    completions = {}
+    for temperature in dict.fromkeys([1.0, *temperatures]):  # each once
+        for length in prompts:
+            completions[length, temperature] = complete(
+                model, g, prompts[length], model_rng, temperature, setup
+            )
+    unprompted = completions[0, 1.0]
+    true_strings = g.sample(samples, truth_rng)
+    diverged = divergence(model, g, true_strings, setup)
+
+    # The entropy of a distribution is the mean of -log2 P(x) over its own samples.
+    per_string = {
+        "kl": diverged.kl,
+        "entropy_bits": -unprompted.log_prob / math.log(2),
+        "true_entropy_bits": -parse.log_prob(g, true_strings) / math.log(2),
     }
-    xs = g.sample(samples, rngs[2])
-    result = tests[0, 1.0].summary()
-    for name, values in {
-        "kl": divergence(model, g, xs, setup).kl,
-        "entropy_bits": -tests[0, 1.0].log_prob / math.log(2),
-        "true_entropy_bits": -parse.log_prob(g, xs) / math.log(2),
-    }.items():
-        result |= {name: float(values.mean()), f"{name}_interval": mean_interval(values)}
-    result["kl_truncated"] = sum(len(x) >= setup.context for x in xs)
+    result = unprompted.summary()
+    for name, values in per_string.items():
+        result[name] = float(values.mean())
+        result[f"{name}_interval"] = mean_interval(values)
+    result["kl_truncated"] = diverged.truncated
     result["completions"] = [
-        {"cut": c, "temperature": t} | v.summary() for (c, t), v in tests.items()
+        {"cut": length, "temperature": temperature} | done.summary()
+        for (length, temperature), done in completions.items()
     ]
-    return result, tests[0, 1.0].strings
+    return result, unprompted.strings
 
 
-def setup_for(model: GPT) -> Setup:
-    """As many rows as keep the generation cache small: a quarter of a GiB on a CPU, 4 on a GPU."""
-    c, device = model.config, next(model.parameters()).device
-    row = 2 * c.layers * c.context * c.dim * 4
-    rows = (2**32 if device.type == "cuda" else 2**28) // row
-    return Setup(c.context, min(max(rows, 32), 1024), device)
+@torch.no_grad()
+def masked_loss(
+    model: Model, g: Grammar, xs: list[np.ndarray], rng: np.random.Generator, setup: Setup = Setup()
+) -> float:
+    """A masked LM's cross-entropy on the targets that training would pick in these strings.
+
+    As in training, a string is cut to the context. This one function needs batches.py.
+    """
+    import batches
+
+    xs = parse.checked_strings(g, xs)
+    if not xs:
+        raise InputError("a loss needs at least one string")
+    for i, x in enumerate(xs):
+        _require_terminals(g, i, x)
+    check_model(model, g, setup, causal=False)
+
+    total = 0.0
+    targets = 0
+    for x in xs:  # one at a time, since such a model would read any padding
+        row = [g.bos, *x, g.eos][: setup.context]
+        batch = batches.masked(g, np.array([row]), rng)
+        logits = model(batch.inputs.to(setup.device))[0].float().cpu()
+        total += F.cross_entropy(logits, batch.targets[0], reduction="sum").item()
+        targets += batch.tokens
+    return total / targets
 
 
-def affordable(model: GPT, most: int = MOST_SAMPLES, operations: float = 2e12) -> int:
+# Checks on the strings that a caller passes
+
+
+def _checked_prompts(g: Grammar, prompts: Any) -> np.ndarray:
+    """(n, cut) ids of terminals. They need not begin a valid string: robust.py corrupts them."""
+    rows = parse.checked_strings(g, prompts)
+    if len({len(row) for row in rows}) != 1:
+        raise InputError("prompts must be one or more rows of the same length")
+    for i, row in enumerate(rows):
+        _require_terminals(g, i, row)
+    return np.stack(rows)
+
+
+def _require_terminals(g: Grammar, index: int, x: np.ndarray) -> None:
+    if len(x) and not 0 <= x.min() <= x.max() < g.eos:
+        raise InputError(
+            f"string {index} has a token that is not a terminal of {g.name}; "
+            f"their ids are 0 to {g.eos - 1}, without BOS and EOS"
+        )
+
+
+def _require_in_language(g: Grammar, index: int, x: np.ndarray, table: np.ndarray) -> None:
+    """`table` is the next-token table of x, or of as much of x as fits the context."""
+    is_whole = len(table) == len(x) + 1
+    possible = table[-1, g.eos] > 0 if is_whole else table[-1].any()
+    if not possible:
+        raise InputError(
+            f"string {index} is not in the language of {g.name}, so it has no true next tokens; "
+            "keep the strings that parse.accepts"
+        )
+
+
+# How much to ask of a GPT
+
+
+def setup_for(model: "GPT") -> Setup:
+    """As many rows as keep the generation cache within 256 MiB, or half of a GPU's free memory."""
+    config = model.config
+    device = next(model.parameters()).device
+    row_bytes = 2 * config.layers * config.context * config.dim * 4  # keys and values, in float32
+    if device.type == "cuda":
+        unclaimed, _ = torch.cuda.mem_get_info(device)
+        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        fit = max((unclaimed + idle) // 2 // row_bytes, 1)
+        # The batch size decides what a seed draws. A power of two seldom moves with free memory.
+        rows = 2 ** int(math.log2(fit))
+    else:
+        rows = max(2**28 // row_bytes, 32)
+    return Setup(context=config.context, batch_size=min(rows, 1024), device=device)
+
+
+def affordable(model: "GPT", most: int = MOST_SAMPLES, operations: float = 2e12) -> int:
     """How many strings, up to `most`, a CPU passes through the model in so many operations."""
     if next(model.parameters()).is_cuda:
         return most
-    each = 2 * model.parameter_count * model.config.context  # at worst, a string fills the context
-    return min(max(int(operations / each), 4), most)
+    per_string = 2 * model.parameter_count * model.config.context  # if it fills the context
+    return min(max(int(operations / per_string), 4), most)
 
 
 def rate_text(summary: dict[str, Any]) -> str:
+    """A summary of Completions, in words."""
     low, high = summary["accuracy_interval"]
     text = f"{summary['accuracy']:.2%} of {summary['samples']:,} strings"
     text += f" (95% interval {low:.2%} to {high:.2%})"
-    return text + (f"; {summary['unfinished']:,} did not end" if summary["unfinished"] else "")
+    if summary["unfinished"]:
+        text += f"; {summary['unfinished']:,} did not end"
+    return text
+
+
+# The idea ends here. The rest is the script, which needs run folders and a command line.
+
+
+@dataclass(frozen=True)
+class EvaluateConfig:
+    runs: tuple[str, ...] = field(
+        default=(),
+        metadata={"help": "run folders, before any flag; several are compared", "positional": True},
+    )
+    samples: int | None = field(
+        default=None,
+        metadata={"help": "strings behind each number (default: up to 2000, by cost)", "least": 1},
+    )
+    cut: int | None = field(
+        default=None,
+        metadata={"help": "the length of the prompts (default: the grammar's own)", "least": 0},
+    )
+    diversity: bool = field(
+        default=True, metadata={"help": "add Appendix B's tests, if the grammar is layered"}
+    )
+    temperature: tuple[float, ...] = field(
+        default=(), metadata={"help": "temperatures to try beside 1; 0 is greedy", "least": 0}
+    )
+    seed: int = field(
+        default=0, metadata={"help": "fixes the prompts and the sampling", "least": 0}
+    )
+    device: str = field(default="auto", metadata={"help": "cpu, cuda, cuda:N or mps"})
+    json: bool = field(default=False, metadata={"help": "print JSON in place of the table"})
+    checkpoint: str = field(
+        default="best", metadata={"help": "best, last, or a snapshot such as step100"}
+    )
+    out: str | None = field(
+        default=None, metadata={"help": "the folder for the result (default: in the run's)"}
+    )
+
+
+def main() -> None:
+    import machine
+    import runs
+    from cli import read_flags
+
+    config = EvaluateConfig(**read_flags(EvaluateConfig, __doc__))
+    machine.tune_cpu()
+    device = machine.pick_device(config.device)
+    folders = runs.each_run(config.runs, asdict(config))
+    for folder in folders:
+        runs.require_causal(folder, "generating strings")
+
+    scored = []  # each result, with the settings of its run's training
+    unsaved = []
+    try:
+        for folder, flags in folders.items():
+            analysis = runs.open_analysis("evaluate", folder, flags, device)
+            run = analysis.run
+            result, strings = _score_run(run, folder, config)
+            scored.append((result, asdict(run.config)))
+            try:
+                with runs.saving(analysis, result) as out:
+                    _write_files(run, result, strings, out)
+            except InputError as error:
+                unsaved.append(error)
+    finally:
+        if scored:
+            print(_output(scored, as_json=config.json))
+    if unsaved:
+        raise InputError("; ".join(map(str, unsaved)))
+
+
+def _score_run(
+    run: "Run", name: str, config: EvaluateConfig
+) -> tuple[dict[str, Any], list[np.ndarray]]:
+    """The contents of evaluate.json and of samples.txt."""
+    import diversity
+    import implicit
+    from cli import notice
+
+    g, model = run.grammar, run.model
+    samples = config.samples or affordable(model)
+    if not config.samples and samples < MOST_SAMPLES:
+        notice(f"only {samples:,} strings, since this model is slow here; --samples sets more")
+    scores, strings = score(
+        model,
+        g,
+        samples,
+        cut=config.cut,
+        temperatures=config.temperature,
+        seed=config.seed,
+        setup=setup_for(model),
+    )
+    result = {
+        "run": name,
+        "data": g.name,
+        "pos": model.config.pos,
+        "step": run.step,
+        "parameters": model.parameter_count,
+        **scores,
+    }
+    if run.config.implicit:
+        result["embeddings"] = implicit.grouping(_embeddings(run), implicit.bags_of(g))
+    if config.diversity and g.levels:
+        valid = [x for x, ok in zip(strings, parse.accepts(g, strings), strict=True) if ok]
+        if diversity.applies(g, valid):
+            rng = np.random.default_rng([config.seed, _DIVERSITY_STREAM])
+            result |= diversity.compare(g, valid, rng)
+    return result, strings
+
+
+def _embeddings(run: "Run") -> np.ndarray:
+    """The terminals' rows of the embedding table."""
+    return run.model.tokens.weight[: run.grammar.eos].numpy(force=True)
+
+
+def _write_files(run: "Run", result: dict[str, Any], strings: list[np.ndarray], out: Path) -> None:
+    import diversity
+    import implicit
+
+    lines = "".join(run.grammar.decode(x) + "\n" for x in strings)
+    (out / "samples.txt").write_bytes(lines.encode())
+    if "embeddings" in result:
+        implicit.report(_embeddings(run), implicit.bags_of(run.grammar), out)
+    if "diversity" in result:
+        diversity.report(result, out)
+
+
+def _output(scored: list[tuple[dict[str, Any], dict[str, Any]]], *, as_json: bool) -> str:
+    results = [result for result, _ in scored]
+    if as_json:
+        return json.dumps(results[0] if len(results) == 1 else results)
+    if len(scored) == 1:
+        return _one_run_text(*scored[0])
+
+    # Only runs on the same rules can be compared, whatever their grammars are called.
+    by_rules = defaultdict(list)
+    for result, training in scored:
+        by_rules[result["record"]["grammar"]].append((result, training))
+    tables = []
+    for digest, group in by_rules.items():
+        name = group[0][0]["data"]
+        heading = f"{name}, rules {digest}\n" if len(by_rules) > 1 else ""
+        tables.append(heading + _comparison_text(group))
+    return "\n\n".join(tables)
+
+
+def _one_run_text(result: dict[str, Any], training: dict[str, Any]) -> str:
+    import diversity
+    import implicit
+
+    rows = {_label(test): rate_text(test) for test in result["completions"]}
+    rows["KL, nats per token"] = _mean_text(result, "kl", ".6f")
+    rows["the model's entropy, bits"] = _mean_text(result, "entropy_bits", ".1f")
+    rows["the grammar's entropy, bits"] = _mean_text(result, "true_entropy_bits", ".1f")
+    lines = ["{run}: {data}, {pos}, {parameters:,} parameters, step {step:,}".format(**result)]
+    lines += [f"  {label:<36} {text}" for label, text in rows.items()]
+    lines += _caveats(result, training)
+    if "embeddings" in result:
+        lines += ["", implicit.finding(result["embeddings"])]
+    if "diversity" in result:
+        lines += ["", diversity.to_text(result)]
+    return "\n".join(lines)
+
+
+def _comparison_text(scored: list[tuple[dict[str, Any], dict[str, Any]]]) -> str:
+    """A line for each run, and the spread over each group of runs that differ only in the seed."""
+    from config import MAY_CHANGE
+
+    groups = defaultdict(list)
+    for result, training in scored:
+        recipe = {k: v for k, v in training.items() if k not in ("seed", "samples", *MAY_CHANGE)}
+        groups[repr(recipe), result["record"]["finished"]].append((result, training))
+
+    width = max(len(result["run"]) for result, _ in scored)
+    lines = [f"{'run':<{width}}  pos  parameters        KL  entropy (true)  accuracy at cut 0"]
+    for group in groups.values():
+        for result, training in group:
+            entropy = f"{result['entropy_bits']:.1f} ({result['true_entropy_bits']:.1f})"
+            lines.append(
+                f"{result['run']:<{width}}  {result['pos']}  {result['parameters']:>10,}"
+                f"  {result['kl']:.6f}  {entropy:>14}  {rate_text(result)}"
+            )
+            lines += [f"  {_label(test)}: {rate_text(test)}" for test in result["completions"][1:]]
+            lines += _caveats(result, training)
+        if len(group) > 1:
+            accuracy = spread_text(spread(result["accuracy"] for result, _ in group), ".2%")
+            kl = spread_text(spread(result["kl"] for result, _ in group), ".6f")
+            lines.append(f"  over {len(group)} seeds: median accuracy {accuracy}, median KL {kl}")
+    return "\n".join(lines)
+
+
+def _caveats(result: dict[str, Any], training: dict[str, Any]) -> list[str]:
+    lines = []
+    if result["kl_truncated"]:
+        lines.append(
+            f"  {result['kl_truncated']:,} of the grammar's {result['samples']:,} strings overran "
+            "the context; KL covers what fits"
+        )
+    if training["perturb"] != "none":
+        lines.append(
+            f"  trained on perturbed strings; every figure refers to the clean {result['data']}"
+        )
+    if not result["record"]["finished"]:
+        lines.append("  the run is unfinished")
+    return lines
 
 
 def _label(test: dict[str, Any]) -> str:
     return f"accuracy, cut {test['cut']}, temperature {test['temperature']:g}"
 
 
-def _show_one(r: dict[str, Any]) -> None:
-    rows = {_label(test): rate_text(test) for test in r["completions"]}
-    for key, label, style in [
-        ("kl", "KL, nats a token", ".6f"),
-        ("entropy_bits", "the model's entropy, bits", ".1f"),
-        ("true_entropy_bits", "the grammar's entropy, bits", ".1f"),
-    ]:
-        ends = [format(end, style) for end in r[f"{key}_interval"] or ()]
-        rows[label] = format(r[key], style) + (f" ({' to '.join(ends)})" if ends else "")
-    print(
-        f"{r['run']}: {r['data']}, {r['pos']}, {r['parameters']:,} parameters, step {r['step']:,}"
-    )
-    for label, text in rows.items():
-        print(f"  {label:<36} {text}")
-    if r["kl_truncated"]:
-        print(f"  {r['kl_truncated']:,} strings overran the context; KL covers what fits")
-
-
-def _show_many(results: list[dict[str, Any]], configs: list[dict[str, Any]]) -> None:
-    """A line for each run, and the spread for each group of runs that differ only in the seed."""
-    groups: dict[str, list[dict[str, Any]]] = {}
-    for r, config in zip(results, configs, strict=True):
-        same = {k: v for k, v in config.items() if k not in ("seed", "samples", *MAY_CHANGE)}
-        groups.setdefault(repr(same), []).append(r)
-    width = max(len(r["run"]) for r in results)
-    print(f"{'run':<{width}}  pos  parameters        KL  entropy (true)  accuracy at cut 0")
-    for group in groups.values():
-        for r in group:
-            entropy = f"{r['entropy_bits']:.1f} ({r['true_entropy_bits']:.1f})"
-            print(
-                f"{r['run']:<{width}}  {r['pos']}  {r['parameters']:>10,}  {r['kl']:.6f}"
-                f"  {entropy:>14}  {rate_text(r)}"
-            )
-            for test in r["completions"][1:]:
-                print(f"  {_label(test)}: {rate_text(test)}")
-        if len(group) > 1:
-            accuracy = spread_text(spread(r["accuracy"] for r in group), ".2%")
-            kl = spread_text(spread(r["kl"] for r in group), ".6f")
-            print(f"  over {len(group)} seeds: median accuracy {accuracy}, median KL {kl}")
-
-
-def main() -> None:
-    config = EvaluateConfig(**read_flags(EvaluateConfig, __doc__))
-    machine.tune_cpu()
-    device = machine.pick_device(config.device)
-    folders = {Path(folder).resolve(): folder for folder in config.runs}.values()  # each once
-    for folder in folders:
-        runs.require_causal(folder, "generating strings")
-    configs = [asdict(runs.read_config(Path(folder))) for folder in folders]
-    results = []
-    for folder in folders:
-        run = runs.load(folder, device)
-        g, model = run.grammar, run.model
-        samples = config.samples or affordable(model)
-        if not config.samples and samples < MOST_SAMPLES:
-            notice(f"only {samples:,} strings, since this model is slow here; --samples sets more")
-        result, strings = score(
-            model, g, samples, config.cut, config.temperature, config.seed, setup_for(model)
-        )
-        more = ""
-        if run.config.perturb != "none":
-            more += f"  trained on perturbed strings; every figure refers to the clean {g.name}\n"
-        if run.config.implicit:
-            embeddings, bags = model.tokens.weight[: g.eos].numpy(force=True), implicit.bags_of(g)
-            result["embeddings"] = implicit.grouping(embeddings, bags)
-            more += f"\n{implicit.report(embeddings, bags, run.folder)}\n"
-        if config.diversity and g.levels:
-            valid = [x for x, ok in zip(strings, parse.accepts(g, strings), strict=True) if ok]
-            if diversity.applies(g, valid):
-                result |= diversity.compare(g, valid, np.random.default_rng([config.seed, 9]))
-                more += f"\n{diversity.report(result, run.folder)}\n"
-        about = {"run": folder, "data": g.name, "pos": model.config.pos, "step": run.step}
-        results.append(about | {"parameters": model.parameter_count} | result)
-        runs.write_json(run.folder / "evaluate.json", results[-1])
-        runs.write_text(run.folder / "samples.txt", "".join(g.decode(x) + "\n" for x in strings))
-    if config.json:
-        print(json.dumps(results[0] if len(results) == 1 else results))
-    elif len(results) == 1:
-        _show_one(results[0])
-        print(more, end="")
-    else:
-        _show_many(results, configs)
+def _mean_text(result: dict[str, Any], key: str, style: str) -> str:
+    """A mean, and its interval if it has one."""
+    text = format(result[key], style)
+    if result[f"{key}_interval"]:
+        low, high = result[f"{key}_interval"]
+        text += f" ({low:{style}} to {high:{style}})"
+    return text
 
 
 if __name__ == "__main__":
+    from cli import run_script
+
     run_script(main)

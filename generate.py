@@ -1,22 +1,40 @@
-"""Sampling from a language model, a batch at a time.
+"""Calling a language model: sampling from it, and checking that it can be measured.
 
-A GPT uses its caches, so each new token costs one step. Any other callable from ids to logits is
-given the whole prefix each time. Rows leave the batch as they end.
+A model is any callable from a (batch, length) tensor of ids, each row beginning with BOS, to
+(batch, length, vocabulary) logits. It is given the whole prefix for each new token, unless it has
+a method `new_caches(capacity)`. Then it is called as `model(new_ids, caches)`, and each cache has
+`.length` and `.keep(rows)`, as in model.py.
 
     rows, log_prob = generate(model, torch.full((100, 1), g.bos), g.eos, context=512)
 """
 
+import logging
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from model import GPT, Cache
+from grammar import Grammar, InputError
+
+Model = Callable[[Tensor], Tensor]
+_TRIAL_LENGTH = 12  # tokens on which the checks try a model
+
+
+@dataclass(frozen=True)
+class Setup:
+    """How to call a model: its longest input, how many rows at once, and where."""
+
+    context: int = 512
+    batch_size: int = 64
+    device: torch.device | str = "cpu"
 
 
 @torch.no_grad()
 def generate(
-    model: Callable[[Tensor], Tensor],
+    model: Model,
     prompts: Tensor,
     eos: int,
     context: int,
@@ -28,30 +46,193 @@ def generate(
     Returns, on the CPU, each row with its prompt and its EOS, and the log probability with which
     its new tokens were drawn.
     """
-    n, start = prompts.shape
-    ids = torch.cat([prompts, prompts.new_zeros(n, context + 1 - start)], 1)
-    lengths = prompts.new_full((n,), context + 1)
-    log_prob = torch.zeros(n, device=ids.device)
-    caches = [Cache(context) for _ in model.blocks] if isinstance(model, GPT) else []
-    live = torch.arange(n, device=ids.device)
-    for t in range(start, context + 1):
-        if isinstance(model, GPT):
-            logits = model(ids[live, caches[0].length : t], caches)[:, -1].float()
-        else:
-            logits = model(ids[live, :t])[:, -1].float()
-        log_p = ((logits - logits.amax(1, keepdim=True)) / max(temperature, 1e-20)).log_softmax(1)
-        token = torch.multinomial(log_p.exp(), 1, generator=generator)  # (live, 1)
-        ids[live, t] = token[:, 0]
-        log_prob[live] += log_p.gather(1, token)[:, 0]
-        if (ended := token[:, 0] == eos).any():
-            lengths[live[ended]] = t + 1
+    _check_request(prompts, context, temperature)
+    _refuse_masked_lm(model)
+    caches = _checked_caches(model, prompts, context)
+
+    batch, prompt_length = prompts.shape
+    ids = prompts.new_zeros(batch, context + 1)
+    ids[:, :prompt_length] = prompts
+    lengths = prompts.new_full((batch,), context + 1)
+    log_prob = torch.zeros(batch, device=ids.device)
+    active = torch.arange(batch, device=ids.device)  # the rows that have not ended
+
+    for t in range(prompt_length, context + 1):
+        logits = _next_logits(model, ids[active, :t], caches)  # (active, vocabulary)
+        log_p = _log_softmax(logits, temperature)
+        token = torch.multinomial(log_p.exp(), 1, generator=generator)  # (active, 1)
+        ids[active, t] = token[:, 0]
+        log_prob[active] += log_p.gather(1, token)[:, 0]
+
+        ended = token[:, 0] == eos
+        if ended.any():
+            lengths[active[ended]] = t + 1
             if ended.all():
                 break
-            # The last rows fill the gaps that ended rows leave, so the others need not move.
-            going = (~ended).nonzero()[:, 0]
-            rows = torch.arange(len(going), device=ids.device)
-            rows[ended[: len(going)]] = going[going >= len(going)]
-            live = live[rows]
+            kept = _rows_to_keep(ended)
+            active = active[kept]
             for cache in caches:
-                cache.keep(rows)
-    return [row[:k] for row, k in zip(ids.cpu(), lengths.tolist(), strict=True)], log_prob.cpu()
+                cache.keep(kept)
+
+    rows = [row[:length] for row, length in zip(ids.cpu(), lengths.tolist(), strict=True)]
+    return rows, log_prob.cpu()
+
+
+def _next_logits(model: Callable[..., Tensor], prefixes: Tensor, caches: list[Any]) -> Tensor:
+    if caches:
+        new_ids = prefixes[:, caches[0].length :]
+        return model(new_ids, caches)[:, -1].float()
+    return model(prefixes)[:, -1].float()
+
+
+def _log_softmax(logits: Tensor, temperature: float) -> Tensor:
+    """log softmax(logits / temperature). At temperature 0, the largest logit takes everything."""
+    logits = logits - logits.amax(dim=1, keepdim=True)  # so that the division cannot give +inf
+    return (logits / max(temperature, 1e-20)).log_softmax(dim=1)
+
+
+def _rows_to_keep(ended: Tensor) -> Tensor:
+    """The rows that go on. The last ones fill the gaps, so the others' caches need not move.
+
+    row     0  1  2  3  4
+    ended   .  x  .  x  .     gives 0 4 2
+    """
+    going = (~ended).nonzero()[:, 0]
+    count = len(going)
+    kept = torch.arange(count, device=ended.device)
+    kept[ended[:count]] = going[going >= count]
+    return kept
+
+
+# Sampling ends here. Each check below refuses what would give a plausible, wrong number.
+
+
+def check_model(model: Model, g: Grammar, setup: Setup = Setup(), *, causal: bool = True) -> None:
+    """Refuse a model whose logits are not over g's tokens or, if `causal`, that looks ahead."""
+    check_vocabulary(model, g)
+    ids = _trial_ids(model, g, setup)
+    with torch.no_grad():
+        logits = model(ids)
+    if not isinstance(logits, Tensor) or logits.dim() != 3 or logits.shape[:2] != ids.shape:
+        raise InputError(
+            "a model must turn (batch, length) ids into a (batch, length, vocabulary) tensor; "
+            "wrap it in a function that returns its logits"
+        )
+    # BOS and MASK are never the right prediction, so a model may leave their logits out.
+    if not g.eos < logits.size(2) <= g.vocab_size:
+        raise InputError(_vocabulary_fault(logits.size(2), g))
+    if causal:
+        check_causal(model, g, setup)
+
+
+def check_vocabulary(model: object, g: Grammar) -> None:
+    """Refuse a model, or a method of one, that says it has other tokens than g.
+
+    A plain function says nothing. If it gives logits, check_model can measure them.
+    """
+    size = _stated(model, "vocab_size")
+    if size is not None and size != g.vocab_size:
+        raise InputError(_vocabulary_fault(size, g))
+    terminals = getattr(_owner(model), "terminals", g.terminals)
+    for its, ours in zip(terminals, g.terminals, strict=False):
+        if its != ours:
+            raise InputError(
+                f"the model has the token {its!r} where {g.name} has {ours!r}; "
+                "use the grammar that it was trained on"
+            )
+
+
+@torch.no_grad()
+def check_causal(model: Model, g: Grammar, setup: Setup = Setup()) -> None:
+    """Refuse a model whose output at one position changes with a later token.
+
+    The output need not be logits: any (batch, length, ...) tensor will do.
+    """
+    _refuse_masked_lm(model)
+    ids = _trial_ids(model, g, setup)
+    half = (ids.size(1) + 1) // 2
+    changed = ids.clone()
+    changed[:, half:] = (ids[:, half:] + 1) % len(g.terminals)
+    before = model(ids)[:, :half]
+    after = model(changed)[:, :half]
+    if _differ(before, after, tolerance=1e-5) and _is_repeatable(model, ids):
+        raise InputError(
+            "the model looks ahead: its output at one position changes with later tokens; "
+            "this needs a causal model"
+        )
+
+
+def _checked_caches(model: Any, prompts: Tensor, context: int) -> list[Any]:
+    """Empty caches, if the model has any, once they have given the logits of a full pass."""
+    if not hasattr(model, "new_caches") or not len(prompts):
+        return []
+    length = min(_TRIAL_LENGTH, context)
+    first = int(prompts[0, 0])  # BOS, so every smaller id is in the vocabulary too
+    ids = (first + torch.arange(length, device=prompts.device)[None]) % (first + 1)
+    full = model(ids)
+    caches = model.new_caches(length)
+    pieces = [piece for piece in ids.tensor_split([-2, -1], dim=1) if piece.size(1)]
+    cached = torch.cat([model(piece, caches) for piece in pieces], dim=1)
+    # A GPU's matrix products and 16-bit numbers round far more coarsely.
+    precise = full.device.type == "cpu" and full.element_size() >= 4
+    if _differ(full, cached, tolerance=1e-3 if precise else 0.05) and _is_repeatable(model, ids):
+        raise InputError(
+            "the model's logits with caches differ from those of a full pass: some layer ignores "
+            "its cache. Mend it, or go without caches by passing `lambda ids: model(ids)`"
+        )
+    return model.new_caches(context)
+
+
+def _check_request(prompts: Tensor, context: int, temperature: float) -> None:
+    is_ids = isinstance(prompts, Tensor) and prompts.dtype in (torch.int64, torch.int32)
+    if not is_ids or prompts.dim() != 2 or prompts.size(1) == 0:
+        raise InputError("prompts must be a (batch, length) tensor of ids that begin with BOS")
+    if prompts.size(1) > context + 1:
+        raise InputError(f"prompts of {prompts.size(1)} tokens do not fit a context of {context}")
+    if not temperature >= 0:
+        raise InputError(f"a temperature is 0 or more, not {temperature}")
+
+
+def _refuse_masked_lm(model: object) -> None:
+    if _stated(model, "causal") is False:
+        raise InputError("this needs a causal model, and a masked LM sees later tokens")
+
+
+def _vocabulary_fault(size: int, g: Grammar) -> str:
+    return (
+        f"the model has a vocabulary of {size}, and {g.name} needs {g.vocab_size} (its terminals, "
+        "EOS, BOS and MASK); use the grammar that it was trained on"
+    )
+
+
+def _trial_ids(model: object, g: Grammar, setup: Setup) -> Tensor:
+    """BOS and the beginning of one of g's strings: (1, length)."""
+    string = max(g.sample(4, np.random.default_rng(0)), key=len)
+    length = min(_TRIAL_LENGTH, setup.context, _stated(model, "context") or setup.context)
+    return torch.tensor([[g.bos, *string[: length - 1]]], device=setup.device)
+
+
+def _differ(a: Tensor, b: Tensor, tolerance: float) -> bool:
+    """Whether two outputs differ by more than this share of their largest finite value."""
+    a, b = a.float(), b.float()
+    scale = a.nan_to_num(nan=0, posinf=0, neginf=0).abs().max().item()
+    return not torch.allclose(a, b, rtol=0, atol=tolerance * scale, equal_nan=True)
+
+
+def _is_repeatable(model: Model, ids: Tensor) -> bool:
+    """Whether two calls agree. If not, comparing outputs proves nothing, and a notice says so."""
+    if _differ(model(ids), model(ids), tolerance=1e-6):
+        message = "the model's output is random; if it has dropout, call model.eval() first"
+        logging.getLogger("cfglab").warning(message)
+        return False
+    return True
+
+
+def _owner(model: object) -> object:
+    """The model itself, where one of its methods was passed."""
+    return getattr(model, "__self__", model)
+
+
+def _stated(model: object, name: str) -> Any:
+    """A field of the model's config, if it has one, as a GPT does."""
+    return getattr(getattr(_owner(model), "config", None), name, None)

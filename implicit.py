@@ -15,68 +15,127 @@ from typing import Any
 import numpy as np
 
 import grammar
-import plots
-from cli import InputError
-from grammar import Grammar
+from grammar import Grammar, InputError
 from notation import PlainRule, Symbol
-from plots import Grid
+
+_MOST_TOKENS = 20_000
 
 
 def with_bags(
     g: Grammar, tokens: int, overlapping: bool = False, nonuniform: bool = False
 ) -> Grammar:
-    """Turn each terminal into a bag of tokens, the same ones on every machine.
+    """Turn each terminal into a nonterminal, which gives one token from its bag.
 
-    Disjoint bags are dealt the tokens in turn. An overlapping bag is 1.5 tokens / terminals random
-    draws, without its repeats. In a non-uniform bag, the k-th token has weight k.
+    In a non-uniform bag, the k-th token has weight k.
     """
-    n, rng = len(g.terminals), random.Random(0)
-    if not n <= tokens <= 20_000:
-        raise InputError(f"--implicit takes from {n} tokens, one for each terminal, to 20,000")
-    names = [*g.terminals, *g.nonterminals]
-    for t in range(n):  # a terminal may share its name with a nonterminal
-        while names[t] in names[t + 1 :] or names[t] in names[:t]:
-            names[t] += "'"
-    rules = [
-        PlainRule(names[a], tuple(Symbol(names[b], False) for b in rhs), p) for a, rhs, p in g.rules
-    ]
-    for t in range(n):
-        draws = (int(rng.random() * tokens) for _ in range(int(1.5 * tokens / n)))
-        for k, w in enumerate(dict.fromkeys(draws) if overlapping else range(t, tokens, n), 1):
-            rules.append(PlainRule(names[t], (Symbol(f"w{w + 1}", True),), k if nonuniform else 1))
-    options = {"-overlapping": overlapping, "-nonuniform": nonuniform}
-    name = f"{g.name}-implicit{tokens}" + "".join(word for word, on in options.items() if on)
+    if not len(g.terminals) <= tokens <= _MOST_TOKENS:
+        raise InputError(
+            f"--implicit takes from {len(g.terminals)} tokens, one for each terminal, "
+            f"to {_MOST_TOKENS:,}"
+        )
+    names = _distinct_names(g)
+    rules = []
+    for lhs, rhs, prob in g.rules:
+        nonterminals = tuple(Symbol(names[symbol], terminal=False) for symbol in rhs)
+        rules.append(PlainRule(names[lhs], nonterminals, prob))
+    for terminal, bag in enumerate(_bags(len(g.terminals), tokens, overlapping=overlapping)):
+        for k, token in enumerate(bag, start=1):
+            word = Symbol(f"w{token + 1}", terminal=True)
+            rules.append(PlainRule(names[terminal], (word,), k if nonuniform else 1))
+
+    name = f"{g.name}-implicit{tokens}"
+    if overlapping:
+        name += "-overlapping"
+    if nonuniform:
+        name += "-nonuniform"
     return replace(grammar.from_rules(rules, name), cut=g.cut)
+
+
+def _bags(count: int, tokens: int, *, overlapping: bool) -> list[list[int]]:
+    """The tokens of each bag, the same ones on every machine.
+
+    Disjoint bags are dealt the tokens in turn. An overlapping bag is 1.5 tokens / count random
+    draws, without its repeats.
+    """
+    if not overlapping:
+        return [list(range(first, tokens, count)) for first in range(count)]
+    rng = random.Random(0)  # Python promises that random() never changes, unlike its other methods
+    bags = []
+    for _ in range(count):
+        draws = [int(rng.random() * tokens) for _ in range(int(1.5 * tokens / count))]
+        bags.append(list(dict.fromkeys(draws)))
+    return bags
+
+
+def _distinct_names(g: Grammar) -> list[str]:
+    """The symbols' names, with primes added to a terminal that shares its name."""
+    names = list(g.symbols)
+    for terminal in range(len(g.terminals)):
+        while names.count(names[terminal]) > 1:
+            names[terminal] += "'"
+    return names
 
 
 def bags_of(g: Grammar) -> list[str]:
     """For each token of an implicit grammar, the bags that hold it, as in "1+3"."""
-    found: list[list[str]] = [[] for _ in g.terminals]
-    for a, rhs, _ in g.rules:
-        if rhs and rhs[0] < g.start:
-            found[rhs[0]].append(g.symbols[a])
-    return ["+".join(bags) for bags in found]
+    holders: list[list[str]] = [[] for _ in g.terminals]
+    for lhs, rhs, _ in g.rules:
+        if rhs and rhs[0] < g.start:  # only a bag's rules give terminals
+            holders[rhs[0]].append(g.symbols[lhs])
+    return ["+".join(bags) for bags in holders]
 
 
 def grouping(embeddings: np.ndarray, bags: list[str]) -> dict[str, Any]:
     """The mean correlation of tokens that have the same bags, less that of tokens that do not."""
-    correlation, same = np.corrcoef(embeddings), np.array(bags)[:, None] == bags
-    pairs = [correlation[same & ~np.eye(len(bags), dtype=bool)], correlation[~same]]
-    within, between = (float(p.mean()) if len(p) else 0.0 for p in pairs)
+    if len(embeddings) != len(bags):
+        raise InputError(
+            f"there are {len(embeddings)} embeddings for {len(bags)} tokens; "
+            "pass only the terminals' rows"
+        )
+    correlation = np.corrcoef(embeddings).reshape(len(bags), len(bags))
+    labels = np.array(bags)
+    same_bags = labels[:, None] == labels[None, :]
+    same_token = np.eye(len(bags), dtype=bool)
+    within = _mean_or_zero(correlation[same_bags & ~same_token])
+    between = _mean_or_zero(correlation[~same_bags])
     return {"grouping": within - between, "within_bags": within, "between_bags": between}
 
 
+def _mean_or_zero(values: np.ndarray) -> float:
+    return float(values.mean()) if len(values) else 0.0
+
+
+# The idea ends here. The rest shows its result, and needs plots.py.
+
+
+def finding(result: dict[str, Any]) -> str:
+    """grouping()'s result, as a sentence."""
+    return (
+        f"Embeddings group by {result['grouping']:.2f}: their correlation is "
+        f"{result['within_bags']:.2f} within bags, and {result['between_bags']:.2f} between"
+    )
+
+
 def report(embeddings: np.ndarray, bags: list[str], folder: Path) -> str:
-    """Draw Figure 11, and return its finding."""
-    order = sorted(range(len(bags)), key=lambda t: (bags[t].count("+"), bags[t]))
-    names = [bags[t] for t in order]
+    """Draw Figure 11 in the folder, and return its finding."""
+    import plots
+
+    # Tokens of one bag come first, then those of two, and so on. A label marks each group's middle.
+    order = sorted(range(len(bags)), key=lambda token: (bags[token].count("+"), bags[token]))
+    names = [bags[token] for token in order]
     middles = {names.index(name) + names.count(name) // 2 for name in set(names)}
     labels = [name if i in middles else "" for i, name in enumerate(names)]
-    finding = (
-        "Embeddings group by {grouping:.2f}: their correlation is {within_bags:.2f} within bags, "
-        "and {between_bags:.2f} between"
-    ).format(**grouping(embeddings, bags))
-    panel = {"": Grid(np.corrcoef(embeddings[order]), labels, labels)}
-    path, axis = folder / "embeddings.png", "tokens, by their bags"
-    plots.heat_maps(path, finding, panel, axis, axis, "correlation", "", (-1, 1))
-    return finding
+
+    title = finding(grouping(embeddings, bags))
+    correlation = np.atleast_2d(np.corrcoef(embeddings[order]))
+    plots.heat_maps(
+        folder / "embeddings.png",
+        title,
+        {"": plots.Grid(correlation, labels, labels)},
+        x="tokens, by their bags",
+        y="tokens, by their bags",
+        unit="correlation",
+        style="",
+        limits=(-1, 1),
+    )
+    return title

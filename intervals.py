@@ -1,6 +1,7 @@
 """How sure a number is: 95% intervals over strings, and the spread over seeds.
 
-percent_text(0.9, wilson(90, 100))  # "90.0 ±7.4"
+>>> percent_text(0.9, wilson(90, 100))
+'90.0 ±7.4'
 """
 
 import math
@@ -14,27 +15,37 @@ _Z = 1.959964  # 95% of a normal distribution lies within so many standard devia
 
 
 def wilson(hits: float, n: float) -> Interval:
-    """The interval of a rate. Unlike rate ± error, it holds up near 0 and 1."""
-    centre, half = hits + _Z**2 / 2, _Z * math.sqrt(hits * (n - hits) / n + _Z**2 / 4)
-    return max(0.0, (centre - half) / (n + _Z**2)), min(1.0, (centre + half) / (n + _Z**2))
+    """The interval of a rate: every p that hits / n is within Z standard errors of.
+
+    Its ends solve (hits / n - p)^2 = Z^2 p (1 - p) / n. Unlike rate ± error, it holds up near 0
+    and 1.
+    """
+    centre = hits + _Z**2 / 2
+    half_width = _Z * math.sqrt(hits * (n - hits) / n + _Z**2 / 4)
+    low = (centre - half_width) / (n + _Z**2)
+    high = (centre + half_width) / (n + _Z**2)
+    return max(0.0, low), min(1.0, high)
 
 
 def mean_interval(values: np.ndarray) -> Interval | None:
     """The interval of a mean, by the normal approximation; None for a single value."""
     if len(values) < 2:
         return None
-    half = _Z * values.std(ddof=1) / math.sqrt(len(values))
-    return float(values.mean() - half), float(values.mean() + half)
+    mean = values.mean()
+    standard_error = values.std(ddof=1) / math.sqrt(len(values))
+    return float(mean - _Z * standard_error), float(mean + _Z * standard_error)
 
 
 def percent_text(rate: float, interval: Interval) -> str:
     """A rate, with the distance to its interval's further end."""
-    return f"{100 * rate:.1f} ±{100 * max(abs(end - rate) for end in interval):.1f}"
+    margin = max(abs(end - rate) for end in interval)
+    return f"{100 * rate:.1f} ±{100 * margin:.1f}"
 
 
 def spread(values: Iterable[float]) -> Spread:
-    seeds = [float(v) for v in values]
-    return {"median": float(np.median(seeds)), "low": min(seeds), "high": max(seeds)}
+    """The median and the range of one number over several seeds."""
+    numbers = [float(value) for value in values]
+    return {"median": float(np.median(numbers)), "low": min(numbers), "high": max(numbers)}
 
 
 def spread_text(s: Spread, style: str, scale: float = 1) -> str:

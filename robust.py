@@ -1,231 +1,537 @@
-"""Results 11 to 13: corrupted prompts, and training on perturbed strings (section 6.2).
+"""Results 11 to 13: training on perturbed strings, and completing corrupted prompts (section 6.2).
 
-A model reads a prompt with mistakes in it. Its completion counts if it is right after the clean
-prompt. Perturbed training data is itself a grammar, so the parser can play its perfect learner,
-which shows how much of the model's behaviour is just exact inference.
+A share gamma of the training strings is perturbed, in one of three ways. The trained model then
+reads a prompt with mistakes in it, and its completion counts if it is valid after the clean prompt.
+The parser can play the perfect learner of the same data, which shows how much of the model's
+behaviour is just exact inference.
 
     python train.py --preset demo --perturb t_random --gamma 0.5
     python robust.py runs/demo-t_random0.5-rot-demo-seed0 runs/demo-rot-demo-seed0
 """
 
-import itertools
+# ruff: noqa: B008
 import json
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from tqdm import tqdm
 
-import earley
-import evaluate
-import machine
 import parse
-import plots
-import runs
-from branching import Rule
-from cli import InputError, flag, notice, progress, read_flags, run_script
-from evaluate import Setup
-from grammar import Grammar
+from generate import Model, Setup
+from grammar import Derivation, Grammar, InputError, Rule
 from intervals import percent_text, wilson
-from plots import Grid
 
+if TYPE_CHECKING:
+    from plots import Grid
+    from runs import Run
+
+# The chance that a perturbation acts on one symbol. T is a terminal, and NT a nonterminal.
 RATES = {"t_random": 0.15, "nt_random": 0.10, "nt_deterministic": 0.05}
-PROMPTS, TEMPERATURES = ("none", "corrupted", "clean"), ("0.1", "0.2", "1")
-# From (n, cut) prompts, a random generator and a temperature: each whole string, if it ends.
-_Writer = Callable[[np.ndarray, np.random.Generator, float], list[np.ndarray | None]]
 
 
-@dataclass(frozen=True)
-class RobustConfig:
-    runs: tuple[str, ...] = flag((), "run folders, before any flag", positional=True)
-    samples: int | None = flag(None, "strings behind each number (default: up to 2000, by cost)", 1)
-    cut: int | None = flag(None, "the length of the prompts (default: the grammar's own)", 0)
-    rho: float = flag(0.15, "the chance that a corrupted prompt's token is drawn anew", 0)
-    learner_samples: int | None = flag(
-        None, "strings for the perfect learner (default: 500 on a small grammar, or else 0)", 0
-    )
-    figure: str | None = flag(None, "where the grid of several runs goes (default: beside them)")
-    seed: int = flag(0, "fixes the prompts and the sampling", 0)
-    device: str = flag("auto", "cpu, cuda, cuda:N or mps")
-    json: bool = flag(False, "print JSON in place of the table")
+# The perturbations as the paper states them, one string at a time
+
+
+def t_random(g: Grammar, tokens: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """T-level random: each token may be replaced by a random terminal."""
+    chosen = rng.random(len(tokens)) < RATES["t_random"]
+    random_terminals = rng.integers(len(g.terminals), size=len(tokens))
+    return np.where(chosen, random_terminals, tokens)
+
+
+def nt_random(g: Grammar, derivation: Derivation, rng: np.random.Generator) -> np.ndarray:
+    """NT-level random: each symbol just above the tokens may become a random one of its level."""
+    level = g.require_levels()[-2]
+    symbols = _symbols_above_tokens(derivation)
+    chosen = rng.random(len(symbols)) < RATES["nt_random"]
+    random_symbols = rng.choice(level, size=len(symbols))
+    return _expand(g, np.where(chosen, random_symbols, symbols), rng)
+
+
+def nt_deterministic(g: Grammar, derivation: Derivation, rng: np.random.Generator) -> np.ndarray:
+    """NT-level deterministic: each symbol just above the tokens may become its level's next."""
+    level = g.require_levels()[-2]
+    symbols = _symbols_above_tokens(derivation)
+    chosen = rng.random(len(symbols)) < RATES["nt_deterministic"]
+    next_symbols = [_next_in_level(level, symbol) for symbol in symbols]
+    return _expand(g, np.where(chosen, next_symbols, symbols), rng)
+
+
+def _symbols_above_tokens(derivation: Derivation) -> np.ndarray:
+    """The paper's s_(L-1): the sequence of symbols on the last level but one."""
+    ancestors = derivation.ancestors[-2]  # each token's parent
+    is_last_child = derivation.boundaries[-2]
+    return ancestors[is_last_child]
+
+
+def _next_in_level(level: list[int], symbol: int) -> int:
+    """The paper's fixed permutation pi. Ours shifts the level by one, in a cycle."""
+    return level[(level.index(symbol) + 1) % len(level)]
+
+
+def _expand(g: Grammar, symbols: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Generate the tokens from the symbols just above them: each picks one of its rules."""
+    tokens: list[int] = []
+    for symbol in symbols:
+        rules = g.rules_of[symbol]
+        choice = rng.choice(len(rules), p=[rule.prob for rule in rules])
+        tokens += rules[choice].rhs
+    return np.array(tokens)
+
+
+def sample_perturbed(g: Grammar, kind: str, gamma: float, rng: np.random.Generator) -> np.ndarray:
+    """One training string, which is perturbed with probability gamma."""
+    _check_perturbation(kind, gamma)
+    if kind == "none" or rng.random() >= gamma:
+        return g.sample(1, rng)[0]
+    if kind == "t_random":
+        return t_random(g, g.sample(1, rng)[0], rng)
+    derivation = g.sample_derivations(1, rng)[0]
+    if kind == "nt_random":
+        return nt_random(g, derivation, rng)
+    return nt_deterministic(g, derivation, rng)
+
+
+# The same data as a grammar. Training uses this form, since a grammar is sampled in fast batches
+# and gives exact targets and a perfect learner.
 
 
 def perturb(g: Grammar, kind: str, gamma: float = 1.0) -> Grammar:
-    """The grammar of the training data, in which a share gamma of the strings is perturbed.
+    """The grammar whose strings are distributed as those of sample_perturbed().
 
-    A new root chooses between g and a copy of it. In the copy, each symbol of the perturbed level
-    passes through one more rule, which sometimes gives another symbol of that level.
+    A new root chooses between g and a noisy copy of it. In the copy, each symbol of the perturbed
+    level passes through a gate, which sometimes gives another symbol. With S -> A B and A -> a b:
+
+        either -> S [1 - gamma] | ~S [gamma]      the root
+        ~S     -> ?A ?B                           the noisy copy of S -> A B
+        ?A     -> A [1 - rate] | ? [rate]         A's gate; nt_deterministic has B in place of ?
+        ?      -> A | B                           a random symbol of the level
     """
-    if kind == "none" or not gamma:
+    _check_perturbation(kind, gamma)
+    if kind == "none" or gamma == 0:
         return g
-    level = list(range(g.start)) if kind == "t_random" else g.require_levels()[-2]
-    rate, inner = RATES[kind], range(g.start, len(g.symbols))
-    # The new symbols are numbered in the order of their names: A's copy is ~A, and its gate is ?A.
-    names = ["either", *g.nonterminals, *(f"~{a}" for a in g.nonterminals)]
-    names += [*(f"?{g.symbols[a]}" for a in level), "?"]
-    number = itertools.count(g.start)
-    root = next(number)
-    clean = {t: t for t in range(g.start)} | {a: next(number) for a in inner}
-    copy = clean | {a: next(number) for a in inner}
-    gate = {a: next(number) for a in level}
-    anything = next(number)  # a random symbol of the level, which may be the old one
-    noisy = copy | gate
+    terminals = list(range(len(g.terminals)))
+    nonterminals = range(len(g.terminals), len(g.symbols))
+    level = terminals if kind == "t_random" else g.require_levels()[-2]
+
+    names: list[str] = []
+
+    def new_symbol(name: str) -> int:
+        names.append(name)
+        return len(terminals) + len(names) - 1
+
+    # `clean`, `copy` and `gate` each take a symbol of g to its counterpart in the new grammar.
+    root = new_symbol("either")
+    clean = {t: t for t in terminals} | {a: new_symbol(g.symbols[a]) for a in nonterminals}
+    copy = {a: new_symbol(f"~{g.symbols[a]}") for a in nonterminals}
+    gate = {a: new_symbol(f"?{g.symbols[a]}") for a in level}
+    random_symbol = new_symbol("?")
+    noisy = copy | gate  # a symbol's gate if it has one, or else its copy
 
     rules = [Rule(root, (clean[g.start],), 1 - gamma), Rule(root, (noisy[g.start],), gamma)]
-    rules += [Rule(clean[a], tuple(clean[b] for b in rhs), p) for a, rhs, p in g.rules]
-    rules += [Rule(copy[a], tuple(noisy[b] for b in rhs), p) for a, rhs, p in g.rules]
-    for a, after in zip(level, [*level[1:], level[0]], strict=True):
-        other = clean[after] if kind == "nt_deterministic" else anything
-        rules += [Rule(gate[a], (clean[a],), 1 - rate), Rule(gate[a], (other,), rate)]
-    rules += [Rule(anything, (clean[a],), 1 / len(level)) for a in level]
-    used = tuple(rule for rule in rules if rule.prob)
+    for lhs, rhs, prob in g.rules:
+        rules.append(Rule(clean[lhs], tuple(clean[b] for b in rhs), prob))
+    for lhs, rhs, prob in g.rules:
+        # The copies of the level's own rules are never reached: a gate leads to a clean symbol.
+        rules.append(Rule(copy[lhs], tuple(noisy.get(b, b) for b in rhs), prob))
+    for a in level:
+        other = clean[_next_in_level(level, a)] if kind == "nt_deterministic" else random_symbol
+        rules.append(Rule(gate[a], (clean[a],), 1 - RATES[kind]))
+        rules.append(Rule(gate[a], (other,), RATES[kind]))
+    for a in level:
+        rules.append(Rule(random_symbol, (clean[a],), 1 / len(level)))
+
+    used = tuple(rule for rule in rules if rule.prob > 0)
     return replace(g, name=f"{g.name}-{kind}{gamma:g}", nonterminals=tuple(names), rules=used)
+
+
+def _check_perturbation(kind: str, gamma: float) -> None:
+    if kind != "none" and kind not in RATES:
+        raise InputError(f"there is no perturbation {kind!r}; choose from {', '.join(RATES)}")
+    if not 0 <= gamma <= 1:
+        raise InputError(f"gamma is a share of the strings, from 0 to 1, not {gamma}")
+
+
+# The test: three kinds of prompt, each at three temperatures. These are the rows of Figure 12.
+# Scoring also needs evaluate.py, and the perfect learner needs earley.py.
+
+PROMPTS = ("none", "corrupted", "clean")
+TEMPERATURES = ("0.1", "0.2", "1")  # as text, since they are keys in JSON
+_ROWS = [(prompt, temperature) for prompt in PROMPTS for temperature in TEMPERATURES]
+_STREAM = 10  # sets this test's random numbers apart from other uses of a seed
+_MODEL_SAMPLES = 2000
+_LEARNER_SAMPLES = 500
+_LEARNER_BATCH = 50  # rows that the parser advances together
+
+
+class _Attempts(NamedTuple):
+    """What became of a batch of prompts."""
+
+    strings: list[np.ndarray | None]  # each with its prompt; None if it has no end
+    unfinished: int  # how many the context cut short
+    impossible: int = 0  # how many prompts the perfect learner's data could not contain
+
+
+# From (n, cut) prompts, a random generator and a temperature.
+_Completer = Callable[[np.ndarray, np.random.Generator, float], _Attempts]
 
 
 def corrupt(g: Grammar, prompts: np.ndarray, rho: float, rng: np.random.Generator) -> np.ndarray:
     """Replace each token, with probability rho, by a random terminal."""
-    noise = rng.integers(len(g.terminals), size=prompts.shape)
-    return np.where(rng.random(prompts.shape) < rho, noise, prompts)
+    if not 0 <= rho <= 1:
+        raise InputError(f"rho is a probability, from 0 to 1, not {rho}")
+    if prompts.size and prompts.dtype.kind not in "iu":
+        raise InputError("prompts must be token ids, which are integers; g.encode gives them")
+    random_terminals = rng.integers(len(g.terminals), size=prompts.shape)
+    chosen = rng.random(prompts.shape) < rho
+    return np.where(chosen, random_terminals, prompts)
 
 
 def score(
-    model: evaluate.Model,
+    model: Model,
     g: Grammar,
-    samples: int = evaluate.MOST_SAMPLES,
+    samples: int = _MODEL_SAMPLES,
     cut: int | None = None,
     rho: float = 0.15,
     seed: int = 0,
     setup: Setup = Setup(),
 ) -> dict[str, Any]:
     """A column of Figure 12, with `accuracy[prompt][temperature]`. `g` is the clean grammar."""
-
-    def write(prompts: np.ndarray, rng: np.random.Generator, temperature: float) -> list:
-        done = evaluate.complete(model, g, prompts, rng, temperature, setup)
-        return [x if ended else None for x, ended in zip(done.strings, done.ended, strict=True)]
-
-    return _nine_rows(write, g, samples, evaluate.checked_cut(g, cut, setup), rho, seed)
+    complete = partial(_complete_with_model, model, g, setup)
+    return _score_rows(complete, g, samples=samples, cut=cut, rho=rho, seed=seed, setup=setup)
 
 
 def score_learner(
     data: Grammar,
     g: Grammar,
-    samples: int = 500,
+    samples: int = _LEARNER_SAMPLES,
     cut: int | None = None,
     rho: float = 0.15,
     seed: int = 0,
     setup: Setup = Setup(),
 ) -> dict[str, Any]:
     """The same for the perfect learner of the grammar `data`. An impossible prompt defeats it."""
-    write = partial(_sample_exactly, data, setup.context)
-    return _nine_rows(write, g, samples, evaluate.checked_cut(g, cut, setup), rho, seed)
+    if data.terminals != g.terminals:
+        raise InputError(
+            f"{data.name} and {g.name} have different terminals; pass perturb(g, kind, gamma) and g"
+        )
+    complete = partial(_complete_with_parser, data, setup)
+    return _score_rows(complete, g, samples=samples, cut=cut, rho=rho, seed=seed, setup=setup)
 
 
-def _nine_rows(write: _Writer, g: Grammar, n: int, cut: int, rho: float, seed: int) -> dict:
-    rngs = [np.random.default_rng([seed, 10, i]) for i in range(3)]
-    clean = evaluate.sample_prompts(g, n, cut, rngs[0])
-    shown = {"none": clean[:, :0], "corrupted": corrupt(g, clean, rho, rngs[1]), "clean": clean}
-    accuracy, interval = ({p: dict[str, Any]() for p in PROMPTS} for _ in range(2))
-    for p, t in progress([(p, t) for p in PROMPTS for t in TEMPERATURES], desc="rows"):
-        k, strings = shown[p].shape[1], write(shown[p], rngs[2], float(t))
-        pairs = zip(clean, strings, strict=True)
-        valid = int(parse.accepts(g, [[*a[:k], *x[k:]] for a, x in pairs if x is not None]).sum())
-        accuracy[p][t], interval[p][t] = valid / n, wilson(valid, n)
-    settings = {"samples": n, "cut": cut, "rho": rho}
-    return {"accuracy": accuracy, "accuracy_interval": interval} | settings
+def _score_rows(
+    complete: _Completer,
+    g: Grammar,
+    *,
+    samples: int,
+    cut: int | None,
+    rho: float,
+    seed: int,
+    setup: Setup,
+) -> dict[str, Any]:
+    from evaluate import checked_cut, sample_prompts
+
+    prompt_rng, noise_rng, completion_rng = (
+        np.random.default_rng([seed, _STREAM, i]) for i in range(3)
+    )
+    cut = checked_cut(g, cut, setup)
+    clean = sample_prompts(g, samples, cut, prompt_rng)  # (samples, cut)
+    shown = {"none": clean[:, :0], "corrupted": corrupt(g, clean, rho, noise_rng), "clean": clean}
+
+    keys = ("accuracy", "accuracy_interval", "unfinished", "impossible")
+    result: dict[str, Any] = {key: {prompt: {} for prompt in PROMPTS} for key in keys}
+    for prompt, temperature in tqdm(_ROWS, desc="rows", delay=2, leave=False, mininterval=1):
+        attempts = complete(shown[prompt], completion_rng, float(temperature))
+        # A completion is judged after the clean prompt, whichever one was shown.
+        length = shown[prompt].shape[1]
+        judged = [
+            np.concatenate([clean_prompt[:length], string[length:]])
+            for clean_prompt, string in zip(clean, attempts.strings, strict=True)
+            if string is not None
+        ]
+        valid = int(parse.accepts(g, judged).sum())
+        result["accuracy"][prompt][temperature] = valid / samples
+        result["accuracy_interval"][prompt][temperature] = wilson(valid, samples)
+        result["unfinished"][prompt][temperature] = attempts.unfinished
+        result["impossible"][prompt][temperature] = attempts.impossible
+    return result | {"samples": samples, "cut": cut, "rho": rho}
 
 
-@np.errstate(under="ignore", divide="ignore")
-def _sample_exactly(
-    g: Grammar, context: int, prompts: np.ndarray, rng: np.random.Generator, temperature: float
-) -> list[np.ndarray | None]:
+def _complete_with_model(
+    model: Model,
+    g: Grammar,
+    setup: Setup,
+    prompts: np.ndarray,
+    rng: np.random.Generator,
+    temperature: float,
+) -> _Attempts:
+    from evaluate import complete
+
+    done = complete(model, g, prompts, rng, temperature, setup)
+    strings = [x if ended else None for x, ended in zip(done.strings, done.ended, strict=True)]
+    return _Attempts(strings, unfinished=int((~done.ended).sum()))
+
+
+@np.errstate(under="ignore", divide="ignore")  # a tiny probability may be 0, and log 0 is -inf
+def _complete_with_parser(
+    data: Grammar, setup: Setup, prompts: np.ndarray, rng: np.random.Generator, temperature: float
+) -> _Attempts:
+    """The perfect learner: draw each token from the grammar's own next-token distribution."""
+    import earley
+
     strings: list[np.ndarray | None] = []
-    for batch in np.array_split(prompts, -(-len(prompts) // 50)):
-        parser, columns = earley.Parser(g, len(batch)), list(batch.T)
+    impossible = 0
+    for batch in np.array_split(prompts, math.ceil(len(prompts) / _LEARNER_BATCH)):
+        parser = earley.Parser(data, rows=len(batch))
+        columns = list(batch.T)  # for each position, the token of every row
         for tokens in columns:
             parser.read(tokens)
-        while len(columns) < context and parser.next.any():  # a row that has ended is all zeros
-            noisy = np.log(parser.next) / temperature + rng.gumbel(size=parser.next.shape)
-            columns.append(np.where(parser.next.any(1), noisy.argmax(1), -1))
-            parser.read(columns[-1])
-        for row in np.reshape(columns, (-1, len(batch))).T:
-            strings.append(row[: (row == g.eos).argmax()] if g.eos in row else None)
-    return strings
+        # A row of parser.next is all zeros after an impossible token, and after the end.
+        impossible += int((~parser.next.any(axis=1)).sum())
+        while len(columns) < setup.context and parser.next.any():
+            tokens = _draw(parser.next, temperature, rng)
+            parser.read(tokens)
+            columns.append(tokens)
+        for row in np.stack(columns, axis=1):
+            ends = np.flatnonzero(row == data.eos)
+            strings.append(row[: ends[0]] if len(ends) else None)
+    unfinished = sum(string is None for string in strings) - impossible
+    return _Attempts(strings, unfinished, impossible)
 
 
-def grids(results: list[dict[str, Any]]) -> dict[str, Grid]:
+def _draw(p: np.ndarray, temperature: float, rng: np.random.Generator) -> np.ndarray:
+    """A token for each row, with chances in proportion to p^(1 / temperature); -1 if p is all 0."""
+    logits = np.log(p) / temperature
+    # Adding Gumbel noise and taking the largest is the same as sampling from softmax(logits).
+    tokens = (logits + rng.gumbel(size=p.shape)).argmax(axis=1)
+    return np.where(p.any(axis=1), tokens, -1)
+
+
+# The idea ends here. The rest is the script, which needs run folders, plots and a command line.
+
+_LEARNER_MEAN_LENGTH = 100  # on longer strings the perfect learner is slow, so it must be asked for
+
+
+@dataclass(frozen=True)
+class RobustConfig:
+    runs: tuple[str, ...] = field(
+        default=(), metadata={"help": "run folders, before any flag", "positional": True}
+    )
+    samples: int | None = field(
+        default=None,
+        metadata={"help": "strings behind each number (default: up to 2000, by cost)", "least": 1},
+    )
+    cut: int | None = field(
+        default=None,
+        metadata={"help": "the length of the prompts (default: the grammar's own)", "least": 0},
+    )
+    rho: float = field(
+        default=0.15,
+        metadata={"help": "the chance that a corrupted prompt's token is drawn anew", "least": 0},
+    )
+    learner_samples: int | None = field(
+        default=None,
+        metadata={
+            "help": "strings for the perfect learner (default: 500 on a small grammar, or else 0)",
+            "least": 0,
+        },
+    )
+    figure: str | None = field(
+        default=None,
+        metadata={"help": "where the grid of several runs goes (default: beside their results)"},
+    )
+    seed: int = field(
+        default=0, metadata={"help": "fixes the prompts and the sampling", "least": 0}
+    )
+    device: str = field(default="auto", metadata={"help": "cpu, cuda, cuda:N or mps"})
+    json: bool = field(default=False, metadata={"help": "print JSON in place of the table"})
+    checkpoint: str = field(
+        default="best", metadata={"help": "best, last, or a snapshot such as step100"}
+    )
+    out: str | None = field(
+        default=None, metadata={"help": "the folder for the result (default: in the run's)"}
+    )
+
+
+def main() -> None:
+    import machine
+    import plots
+    import runs
+    from cli import notice, read_flags
+
+    config = RobustConfig(**read_flags(RobustConfig, __doc__))
+    if config.rho > 1:
+        raise InputError("--rho is a probability, so it must be at most 1")
+    if config.figure:
+        plots.checked_path(config.figure)
+    machine.tune_cpu()
+    device = machine.pick_device(config.device)
+    folders = runs.each_run(config.runs, asdict(config))
+    for folder in folders:
+        runs.require_causal(folder, "generating strings")
+    _require_same_rules({folder: runs.read_grammar(Path(folder)).digest for folder in folders})
+
+    results = []
+    unsaved = []
+    try:
+        for folder, flags in folders.items():
+            analysis = runs.open_analysis("robust", folder, flags, device)
+            notice(f"scoring {folder}")
+            result = _score_run(analysis.run, folder, config)
+            results.append(result)
+            try:
+                with runs.saving(analysis, result) as out:
+                    report([result], out / "robust.png")
+            except InputError as error:
+                unsaved.append(error)
+    finally:
+        if results and config.json:
+            print(json.dumps(results[0] if len(results) == 1 else results))
+        elif results:
+            print(_text(results))
+    if unsaved:
+        raise InputError("; ".join(map(str, unsaved)))
+    if len(results) > 1:
+        beside = Path(config.out or Path(config.runs[0]).resolve().parent)
+        figure = Path(config.figure or beside / "robust.png")
+        report(results, figure)
+        notice(f"the grid is {figure}")
+
+
+def _score_run(run: "Run", name: str, config: RobustConfig) -> dict[str, Any]:
+    """The contents of robust.json."""
+    import evaluate
+
+    g = run.grammar
+    kind = run.config.perturb
+    gamma = 0.0 if kind == "none" else run.config.gamma
+    setup = evaluate.setup_for(run.model)
+    samples = config.samples or evaluate.affordable(run.model)
+    learner_samples = config.learner_samples
+    if learner_samples is None:
+        is_quick = g.levels is not None and g.mean_length < _LEARNER_MEAN_LENGTH
+        learner_samples = min(samples, _LEARNER_SAMPLES) if is_quick else 0
+
+    scores = score(run.model, g, samples, config.cut, config.rho, config.seed, setup)
+    learner = None
+    if learner_samples:
+        data = perturb(g, kind, gamma)
+        learner = score_learner(
+            data, g, learner_samples, config.cut, config.rho, config.seed, setup
+        )
+    about = {"run": name, "data": g.name, "step": run.step, "perturb": kind, "gamma": gamma}
+    return about | {"learner": learner} | scores
+
+
+def _require_same_rules(digests: dict[str, str]) -> None:
+    """`digests` has the hash of each run's rules."""
+    one_run_each = {digest: run for run, digest in digests.items()}
+    if len(one_run_each) > 1:
+        raise InputError(
+            f"a grid has one grammar, and {' and '.join(one_run_each.values())} have different "
+            "rules; score them apart"
+        )
+
+
+def grids(results: list[dict[str, Any]]) -> dict[str, "Grid"]:
     """Figure 12, with a column for each run: the models' grid, and the perfect learners'."""
+    from plots import Grid
+
+    _require_same_rules({r["run"]: r["record"]["grammar"] for r in results if "record" in r})
     results = sorted(results, key=lambda r: (r["gamma"] > 0, r["perturb"], r["gamma"]))
-    cells = [(p, t) for p in PROMPTS for t in TEMPERATURES]
-    rows = [f"{p.replace('none', 'no')} prompt, τ = {t}" for p, t in cells]
-    columns = [f"{r['perturb']} {r['gamma']:g}" if r["gamma"] else "clean" for r in results]
+    rows = [f"{prompt.replace('none', 'no')} prompt, τ = {tau}" for prompt, tau in _ROWS]
+    columns = [_column_name(result) for result in results]
+    learners = [result["learner"] for result in results]
+
     tables = {}
-    for who, found in (("model", results), ("perfect learner", [r["learner"] for r in results])):
-        if any(found):
-            values = [[100 * r["accuracy"][p][t] if r else np.nan for r in found] for p, t in cells]
-            texts = [[_cell(r, p, t) for r in found] for p, t in cells]
-            counts = " or ".join(f"{n:,}" for n in sorted({r["samples"] for r in found if r}))
-            tables[f"{who}, % of {counts}"] = Grid(values, rows, columns, texts)
+    for who, scores in (("model", results), ("perfect learner", learners)):
+        values = np.full((len(rows), len(columns)), np.nan)
+        texts = [[""] * len(columns) for _ in rows]
+        for i, (prompt, temperature) in enumerate(_ROWS):
+            for j, column in enumerate(scores):
+                if column:
+                    accuracy = column["accuracy"][prompt][temperature]
+                    interval = column["accuracy_interval"][prompt][temperature]
+                    values[i, j] = 100 * accuracy
+                    texts[i][j] = percent_text(accuracy, interval)
+        counts = sorted({column["samples"] for column in scores if column})
+        if counts:
+            name = f"{who}, % of {' or '.join(f'{count:,}' for count in counts)}"
+            tables[name] = Grid(values, rows, columns, texts)
     return tables
 
 
 def report(results: list[dict[str, Any]], path: Path) -> str:
     """Draw the grids, and return them as text."""
-    tables, panels = grids(results), {}
-    for name, grid in tables.items():
-        short = [str(c).replace("deterministic", "determ.").replace("_", " ") for c in grid.columns]
-        panels[name] = Grid(grid.values, grid.rows, [c.replace(" ", "\n") for c in short])
-    robust = sorted(r["accuracy"]["corrupted"]["0.1"] for r in results)
-    span = " to ".join(dict.fromkeys(f"{a:.0%}" for a in (robust[0], robust[-1])))
-    title = f"{results[0]['data']}: at τ = 0.1, {span} of corrupted prompts are completed rightly"
-    x = "the training data's perturbation, and γ"
-    plots.heat_maps(path, title, panels, x, "", "valid, %", limits=(0, 100), across=1)
-    text = [plots.table(*table) for table in tables.items()]
-    return "\n\n".join([*text, "± covers the 95% interval. Valid means: under the clean grammar."])
+    import plots
+
+    panels = {}
+    for name, grid in grids(results).items():
+        labels = [_narrow(str(column)) for column in grid.columns]
+        panels[name] = plots.Grid(grid.values, grid.rows, labels)
+    robustness = [result["accuracy"]["corrupted"]["0.1"] for result in results]
+    low, high = f"{min(robustness):.0%}", f"{max(robustness):.0%}"
+    span = low if low == high else f"{low} to {high}"
+    plots.heat_maps(
+        path,
+        f"{results[0]['data']}: at τ = 0.1, {span} of corrupted prompts get a valid completion",
+        panels,
+        x="the training data's perturbation, and γ",
+        y="",
+        unit="valid, %",
+        limits=(0, 100),
+        across=1,
+    )
+    return _text(results)
 
 
-def _cell(result: dict[str, Any] | None, prompt: str, temperature: str) -> str:
-    if not result:
-        return ""
-    rate, interval = (result[k][prompt][temperature] for k in ("accuracy", "accuracy_interval"))
-    return percent_text(rate, interval)
+def _text(results: list[dict[str, Any]]) -> str:
+    import plots
+
+    tables = [plots.table(name, grid) for name, grid in grids(results).items()]
+    notes = ["± covers the 95% interval. Valid means: under the clean grammar."]
+    for result in results:
+        notes += _failure_notes(f"{result['run']}, model", result)
+        notes += _failure_notes(f"{result['run']}, perfect learner", result["learner"] or {})
+    return "\n\n".join([*tables, "\n".join(notes)])
 
 
-def main() -> None:
-    config = RobustConfig(**read_flags(RobustConfig, __doc__))
-    if config.rho > 1:
-        raise InputError("--rho is a probability, so it must be at most 1")
-    machine.tune_cpu()
-    device, results = machine.pick_device(config.device), []
-    folders = list({Path(folder).resolve(): folder for folder in config.runs}.values())
-    for folder in folders:
-        runs.require_causal(folder, "generating strings")
-    if len(names := {runs.read_grammar(Path(folder)).name for folder in folders}) > 1:
-        raise InputError(f"a grid has one grammar, and these runs have {', '.join(sorted(names))}")
-    figure = plots.checked_path(config.figure or Path(folders[0]).resolve().parent / "robust.png")
-    for folder in folders:
-        notice(f"scoring {folder}")
-        run = runs.load(folder, device)
-        g, c, setup = run.grammar, run.config, evaluate.setup_for(run.model)
-        samples = config.samples or evaluate.affordable(run.model)
-        how = (config.cut, config.rho, config.seed, setup)
-        result = {"run": folder, "data": g.name, "step": run.step, "perturb": c.perturb}
-        result |= {"gamma": 0.0 if c.perturb == "none" else c.gamma, "learner": None}
-        result |= score(run.model, g, samples, *how)
-        small = g.levels is not None and g.mean_length < 100
-        if (n := config.learner_samples) is None:
-            n = min(samples, 500) if small else 0
-        if n:
-            result["learner"] = score_learner(perturb(g, c.perturb, c.gamma), g, n, *how)
-        runs.write_json(run.folder / "robust.json", result)
-        text = report([result], run.folder / "robust.png")
-        results.append(result)
-    if len(results) > 1:
-        text = report(results, figure)
-        notice(f"the grid is {figure}")
-    print(json.dumps(results if len(results) > 1 else results[0]) if config.json else text)
+def _failure_notes(who: str, scores: dict[str, Any]) -> list[str]:
+    """The completions that count as invalid without having been parsed."""
+    if "unfinished" not in scores:
+        return []
+    notes = []
+    unfinished = sum(scores["unfinished"][prompt][temperature] for prompt, temperature in _ROWS)
+    if unfinished:
+        notes.append(
+            f"{who}: {unfinished:,} of {len(_ROWS) * scores['samples']:,} completions did not end "
+            "within the context, and count as invalid."
+        )
+    impossible = scores["impossible"]["corrupted"]["1"]  # the same at every temperature
+    if impossible:
+        notes.append(
+            f"{who}: {impossible:,} of {scores['samples']:,} corrupted prompts are impossible in "
+            "its data, and count as invalid."
+        )
+    return notes
+
+
+def _column_name(result: dict[str, Any]) -> str:
+    return f"{result['perturb']} {result['gamma']:g}" if result["gamma"] else "clean"
+
+
+def _narrow(label: str) -> str:
+    """A column's name with one word on each line."""
+    words = label.replace("deterministic", "determ.").replace("_", " ").split()
+    return "\n".join(words)
 
 
 if __name__ == "__main__":
+    from cli import run_script
+
     run_script(main)

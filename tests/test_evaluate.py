@@ -5,14 +5,22 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from conftest import TINY, refusal, script
+from conftest import DEVICE, TINY, random_model, refusal, script
+from release import pins
 
+import diversity
 import evaluate
+import generate
 import grammar
 import parse
+import runs
 from cli import InputError
 from evaluate import Setup
 from intervals import wilson
+
+DEMO = grammar.load("demo")
+RNG = np.random.default_rng
+SMALL = Setup(context=24, device=DEVICE)
 
 
 def oracle(g):
@@ -67,6 +75,125 @@ def test_a_cut_that_is_too_long_is_refused_before_the_model_is_called():
         evaluate.score(None, grammar.load("demo"), cut=100)
 
 
+@pytest.mark.parametrize("context", [24, 80])
+def test_strings_can_be_parsed_once_and_those_that_overrun_are_counted(context):
+    model, xs = random_model(context=context), DEMO.sample(12, RNG(0))
+    setup, tables = Setup(context, 32, DEVICE), parse.next_token(DEMO, xs)
+    plain = evaluate.divergence(model, DEMO, xs, setup)
+    assert evaluate.divergence(model, DEMO, xs, setup, tables=tables).kl == pytest.approx(plain.kl)
+    assert plain.truncated == sum(len(x) >= context for x in xs)
+    assert (plain.truncated > 0) == (context == 24)
+    with pytest.raises(InputError, match="`tables` must be"):
+        evaluate.divergence(model, DEMO, xs, setup, tables=tables[1:])
+
+
+@pytest.mark.parametrize(
+    "string, message",
+    [
+        ("a a a", "is text"),
+        ([0.0, 0.0, 0.0], "integers"),
+        ([0, 0], "string 1 is not in the language"),  # it stops too early
+        ([0, 0, 0, 0], "string 1 is not in the language"),
+        ([0, -1, 0], "string 1 is not in the language"),
+    ],
+)
+def test_kl_is_only_for_strings_of_the_language(string, message):
+    g = grammar.from_text("S -> a | a a a")
+    with pytest.raises(InputError, match=message):
+        evaluate.divergence(constant(0.5, 0.5), g, [[0], string])
+
+
+@pytest.mark.parametrize(
+    "prompts, message",
+    [
+        (np.array([["1", "2"]]), "is text"),
+        (np.array([[0.5, 1]]), "integers"),
+        (np.array([[0, -1]]), "not a terminal"),
+        (np.array([[DEMO.bos, 0]]), "not a terminal"),
+        ([[0], [0, 1]], "same length"),
+    ],
+)
+def test_prompts_are_ids_of_terminals(prompts, message):
+    with pytest.raises(InputError, match=message):
+        evaluate.complete(random_model(), DEMO, prompts, RNG(0), setup=SMALL)
+
+
+def wrapped(model):
+    """The same logits, from a function that says nothing about itself."""
+    return lambda ids: model(ids)
+
+
+@pytest.mark.parametrize("wrap", [wrapped, lambda model: model])
+@pytest.mark.parametrize(
+    "settings, message",
+    [({"vocab_size": 9}, "vocabulary of 9"), ({"pos": "rel", "causal": False}, "causal model")],
+)
+def test_the_wrong_kind_of_model_is_refused(wrap, settings, message):
+    model = wrap(random_model(**settings))
+    with pytest.raises(InputError, match=message):
+        evaluate.score(model, DEMO, 2, setup=SMALL)
+    with pytest.raises(InputError, match=message):
+        evaluate.divergence(model, DEMO, DEMO.sample(2, RNG(0)), SMALL)
+
+
+def test_a_model_that_peeks_at_the_next_token_is_refused():
+    def peeking(ids):
+        return 9.0 * torch.nn.functional.one_hot(ids.roll(-1, 1), DEMO.vocab_size)
+
+    with pytest.raises(InputError, match="looks ahead"):
+        evaluate.divergence(peeking, DEMO, DEMO.sample(2, RNG(0)))
+
+
+def test_a_runs_model_knows_its_tokens(tiny_run):
+    model, other = runs.load(tiny_run[0]).model, grammar.from_text("S -> a b c")
+    assert other.vocab_size == model.config.vocab_size
+    generate.check_model(model, grammar.load("demo3f"))  # other rules over the same tokens
+    with pytest.raises(InputError, match="has the token '1' where grammar has 'a'"):
+        generate.check_vocabulary(model.hidden_states, other)
+
+
+def test_dropout_is_not_taken_for_looking_ahead(caplog):
+    generate.check_model(random_model(dropout=0.5).train(), DEMO, SMALL)
+    assert "call model.eval()" in caplog.text
+
+
+def test_a_layer_that_ignores_its_cache_is_caught():
+    model, prompts = random_model(), torch.full((2, 1), DEMO.bos, device=DEVICE)
+    generate.generate(model, prompts, DEMO.eos, 24)
+    layer = model.blocks[1].attention
+    layer.register_forward_pre_hook(lambda _, args, __: (args[:1], {}), with_kwargs=True)
+    with pytest.raises(InputError, match="ignores its cache"):
+        generate.generate(model, prompts, DEMO.eos, 24)
+    assert len(generate.generate(wrapped(model), prompts, DEMO.eos, 24)[0]) == 2
+
+
+def test_a_gpus_batch_follows_its_free_memory(monkeypatch):
+    class OnAGpu:
+        config = random_model().config
+        device = torch.device("cuda")
+
+        def parameters(self):
+            yield self
+
+    row = 2 * 2 * 24 * 64 * 4  # keys and values, layers, context, width, bytes
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 0)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 0)
+    for free, rows in [(0, 1), (200 * row, 64), (260 * row, 128), (10**6 * row, 1024)]:
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _, free=free: (free, 0))
+        assert evaluate.setup_for(OnAGpu()).batch_size == rows
+
+
+def test_diversity_of_a_model_that_knows_one_string(caplog):
+    g = grammar.from_text("S -> A A\nA -> a b | b a")
+    found = diversity.compare(g, [g.encode("a b b a")] * 200 + [g.encode("a a")], RNG(0))
+    assert found["diversity_samples"] == 200 and "left out" in caplog.text
+    counts = {(row["symbol"], row["to_level"]): row for row in found["diversity"]}
+    assert counts["S", 3]["model"] == {"distinct": 1, "collisions": 199}
+    assert counts["S", 3]["truth"] == {"distinct": 4, "collisions": 196}
+    assert counts["A", 3]["model"] == {"distinct": 2, "collisions": 398}
+    assert found["marginals"]["model"] == {"A": [1, 1, 1, 1]} and found["marginal_gap"] == 0
+
+
 @pytest.mark.parametrize("hits, n", [(81, 263), (0, 20), (2000, 2000)])
 def test_the_rate_is_two_standard_errors_from_each_end_of_its_interval(hits, n):
     low, high = wilson(hits, n)
@@ -86,3 +213,24 @@ def test_script_on_moved_runs(tiny_run, tmp_path):
     table = script("evaluate", a, b, a / "../a", "--samples 20").stdout
     assert str(b) in table and table.count("cut 15") == 2 and "over 2 seeds" in table
     assert "missing is not a run folder" in refusal("evaluate", a, tmp_path / "missing")
+
+
+def test_runs_on_other_rules_under_one_name_are_kept_apart(tiny_run, tmp_path):
+    a, b = (shutil.copytree(tiny_run[0], tmp_path / name) for name in "ab")
+    saved = runs.read_json(b / "grammar.json")
+    saved["rules"][0][2] += 0.125
+    saved["rules"][1][2] -= 0.125
+    runs.write_json(b / "grammar.json", saved)
+    table = pins.call("evaluate", f"{a} {b} --samples 4 --checkpoint last --out {tmp_path}/out")
+    assert table.count("demo, rules ") == 2 and "seeds" not in table
+    assert runs.read_json(tmp_path / "out/b/evaluate.json")["record"]["checkpoint"] == "last"
+    assert not (b / "evaluate.json").exists()
+    with pytest.raises(InputError, match="have different rules"):
+        pins.call("robust", f"{a} {b}")
+
+
+def test_a_result_that_cannot_be_saved_is_printed(tiny_run, tmp_path):
+    (tmp_path / "file").write_text("")
+    done = script("evaluate", tiny_run[0], "--samples 4 --out", tmp_path / "file", code=1)
+    assert "KL, nats per token" in done.stdout
+    assert "evaluate.json is not saved" in done.stderr.splitlines()[-1]

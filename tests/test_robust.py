@@ -1,8 +1,11 @@
 """The perturbations' rates and levels, implicit grammars, and robust.py."""
 
+import itertools
 import json
 import math
 import shutil
+import statistics
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -13,7 +16,9 @@ import grammar
 import implicit
 import parse
 import robust
-from evaluate import Setup
+import runs
+from generate import Setup
+from grammar import InputError
 
 # One string, "a x b y", whose level L - 1 is A B. C only makes that level larger.
 G = grammar.from_text("S -> A B [1] | C C [1e-30]\nA -> a x\nB -> b y\nC -> c c")
@@ -51,6 +56,51 @@ def test_gamma_is_the_share_of_perturbed_strings(kind):
     assert robust.perturb(G, kind, 0) is G
 
 
+@pytest.mark.parametrize("kind", robust.RATES)
+def test_the_grammar_gives_the_strings_of_the_plain_perturbation(kind):
+    g = grammar.from_text(
+        "S -> A B [3] | C [1]\nA -> a [1] | a b [2]\nB -> b [1]\nC -> b a [1] | a a [1]"
+    )
+    rng, n = RNG(0), 3000
+    seen = Counter(tuple(robust.sample_perturbed(g, kind, 0.8, rng)) for _ in range(n))
+
+    def chi_squared(data):
+        """Pearson's statistic, in standard deviations above its mean under that grammar."""
+        expected = language(data)
+        if not seen.keys() <= expected.keys():
+            return math.inf
+        statistic = sum((seen[x] - n * p) ** 2 / (n * p) for x, p in expected.items())
+        return (statistic - len(expected) + 1) / math.sqrt(2 * (len(expected) - 1))
+
+    assert chi_squared(robust.perturb(g, kind, 0.8)) < 3
+    assert chi_squared(robust.perturb(g, kind, 0.4)) > 6  # so the test can tell them apart
+
+
+def test_bad_settings_are_refused():
+    for call, message in [
+        (lambda: robust.perturb(G, "random"), "no perturbation 'random'"),
+        (lambda: robust.perturb(G, "t_random", 1.5), "gamma is a share"),
+        (lambda: robust.corrupt(G, np.zeros((2, 2)), 0.1, RNG(0)), "integers"),
+        (lambda: robust.score_learner(G, G, cut=1, rho=15), "rho is a probability"),
+        (lambda: robust.score_learner(grammar.load("demo"), G), "different terminals"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            call()
+
+
+def test_what_the_context_cuts_short_is_counted(tmp_path):
+    g, setup = grammar.from_text("S -> a a | b b b b"), Setup(context=4)
+    model = robust.score(oracle(g), g, 200, cut=1, rho=0, setup=setup)
+    learner = robust.score_learner(g, g, 200, cut=1, rho=0, setup=setup)
+    for scores in (model, learner):
+        unfinished = scores["unfinished"]["none"]["1"]
+        assert 70 < unfinished < 130 and scores["accuracy"]["none"]["1"] == 1 - unfinished / 200
+    about = {"run": "r", "data": "g", "perturb": "none", "gamma": 0, "learner": learner}
+    notes = robust.report([about | model], tmp_path / "grid.png").splitlines()[-2:]
+    assert notes[0].startswith("r, model: ") and notes[1].startswith("r, perfect learner: ")
+    assert all("of 1,800 completions did not end" in note for note in notes)
+
+
 def test_prompts_are_corrupted_at_their_rate():
     changed = robust.corrupt(G, np.zeros((2000, 50), int), 0.15, RNG(0))
     assert np.bincount(changed.ravel()) / changed.size == pytest.approx(
@@ -71,8 +121,10 @@ def test_a_completion_is_judged_after_the_clean_prompt():
         )  # the prompt says nothing
         assert accuracy["none"]["1"] == pytest.approx(right**3 + wrong**3, abs=0.03)
     # The clean grammar's learner is lost after c or d, and misled by the other one of a and b.
-    clean = robust.score_learner(g, g, 2000, cut=1, rho=1, setup=setup)["accuracy"]
-    assert clean["corrupted"]["1"] == pytest.approx(0.25, abs=0.04) and clean["clean"]["1"] == 1
+    clean = robust.score_learner(g, g, 2000, cut=1, rho=1, setup=setup)
+    assert clean["accuracy"]["corrupted"]["1"] == pytest.approx(0.25, abs=0.04)
+    assert clean["impossible"]["corrupted"]["1"] == pytest.approx(1000, abs=80)
+    assert clean["accuracy"]["clean"]["1"] == 1 and clean["unfinished"]["corrupted"]["1"] == 0
 
 
 def test_the_script_draws_the_grid(tiny_run, tmp_path):
@@ -127,5 +179,13 @@ def test_grouping_is_one_for_perfect_groups_and_zero_for_noise():
 def test_an_implicit_run_is_scored_with_its_embeddings(tmp_path):
     script("train", "--preset demo", TINY, "--steps 3 --implicit 12 --overlapping --out", tmp_path)
     assert "Embeddings group by" in script("evaluate", tmp_path, "--samples 5").stdout
-    assert -2 < json.loads((tmp_path / "evaluate.json").read_text())["embeddings"]["grouping"] < 2
+    run = runs.load(tmp_path)
+    rows, bags = run.model.tokens.weight.tolist(), implicit.bags_of(run.grammar)
+    pairs = {True: [], False: []}  # by whether two tokens have the same bags
+    for a, b in itertools.combinations(range(len(bags)), 2):
+        pairs[bags[a] == bags[b]].append(statistics.correlation(rows[a], rows[b]))
+    within, between = statistics.mean(pairs[True]), statistics.mean(pairs[False])
+    assert runs.read_json(tmp_path / "evaluate.json")["embeddings"] == pytest.approx(
+        {"grouping": within - between, "within_bags": within, "between_bags": between}
+    )
     assert (tmp_path / "embeddings.png").exists()
