@@ -1,7 +1,8 @@
-"""Models that name a closing bracket's type, and decoders that read an LSTM's state.
+"""Models that predict a closing bracket's type, and decoders that read an LSTM's state.
 
-This is section 4 of Sennhauser and Berwick. A model maps (batch, length) ids to one logit after
-each character: if the next bracket closes, is it curly? dyck.py runs the experiments.
+This is Sennhauser and Berwick's basic model (section 4.2) and analysis model (4.3). A model maps
+(B, T) ids to (B, T) logits: after each character, if the next bracket closes, is it curly?
+dyck.py runs the experiments. With corpora from brackets.py:
 
     model = LSTM(hidden=20)
     fit(model, short, corpus, lambda part: part.distance > 0, 3000, np.random.default_rng(0))
@@ -17,49 +18,83 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import brackets
-from brackets import Corpus
+from brackets import CHARACTERS, TYPES, Corpus
 from model import GPT, ModelConfig
+from notation import InputError
 
 REACH = 12  # how many past characters the sequence decoder recalls
 TRANSFORMER_WIDTH = 32
 
+_EMBEDDING_WIDTH = 5
+_BOS = len(CHARACTERS)  # only the transformer has one
+
+# The paper gives none of the numbers below.
+_LEARNING_RATE = 0.01
+_BATCH_SIZE = 32  # sentences, once the batch has grown
+_SHORT_SHARE = 0.25  # of the steps train on short sentences
+_WARMUP_STEPS = 30
+_DECAY_SHARE = 0.6  # of the steps lower the learning rate to 0
+_DECODER_LEARNING_RATE = 0.02
+_DECODER_BATCH_SIZE = 256  # states
+
 
 class LSTM(nn.Module):
+    """The basic model: an embedding, an LSTM, and a dense layer with one output."""
+
     def __init__(self, hidden: int) -> None:
         super().__init__()
-        self.embedding = nn.Embedding(4, 5)
-        self.lstm = nn.LSTM(5, hidden, batch_first=True)
+        self.embedding = nn.Embedding(len(CHARACTERS), _EMBEDDING_WIDTH)
+        self.lstm = nn.LSTM(_EMBEDDING_WIDTH, hidden, batch_first=True)
         self.output = nn.Linear(hidden, 1)
 
     def forward(self, ids: Tensor) -> Tensor:
-        return self.output(self.lstm(self.embedding(ids))[0])[..., 0]
+        h, _ = self.lstm(self.embedding(ids))  # (B, T, hidden)
+        return self.output(h).squeeze(2)
 
     @torch.no_grad()
     def states(self, ids: Tensor) -> Tensor:
-        """[h, c] after each character: (batch, length, 2 hidden)."""
-        state, found = None, []
-        for x in self.embedding(ids).split(1, 1):
-            state = self.lstm(x, state)[1]
-            found.append(torch.cat(state, 2)[0])
-        return torch.stack(found, 1)
+        """[h, c] after each character: (B, T, 2 hidden)."""
+        states = []
+        state = None
+        for x in self.embedding(ids).split(1, dim=1):  # one at a time: torch keeps only the last c
+            _, state = self.lstm(x, state)
+            h, c = state  # each (1, B, hidden)
+            states.append(torch.cat([h[0], c[0]], dim=1))
+        return torch.stack(states, dim=1)
 
 
 class Transformer(nn.Module):
-    """The GPT of the quick presets: rotary attention, with Canon layers. It reads a BOS first."""
+    """For comparison, and not in the paper: a small GPT with rotary attention and Canon layers."""
 
     def __init__(self, dim: int) -> None:
         super().__init__()
-        self.gpt = GPT(
-            ModelConfig(5, "rot", 2, 2, dim, brackets.LENGTH, block="modern", canon=True)
+        config = ModelConfig(
+            vocab_size=len(CHARACTERS) + 1,
+            pos="rot",
+            layers=2,
+            heads=2,
+            dim=dim,
+            context=brackets.LENGTH,
+            block="modern",
+            canon=True,
         )
+        self.gpt = GPT(config)
 
     def forward(self, ids: Tensor) -> Tensor:
-        logits = self.gpt(F.pad(ids, (1, 0), value=4))[:, 1:]
-        return logits[..., 3] - logits[..., 2]
+        with_bos = F.pad(ids, (1, 0), value=_BOS)
+        logits = self.gpt(with_bos)[:, 1:]  # (B, T, vocab_size)
+        return logits[..., CHARACTERS.index("}")] - logits[..., CHARACTERS.index("]")]
 
 
 def guesses(model: nn.Module, ids: Tensor) -> Tensor:
-    """For each character, the logit that the characters before it give. The first has none."""
+    """For each character, the logit that the characters before it give. The first one's is 0."""
+    if not isinstance(ids, Tensor):
+        raise InputError(f"ids are a tensor of integers here, not {type(ids).__name__}")
+    brackets.checked_ids(ids.cpu().numpy())
+    return _guesses(model, ids)
+
+
+def _guesses(model: nn.Module, ids: Tensor) -> Tensor:
     return F.pad(model(ids[:, :-1]), (1, 0))
 
 
@@ -72,60 +107,69 @@ def fit(
     rng: np.random.Generator,
     tick: Callable[[], object] = lambda: None,
 ) -> None:
-    """Learn the brackets that `counts` picks: in short sentences first, and in a growing batch."""
+    """Train as section 4.2 does: on short sentences first, and in a batch that grows.
 
-    def loss(done: float) -> Tensor:
-        phase, size = short if done < 0.25 else corpus, round(32 * min(0.5 + done, 1))
-        part = phase.take(rng.integers(len(phase.ids), size=size))
-        ids, weights = torch.from_numpy(part.ids).long(), torch.from_numpy(counts(part)).float()
-        total = F.binary_cross_entropy_with_logits(
-            guesses(model, ids), ids % 2.0, weights, reduction="sum"
-        )
-        return total / weights.sum().clamp(min=1)
-
-    _minimise(model, loss, steps, 0.01, tick)
-
-
-def _minimise(
-    model: nn.Module,
-    loss: Callable[[float], Tensor],
-    steps: int,
-    lr: float,
-    tick: Callable[[], object],
-) -> None:
-    """Adam, with clipping and a rate that ends at 0. `loss` is told the share of the steps done."""
-    adam = torch.optim.Adam(model.parameters(), lr, (0.9, 0.99), fused=True)
+    `counts` marks the closing brackets of a batch that count towards the loss. The other
+    characters are only read. `tick` is called after each step.
+    """
+    _check_corpus(short)
+    _check_corpus(corpus)
+    adam = _adam(model)
     for step in range(steps):
-        loss(step / steps).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        adam.param_groups[0]["lr"] = lr * min((step + 1) / 30, 1, (1 - step / steps) / 0.6)
-        adam.step()
-        adam.zero_grad()
+        done = step / steps
+        source = short if done < _SHORT_SHARE else corpus
+        batch_size = round(_BATCH_SIZE * min(0.5 + done, 1))  # half at first, and whole by halfway
+        batch = source.take(rng.integers(len(source.ids), size=batch_size))
+
+        ids = _tensor_for(model, batch.ids).long()  # (B, T)
+        counted = _tensor_for(model, counts(batch)).float()  # (B, T)
+        is_curly = (ids % TYPES).float()
+        total = F.binary_cross_entropy_with_logits(
+            _guesses(model, ids), is_curly, weight=counted, reduction="sum"
+        )
+        loss = total / counted.sum().clamp(min=1)
+        _update(model, adam, loss, lr=_LEARNING_RATE * _schedule(step, steps))
         tick()
 
 
 @torch.no_grad()
 def mistakes(model: nn.Module, corpus: Corpus) -> np.ndarray:
-    """Which characters are closing brackets whose type the model gets wrong."""
-    parts = torch.from_numpy(corpus.ids).split(64)
-    curly = torch.cat([guesses(model, ids.long()) > 0 for ids in parts]).numpy()
-    return (curly != corpus.ids % 2) & (corpus.distance > 0)
+    """(sentences, length): which characters are closing brackets whose type the model misses."""
+    _check_corpus(corpus)
+    batches = _tensor_for(model, corpus.ids).split(64)
+    says_curly = torch.cat([_guesses(model, ids.long()) > 0 for ids in batches])
+    is_curly = corpus.ids % TYPES == 1
+    closes = corpus.distance > 0
+    return closes & (says_curly.cpu().numpy() != is_curly)
+
+
+# The analysis model: the LSTM is frozen, and a decoder learns to read a feature from its state.
+# Each decoder learns from the sentences in `known`, and is tested on those in `fresh`.
 
 
 def decode_depth(lstm: LSTM, known: np.ndarray, fresh: np.ndarray) -> dict[str, Any]:
-    """The scalar decoder: a dense layer from [h, c] to the depth, fitted by least squares."""
+    """The scalar decoder: a dense layer from [h, c] to the depth, fitted by least squares.
 
-    def examples(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        states = lstm.states(torch.from_numpy(ids).long()).flatten(0, 1)
-        return F.pad(states, (0, 1), value=1).double().numpy(), brackets.depths(ids).ravel()
-
-    (x, y), (states, depth) = examples(known), examples(fresh)
-    guess = states @ np.linalg.lstsq(x, y, rcond=None)[0]
+    The errors are mean absolute ones. "guessed" pairs each true depth with the mean guess for it.
+    """
+    known_states, known_depths = _depth_examples(lstm, known)
+    states, depths = _depth_examples(lstm, fresh)
+    weights, *_ = np.linalg.lstsq(known_states, known_depths, rcond=None)
+    guessed = states @ weights
+    best_constant = np.median(known_depths)
     return {
-        "error": float(abs(guess - depth).mean()),
-        "error_of_constant": float(abs(np.median(y) - depth).mean()),
-        "guessed": [(d, float(guess[depth == d].mean())) for d in np.unique(depth).tolist()],
+        "error": float(abs(guessed - depths).mean()),
+        "error_of_constant": float(abs(best_constant - depths).mean()),
+        "guessed": [(d, float(guessed[depths == d].mean())) for d in np.unique(depths).tolist()],
     }
+
+
+def _depth_examples(lstm: LSTM, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each character, [h, c, 1] and the depth. The 1 gives the dense layer its bias."""
+    depths = brackets.depths(ids)
+    states = lstm.states(_tensor_for(lstm, ids).long())
+    states = F.pad(states.flatten(0, 1), (0, 1), value=1)
+    return states.cpu().double().numpy(), depths.ravel()
 
 
 class Decoder(nn.Module):
@@ -133,10 +177,13 @@ class Decoder(nn.Module):
 
     def __init__(self, width: int, hidden: int = 64) -> None:
         super().__init__()
-        self.lstm, self.output = nn.LSTM(width, hidden, batch_first=True), nn.Linear(hidden, 4)
+        self.lstm = nn.LSTM(width, hidden, batch_first=True)
+        self.output = nn.Linear(hidden, len(CHARACTERS))
 
     def forward(self, states: Tensor) -> Tensor:
-        return self.output(self.lstm(states[:, None].expand(-1, REACH, -1))[0])  # (B, REACH, 4)
+        repeated = states[:, None].expand(-1, REACH, -1)  # the same input at every step
+        h, _ = self.lstm(repeated)
+        return self.output(h)  # (B, REACH, characters)
 
 
 def decode_past(
@@ -148,26 +195,83 @@ def decode_past(
     rng: np.random.Generator,
     tick: Callable[[], object] = lambda: None,
 ) -> dict[str, list[float]]:
-    """From k = 1 on, the error in the k-th last character's type, if it is relevant and if not."""
+    """Train the sequence decoder to recall the k-th last character, for k from 1 to REACH.
 
-    def examples(ids: np.ndarray) -> tuple[Tensor, Tensor]:
-        text = torch.from_numpy(ids).long()
-        states, past = lstm.states(text)[:, REACH - 1 :], text.unfold(1, REACH, 1).flip(2)
-        return states.flatten(0, 1), past.flatten(0, 1)
+    Returns its error in that character's type for each k, over the characters that are
+    "relevant" (brackets that are still open) and over those that are "irrelevant".
+    """
+    known_states, known_past = _past_examples(lstm, known)
+    states, past = _past_examples(lstm, fresh)
 
-    (x, y), (states, past) = examples(known), examples(fresh)
-    mean, scale = x.mean(0), x.std(0) + 1e-3  # c has no bound
+    mean = known_states.mean(dim=0)
+    scale = known_states.std(dim=0) + 1e-3  # c has no bound, so the states are standardised
+    known_states = (known_states - mean) / scale
+    states = (states - mean) / scale
 
-    def loss(done: float) -> Tensor:
-        rows = rng.integers(len(x), size=256)
-        return F.cross_entropy(decoder((x[rows] - mean) / scale).mT, y[rows])
+    adam = _adam(decoder)
+    for step in range(steps):
+        rows = _tensor_for(decoder, rng.integers(len(known_states), size=_DECODER_BATCH_SIZE))
+        logits = decoder(known_states[rows])  # (B, REACH, characters)
+        loss = F.cross_entropy(logits.mT, known_past[rows])
+        _update(decoder, adam, loss, lr=_DECODER_LEARNING_RATE * _schedule(step, steps))
+        tick()
 
-    _minimise(decoder, loss, steps, 0.02, tick)
     with torch.no_grad():
-        chances = torch.cat([decoder((s - mean) / scale).softmax(2) for s in states.split(1000)])
-    wrong = ((chances[..., 1::2].sum(2) > 0.5) != past % 2).numpy()
+        probs = torch.cat([decoder(batch).softmax(dim=2) for batch in states.split(1000)])
+    p_curly = probs[..., CHARACTERS.index("{")] + probs[..., CHARACTERS.index("}")]
+    is_curly = past % TYPES == 1
+    wrong = ((p_curly > 0.5) != is_curly).cpu().numpy()  # (examples, REACH)
     relevant = brackets.relevant(fresh, REACH)[:, REACH - 1 :].reshape(-1, REACH)
-    return {
-        name: ((wrong & which).sum(0) / which.sum(0).clip(min=1)).tolist()
-        for name, which in (("relevant", relevant), ("irrelevant", ~relevant))
-    }
+
+    def error_among(chosen: np.ndarray) -> list[float]:
+        errors = (wrong & chosen).sum(axis=0) / chosen.sum(axis=0).clip(min=1)
+        return errors.tolist()
+
+    return {"relevant": error_among(relevant), "irrelevant": error_among(~relevant)}
+
+
+def _past_examples(lstm: LSTM, ids: np.ndarray) -> tuple[Tensor, Tensor]:
+    """From the REACH-th character on, [h, c] and the last REACH characters, last first."""
+    ids = brackets.checked_prefixes(ids)
+    if ids.shape[-1] < REACH:
+        raise InputError(f"the sequence decoder needs sentences of {REACH} characters or more")
+    characters = _tensor_for(lstm, ids).long()
+    states = lstm.states(characters)[:, REACH - 1 :]
+    windows = characters.unfold(dimension=1, size=REACH, step=1)  # (B, T - REACH + 1, REACH)
+    return states.flatten(0, 1), windows.flip(2).flatten(0, 1)
+
+
+# What the model and the sequence decoder share.
+
+
+def _adam(model: nn.Module) -> torch.optim.Adam:
+    """Its learning rate is set at each step."""
+    return torch.optim.Adam(model.parameters(), betas=(0.9, 0.99), fused=True)
+
+
+def _schedule(step: int, steps: int) -> float:
+    """The share of the peak learning rate: it rises, stays at 1, and falls to 0."""
+    warmup = (step + 1) / _WARMUP_STEPS
+    decay = (1 - step / steps) / _DECAY_SHARE
+    return min(warmup, 1, decay)
+
+
+def _update(model: nn.Module, adam: torch.optim.Adam, loss: Tensor, lr: float) -> None:
+    loss.backward()
+    nn.utils.clip_grad_norm_(model.parameters(), max_norm=1.0)
+    adam.param_groups[0]["lr"] = lr
+    adam.step()
+    adam.zero_grad()
+
+
+def _tensor_for(model: nn.Module, array: np.ndarray) -> Tensor:
+    """The array on the model's device. A model with no parameters is taken to be on the CPU."""
+    device = next((p.device for p in model.parameters()), torch.device("cpu"))
+    return torch.as_tensor(array).to(device)
+
+
+def _check_corpus(corpus: Corpus) -> None:
+    if not isinstance(corpus, Corpus):
+        raise InputError(f"this needs a Corpus, not {type(corpus).__name__}; see brackets.label")
+    if not brackets.checked_ids(corpus.ids).size:
+        raise InputError("the corpus is empty; it needs at least one sentence")
