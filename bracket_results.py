@@ -1,7 +1,9 @@
-"""From dyck.py's trials to the second paper's tables and figures (its sections 4.4 to 4.7).
+"""From dyck.py's trials to the results of Sennhauser and Berwick's sections 4.4 to 4.7.
 
-Each experiment has two functions. One turns the trials into the numbers that its JSON holds, and
-the other draws those and returns them as text. A number over seeds is a median, with its range.
+A trial is one trained model. It holds its test brackets and its mistakes, counted at each
+distance and at each embedded depth. The first part of this file turns an experiment's trials
+into numbers, the second into text, and the third into figures. A number over several seeds is a
+spread: the median, the lowest and the highest.
 
     python dyck.py --experiment sizes
 """
@@ -9,7 +11,7 @@ the other draws those and returns them as text. A number over seeds is a median,
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,75 +23,49 @@ from plots import Grid
 Result = dict[str, Any]
 TOLERANCE = 0.05  # the error that the memory demand allows
 CONTROL = "The control is the error on the held-out brackets of a model that trained on them too."
-_FEWEST = 200  # a distance or a depth with fewer test brackets is left out of the curves
 
-
-def _about(trials: list[Result]) -> Result:
-    seeds = sorted({t["seed"] for t in trials})
-    return {"seeds": seeds} | {
-        key: trials[0][key] for key in ("steps", "sentences", "test_sentences")
-    }
-
-
-def _grouped(trials: list[Result], *keys: str) -> dict[tuple, list[Result]]:
-    groups = defaultdict(list)
-    for t in trials:
-        groups[tuple(t[key] for key in keys)].append(t)
-    return groups
-
-
-def _errors(trial: Result, measure: str) -> dict[int, float]:
-    """The error at each distance, or at each depth."""
-    counts = zip(*trial[f"by_{measure}"].values(), strict=True)
-    return {value: wrong / n for value, (wrong, n) in enumerate(counts) if n >= _FEWEST}
-
-
-def _medians(rows: list[dict[int, float]]) -> dict[int, float]:
-    """By key, the median over the rows that have it."""
-    keys = sorted({key for row in rows for key in row})
-    return {key: float(np.median([row[key] for row in rows if key in row])) for key in keys}
-
-
-def _curve(points: dict[int, float], scale: float = 100) -> tuple[list[int], list[float]]:
-    return [*points], [scale * y for y in points.values()]
+_Curve = dict[int, float]  # such as the error at each distance
+_FEWEST_BRACKETS = 200  # a distance or a depth with fewer test brackets is left out of the curves
+_RELEVANCE = ("relevant", "irrelevant")
+_PERCENT = 100
 
 
 def one(trials: list[Result]) -> Result:
-    (t,) = trials
-    keys = ("hidden", "seed", "steps", "sentences", "test_sentences", "parameters", "error")
-    found = {key: t[key] for key in (*keys, "error_interval")}
-    return found | {f"error_by_{m}": _errors(t, m) for m in MEASURES}
-
-
-def _show_one(r: Result, path: Path) -> str:
-    title = "{hidden} units get {error:.3%} of the closing brackets wrong".format(**r)
-    panels = {m: {"": _curve(r[f"error_by_{m}"])} for m in MEASURES}
-    plots.lines(path, title, panels, None, "error, %")
-    ends = " (95% interval {:.3%} to {:.3%})".format(*e) if (e := r["error_interval"]) else ""
-    return f"{title}, in {r['test_sentences']:,} test sentences{ends}"
+    """One model's error: in all, and at each distance and embedded depth."""
+    (trial,) = trials
+    settings = ("hidden", "seed", "steps", "sentences", "test_sentences")
+    result = {key: trial[key] for key in (*settings, "parameters", "error", "error_interval")}
+    for measure in MEASURES:
+        result[f"error_by_{measure}"] = _error_curve(trial, measure)
+    return result
 
 
 def sizes(trials: list[Result]) -> Result:
-    by_size = {units: group for (units,), group in _grouped(trials, "hidden").items()}
-    found = _about(trials)
-    found["error"] = {units: spread(t["error"] for t in g) for units, g in by_size.items()}
-    for m in MEASURES:
-        curves = {units: _medians([_errors(t, m) for t in g]) for units, g in by_size.items()}
-        seeds = [
-            demand({t["hidden"]: _errors(t, m) for t in group})
-            for group in _grouped(trials, "seed").values()
-        ]
-        met = [value for value in seeds[0] if all(value in units for units in seeds)]
-        needed = {value: spread(units[value] for units in seeds) for value in met}
-        found |= {f"error_by_{m}": curves, f"units_by_{m}": needed}
+    """Sections 4.4 and 4.5: the error at each number of hidden units, and the memory demand."""
+    by_size = _grouped(trials, "hidden")
+    result = _shared_settings(trials)
+    result["error"] = {
+        units: spread(trial["error"] for trial in group) for (units,), group in by_size.items()
+    }
+    smallest_size = min(result["error"])
+    for measure in MEASURES:
+        result[f"error_by_{measure}"] = {
+            units: _median_curve([_error_curve(trial, measure) for trial in group])
+            for (units,), group in by_size.items()
+        }
+        needed = _demand_over_seeds(trials, measure)
+        result[f"units_by_{measure}"] = needed
         # Where the smallest size is enough, the true demand may be lower, so it is not fitted.
-        known = {v: s["median"] for v, s in needed.items() if s["median"] > min(by_size)}
-        found[f"growth_with_{m}"] = growth(known)
-    return found
+        fitted = {v: units for v, units in _medians(needed).items() if units > smallest_size}
+        result[f"growth_with_{measure}"] = growth(fitted)
+    return result
 
 
 def demand(errors: dict[int, dict[int, float]]) -> dict[int, int]:
-    """From errors[units][value]: the fewest units within the tolerance at every value up to it."""
+    """Section 4.5's memory demand, from errors[units][value]. A value is a distance or a depth.
+
+    It is the fewest units that are within the tolerance at that value and at every smaller one.
+    """
     needed: dict[int, int] = {}
     for units, curve in sorted(errors.items()):
         for value, error in sorted(curve.items()):
@@ -99,165 +75,354 @@ def demand(errors: dict[int, dict[int, float]]) -> dict[int, int]:
     return needed
 
 
+def _demand_over_seeds(trials: list[Result], measure: str) -> dict[int, Spread]:
+    """The memory demand at each value that every seed reaches."""
+    demands = []
+    for group in _grouped(trials, "seed").values():
+        errors = {trial["hidden"]: _error_curve(trial, measure) for trial in group}
+        demands.append(demand(errors))
+    reached = [value for value in demands[0] if all(value in needed for needed in demands)]
+    return {value: spread(needed[value] for needed in demands) for value in reached}
+
+
 def growth(units: dict[int, float]) -> dict[str, float] | None:
-    """How much of the variance of log(units) an exponential explains, and how much a power law."""
+    """The R² of two straight lines through log(units), or None if there are too few sizes.
+
+    Exponential growth is straight against the value, and a power law against its logarithm.
+    """
     if len(set(units.values())) < 3:
         return None
-    x, y = np.array([*units.items()]).T
-    fits = {"exponential": x, "power_law": np.log(x)}
-    return {name: float(np.corrcoef(xs, np.log(y))[0, 1] ** 2) for name, xs in fits.items()}
-
-
-def growth_text(r: Result, measure: str) -> str:
-    if not (fits := r[f"growth_with_{measure}"]):
-        return f"too few sizes reach {TOLERANCE:.0%} error to fit the growth with {measure}"
-    value, units = [*r[f"units_by_{measure}"].items()][-1]
-    text = f"{spread_text(units, 'g')} units reach {measure} {value}; up to there, R² is "
-    return text + "{exponential:.3f} if exponential, {power_law:.3f} if a power law".format(**fits)
-
-
-def _show_sizes(r: Result, path: Path) -> str:
-    (most, last), units = [*r["error"].items()][-1], [*r["error"]]
-    title = f"{most} units get {last['median']:.2%} of the closing brackets wrong"
-    plots.lines(path, title, {"": _band(r["error"], 100)}, "hidden units", "error, %", log_y=True)
-    cells = [[spread_text(s, ".2f", 100)] for s in r["error"].values()]
-    text = [title, plots.table("units", Grid(None, units, ["error, %"], cells))]
-
-    shown = sorted(units[:: -max(len(units) // 5, 1)])
-    panels = {m: {f"{n} units": _curve(r[f"error_by_{m}"][n]) for n in shown} for m in MEASURES}
-    title = "The median seed's error, by the bracket's distance and embedded depth"
-    plots.lines(path.with_stem("dyck_errors"), title, panels, None, "error, %")
-
-    title = f"The units needed for {TOLERANCE:.0%} error, up to each distance and depth"
-    if panels := {m: _band(needed, 1) for m in MEASURES if (needed := r[f"units_by_{m}"])}:
-        plots.lines(path.with_stem("dyck_memory"), title, panels, None, "hidden units", log_y=True)
-    for m in MEASURES:
-        cells = [[spread_text(s, "g")] for s in r[f"units_by_{m}"].values()]
-        grid = Grid(None, [*r[f"units_by_{m}"]], ["units needed"], cells)
-        text += [plots.table(m, grid), growth_text(r, m)]
-    return "\n\n".join(text)
-
-
-def _band(spreads: dict[int, Spread], scale: float) -> dict[str, tuple]:
-    names = {"median": "median seed", "low": "lowest", "high": "highest"}
+    values = np.array(list(units))
+    log_units = np.log(list(units.values()))
     return {
-        name: _curve({x: s[key] for x, s in spreads.items()}, scale) for key, name in names.items()
+        "exponential": float(np.corrcoef(values, log_units)[0, 1] ** 2),
+        "power_law": float(np.corrcoef(np.log(values), log_units)[0, 1] ** 2),
     }
 
 
 def generalisation(trials: list[Result]) -> Result:
-    """A row for each model and split. The control is a model that trained on every bracket."""
-    controls = _grouped([t for t in trials if t["split"] == "none"], "model", "hidden", "seed")
-    held, rows = [t for t in trials if t["split"] != "none"], []
-    keys = ("model", "hidden", "parameters", "split", "measure")
-    for values, group in _grouped(held, *keys).items():
-        row, m = dict(zip(keys, values, strict=True)), group[0]["measure"]
-        inside, outside = np.array([_sides(t, m, t["in_sample"]) for t in group]).T
-        twins = [controls[t["model"], t["hidden"], t["seed"]][0] for t in group]
-        control = np.array(
-            [_sides(c, m, t["in_sample"])[1] for c, t in zip(twins, group, strict=True)]
-        )
-        floor = 1 / sum(group[0][f"by_{m}"]["brackets"])  # so that no mistakes give a finite ratio
-        figures = {"in_sample": inside, "out_of_sample": outside, "control": control}
-        figures["ratio"] = outside / inside.clip(floor)
-        figures["ratio_to_control"] = outside / control.clip(floor)
-        row |= {name: spread(values) for name, values in figures.items()}
-        for side, wanted in (("in_sample", True), ("out_of_sample", False)):
-            curves = [
-                {v: e for v, e in _errors(t, m).items() if (v in t["in_sample"]) == wanted}
-                for t in group
-            ]
-            row[f"{side}_curve"] = _medians(curves)
+    """Section 4.6: the error in and out of sample, with a row for each model and split.
+
+    Each trial has a control: the same model and seed, trained on every bracket.
+    """
+    unsplit = [trial for trial in trials if trial["split"] == "none"]
+    controls = _grouped(unsplit, "model", "hidden", "seed")
+    split = [trial for trial in trials if trial["split"] != "none"]
+    row_keys = ("model", "hidden", "parameters", "split", "measure")
+
+    rows = []
+    for group in _grouped(split, *row_keys).values():  # a trial for each seed
+        its_controls = [controls[t["model"], t["hidden"], t["seed"]][0] for t in group]
+        row = {key: group[0][key] for key in row_keys}
+        row |= _split_errors(group, its_controls)
+        row |= _split_curves(group)
         rows.append(row)
     rows.sort(key=lambda row: (MEASURES.index(row["measure"]), SPLITS.index(row["split"])))
-    return _about(trials) | {"rows": rows}
+    return _shared_settings(trials) | {"rows": rows}
 
 
-def _sides(trial: Result, measure: str, in_sample: list[int]) -> list[float]:
-    """The error over all the brackets in the sample, and over all those outside it."""
-    wrong, n = map(np.array, trial[f"by_{measure}"].values())
-    inside = np.isin(np.arange(len(n)), in_sample)
-    return [wrong[side].sum() / max(n[side].sum(), 1) for side in (inside, ~inside)]
+def _split_errors(trials: list[Result], controls: list[Result]) -> dict[str, Spread]:
+    by_seed = defaultdict(list)
+    for trial, control in zip(trials, controls, strict=True):
+        counts = trial[f"by_{trial['measure']}"]
+        control_counts = control[f"by_{trial['measure']}"]
+        trained_on = np.isin(np.arange(len(counts["brackets"])), trial["in_sample"])
+
+        in_sample = _pooled_error(counts, trained_on)
+        out_of_sample = _pooled_error(counts, ~trained_on)
+        control_error = _pooled_error(control_counts, ~trained_on)
+        one_mistake = 1 / sum(counts["brackets"])  # the least divisor, to keep a ratio finite
+
+        by_seed["in_sample"].append(in_sample)
+        by_seed["out_of_sample"].append(out_of_sample)
+        by_seed["control"].append(control_error)
+        by_seed["ratio"].append(out_of_sample / max(in_sample, one_mistake))
+        by_seed["ratio_to_control"].append(out_of_sample / max(control_error, one_mistake))
+    return {name: spread(values) for name, values in by_seed.items()}
+
+
+def _pooled_error(counts: Result, chosen: np.ndarray) -> float:
+    """The error over all the brackets at the chosen distances or depths."""
+    wrong = np.array(counts["wrong"])[chosen].sum()
+    total = np.array(counts["brackets"])[chosen].sum()
+    return wrong / max(total, 1)
+
+
+def _split_curves(trials: list[Result]) -> dict[str, _Curve]:
+    inside, outside = [], []
+    for trial in trials:
+        curve = _error_curve(trial, trial["measure"])
+        inside.append({v: error for v, error in curve.items() if v in trial["in_sample"]})
+        outside.append({v: error for v, error in curve.items() if v not in trial["in_sample"]})
+    return {"in_sample_curve": _median_curve(inside), "out_of_sample_curve": _median_curve(outside)}
+
+
+def decoders(trials: list[Result]) -> Result:
+    """Section 4.7: how well the depth and the past characters are read. A row for each size."""
+    rows = []
+    for (units,), group in _grouped(trials, "hidden").items():
+        depths = [trial["depth_decoder"] for trial in group]
+        row = {
+            "hidden": units,
+            "depth_error": spread(depth["error"] for depth in depths),
+            "depth_error_of_constant": spread(depth["error_of_constant"] for depth in depths),
+            "depth_guessed": _median_curve([dict(depth["guessed"]) for depth in depths]),
+        }
+        for relevance in _RELEVANCE:
+            errors = np.array([trial["past_decoder"][relevance] for trial in group])  # (seeds, k)
+            row[relevance] = {k: spread(seeds) for k, seeds in enumerate(errors.T, start=1)}
+        rows.append(row)
+    return _shared_settings(trials) | {"rows": rows}
+
+
+def _shared_settings(trials: list[Result]) -> Result:
+    seeds = sorted({trial["seed"] for trial in trials})
+    shared = {key: trials[0][key] for key in ("steps", "sentences", "test_sentences")}
+    return {"seeds": seeds} | shared
+
+
+def _grouped(trials: list[Result], *keys: str) -> dict[tuple, list[Result]]:
+    """The trials, by their values at these keys."""
+    groups = defaultdict(list)
+    for trial in trials:
+        groups[tuple(trial[key] for key in keys)].append(trial)
+    return groups
+
+
+def _error_curve(trial: Result, measure: str) -> _Curve:
+    """The error at each distance, or at each depth."""
+    counts = trial[f"by_{measure}"]
+    return {
+        value: counts["wrong"][value] / total
+        for value, total in enumerate(counts["brackets"])
+        if total >= _FEWEST_BRACKETS
+    }
+
+
+def _median_curve(curves: list[_Curve]) -> _Curve:
+    """At each x, the median over the curves that have it."""
+    xs = sorted({x for curve in curves for x in curve})
+    return {x: float(np.median([curve[x] for curve in curves if x in curve])) for x in xs}
+
+
+def _medians(spreads: dict[int, Spread]) -> _Curve:
+    return {x: seeds["median"] for x, seeds in spreads.items()}
+
+
+# The results as text.
+
+
+def _one_text(result: Result) -> str:
+    text = f"{_one_finding(result)}, in {result['test_sentences']:,} test sentences"
+    if result["error_interval"]:
+        low, high = result["error_interval"]
+        text += f" (95% interval {low:.3%} to {high:.3%})"
+    return text
+
+
+def _one_finding(result: Result) -> str:
+    return f"{result['hidden']} units get {result['error']:.3%} of the closing brackets wrong"
+
+
+def _sizes_text(result: Result) -> str:
+    errors = _spread_table("units", {"error, %": result["error"]}, ".2f", scale=_PERCENT)
+    parts = [_sizes_finding(result), errors]
+    for measure in MEASURES:
+        parts.append(_spread_table(measure, {"units needed": result[f"units_by_{measure}"]}, "g"))
+        parts.append(growth_text(result, measure))
+    return "\n\n".join(parts)
+
+
+def _sizes_finding(result: Result) -> str:
+    units = max(result["error"], key=int)
+    return f"{units} units get {result['error'][units]['median']:.2%} of the closing brackets wrong"
+
+
+def growth_text(r: Result, measure: str) -> str:
+    """From a result of `sizes`: how far the memory reaches, and how it grows."""
+    fits = r[f"growth_with_{measure}"]
+    if not fits:
+        return f"too few sizes reach {TOLERANCE:.0%} error to fit the growth with {measure}"
+    needed = r[f"units_by_{measure}"]
+    furthest = max(needed, key=int)  # a key is text once it has been through JSON
+    return (
+        f"{spread_text(needed[furthest], 'g')} units reach {measure} {furthest}; up to there, "
+        f"R² is {fits['exponential']:.3f} if exponential, {fits['power_law']:.3f} if a power law"
+    )
+
+
+def _generalisation_text(result: Result) -> str:
+    table = plots.table("", generalisation_grid(result))
+    return "\n\n".join([_generalisation_finding(result), table, CONTROL])
+
+
+def _generalisation_finding(result: Result) -> str:
+    ratios = [row["ratio_to_control"]["median"] for row in result["rows"]]
+    return (
+        "Leaving brackets out of training multiplies their error by "
+        f"{min(ratios):.1f} to {max(ratios):.1f}"
+    )
+
+
+def generalisation_grid(r: Result) -> Grid:
+    """A result of `generalisation` as a table."""
+    columns = ["in sample, %", "out of it, %", "out / in", "control, %", "out / control"]
+    labels = [f"{row['split']} by {row['measure']}: {_model_name(row)}" for row in r["rows"]]
+    cells = [
+        [
+            spread_text(row["in_sample"], ".2f", scale=_PERCENT),
+            spread_text(row["out_of_sample"], ".2f", scale=_PERCENT),
+            spread_text(row["ratio"], ",.1f"),
+            spread_text(row["control"], ".2f", scale=_PERCENT),
+            spread_text(row["ratio_to_control"], ",.1f"),
+        ]
+        for row in r["rows"]
+    ]
+    return Grid(None, labels, columns, texts=cells)
 
 
 def _model_name(row: Result) -> str:
     return f"LSTM, {row['hidden']} units" if row["model"] == "lstm" else "transformer"
 
 
-def generalisation_grid(r: Result) -> Grid:
-    columns = {  # each key's heading, format and scale
-        "in_sample": ("in sample, %", ".2f", 100),
-        "out_of_sample": ("out of it, %", ".2f", 100),
-        "ratio": ("out / in", ",.1f", 1),
-        "control": ("control, %", ".2f", 100),
-        "ratio_to_control": ("out / control", ",.1f", 1),
-    }
-    labels = [f"{row['split']} by {row['measure']}: {_model_name(row)}" for row in r["rows"]]
-    cells = [
-        [spread_text(row[key], style, scale) for key, (_, style, scale) in columns.items()]
-        for row in r["rows"]
-    ]
-    return Grid(None, labels, [heading for heading, _, _ in columns.values()], cells)
-
-
-def _show_generalisation(r: Result, path: Path) -> str:
-    panels: dict[str, dict] = defaultdict(dict)
-    for row in r["rows"]:
-        for side in ("in_sample", "out_of_sample"):
-            name = f"{_model_name(row)}, {side.replace('_', ' ')}"
-            panels[f"{row['split']}: {row['measure']}"][name] = _curve(row[f"{side}_curve"])
-    low, *_, high = sorted(row["ratio_to_control"]["median"] for row in r["rows"])
-    title = f"Leaving brackets out of training multiplies their error by {low:.1f} to {high:.1f}"
-    plots.lines(path, title, panels, None, "error, %", paired=True)
-    return "\n\n".join([title, plots.table("", generalisation_grid(r)), CONTROL])
-
-
-def decoders(trials: list[Result]) -> Result:
-    rows = []
-    for (units,), group in _grouped(trials, "hidden").items():
-        depth, past = ([t[key] for t in group] for key in ("depth_decoder", "past_decoder"))
-        row: Result = {"hidden": units}
-        row |= {f"depth_{k}": spread(d[k] for d in depth) for k in ("error", "error_of_constant")}
-        row["depth_guessed"] = _medians([dict(d["guessed"]) for d in depth])
-        for kind in ("relevant", "irrelevant"):
-            by_k = zip(*(p[kind] for p in past), strict=True)
-            row[kind] = {k: spread(errors) for k, errors in enumerate(by_k, 1)}
-        rows.append(row)
-    return _about(trials) | {"rows": rows}
-
-
-def _show_decoders(r: Result, path: Path) -> str:
-    past, depth, text = {}, {}, []
-    for row in r["rows"]:
-        name, kinds = f"{row['hidden']} units", ("relevant", "irrelevant")
-        depth[name] = _curve(row["depth_guessed"], 1)
-        for kind in kinds:
-            past[f"{name}, {kind}"] = _curve({k: s["median"] for k, s in row[kind].items()})
-        cells = [[spread_text(row[kind][k], ".2f", 100) for kind in kinds] for k in row["relevant"]]
-        text.append(
-            f"{name}: the depth is off by {spread_text(row['depth_error'], '.2f')} on average, "
-            f"and a constant by {spread_text(row['depth_error_of_constant'], '.2f')}"
+def _decoders_text(result: Result) -> str:
+    parts = []
+    for row in result["rows"]:
+        error = spread_text(row["depth_error"], ".2f")
+        of_constant = spread_text(row["depth_error_of_constant"], ".2f")
+        parts.append(
+            f"{row['hidden']} units: the depth is off by {error} on average, "
+            f"and a constant by {of_constant}"
         )
-        text.append(plots.table("k-th last, error %", Grid(None, [*row["relevant"]], kinds, cells)))
-    title = (
-        f"With {name}, the fourth-last character is lost {row['relevant'][4]['median']:.1%} of "
-        f"the time if relevant, and {row['irrelevant'][4]['median']:.1%} if not"
-    )
-    x, y = "k, for the k-th last character", "error in its type, %"
-    plots.lines(path, title, {"": past}, x, y, paired=True)
-    true = [*row["depth_guessed"]]
-    title = (
-        f"A dense layer reads the depth from {name} to within {row['depth_error']['median']:.1f}"
-    )
-    panels = {"": depth | {"the truth": (true, true)}}
-    plots.lines(path.with_stem("dyck_depth"), title, panels, "depth", "the decoder's mean guess")
-    return "\n\n".join(text)
+        columns = {relevance: row[relevance] for relevance in _RELEVANCE}
+        parts.append(_spread_table("k-th last, error %", columns, ".2f", scale=_PERCENT))
+    return "\n\n".join(parts)
 
 
-EXPERIMENTS: dict[str, tuple[Callable[[list[Result]], Result], Callable[[Result, Path], str]]] = {
-    "one": (one, _show_one),
-    "sizes": (sizes, _show_sizes),
-    "generalisation": (generalisation, _show_generalisation),
-    "decoders": (decoders, _show_decoders),
-    "transformer": (generalisation, _show_generalisation),
+def _spread_table(
+    corner: str, columns: dict[str, dict[int, Spread]], style: str, scale: float = 1
+) -> str:
+    """A table from columns[heading][row]. All the columns have the same rows."""
+    rows = list(next(iter(columns.values())))
+    cells = [
+        [spread_text(column[row], style, scale) for column in columns.values()] for row in rows
+    ]
+    return plots.table(corner, Grid(None, rows, list(columns), texts=cells))
+
+
+# The results as figures. `path` is an experiment's main figure, and its others go beside it.
+
+_ERRORS_FIGURE = "dyck_errors"
+_MEMORY_FIGURE = "dyck_memory"
+_DEPTH_FIGURE = "dyck_depth"
+
+
+def _draw_one(result: Result, path: Path) -> None:
+    panels = {m: {"": _line(result[f"error_by_{m}"], scale=_PERCENT)} for m in MEASURES}
+    plots.lines(path, _one_finding(result), panels, x=None, y="error, %")
+
+
+def _draw_sizes(result: Result, path: Path) -> None:
+    panels = {"": _spread_lines(result["error"], scale=_PERCENT)}
+    plots.lines(path, _sizes_finding(result), panels, x="hidden units", y="error, %", log_y=True)
+    _draw_errors(result, path.with_stem(_ERRORS_FIGURE))
+    _draw_memory(result, path.with_stem(_MEMORY_FIGURE))
+
+
+def _draw_errors(result: Result, path: Path) -> None:
+    largest_first = sorted(result["error"], reverse=True)
+    stride = max(len(largest_first) // 5, 1)  # about five lines can be told apart
+    shown = sorted(largest_first[::stride])
+    panels = {}
+    for measure in MEASURES:
+        curves = result[f"error_by_{measure}"]
+        panels[measure] = {f"{n} units": _line(curves[n], scale=_PERCENT) for n in shown}
+    title = "The median seed's error, by the bracket's distance and embedded depth"
+    plots.lines(path, title, panels, x=None, y="error, %")
+
+
+def _draw_memory(result: Result, path: Path) -> None:
+    """There is no figure if no size is within the tolerance anywhere."""
+    demands = {measure: result[f"units_by_{measure}"] for measure in MEASURES}
+    panels = {measure: _spread_lines(needed) for measure, needed in demands.items() if needed}
+    if panels:
+        title = f"The units needed for {TOLERANCE:.0%} error, up to each distance and depth"
+        plots.lines(path, title, panels, x=None, y="hidden units", log_y=True)
+
+
+def _draw_generalisation(result: Result, path: Path) -> None:
+    panels: dict[str, dict] = defaultdict(dict)
+    for row in result["rows"]:
+        panel = panels[f"{row['split']}: {row['measure']}"]
+        model = _model_name(row)
+        panel[f"{model}, in sample"] = _line(row["in_sample_curve"], scale=_PERCENT)
+        panel[f"{model}, out of sample"] = _line(row["out_of_sample_curve"], scale=_PERCENT)
+    plots.lines(path, _generalisation_finding(result), panels, x=None, y="error, %", paired=True)
+
+
+def _draw_decoders(result: Result, path: Path) -> None:
+    _draw_past(result["rows"], path)
+    _draw_depth(result["rows"], path.with_stem(_DEPTH_FIGURE))
+
+
+def _draw_past(rows: list[Result], path: Path) -> None:
+    curves = {
+        f"{row['hidden']} units, {relevance}": _line(_medians(row[relevance]), scale=_PERCENT)
+        for row in rows
+        for relevance in _RELEVANCE
+    }
+    largest = rows[-1]
+    title = (
+        f"With {largest['hidden']} units, the fourth-last character is lost "
+        f"{largest['relevant'][4]['median']:.1%} of the time if relevant, "
+        f"and {largest['irrelevant'][4]['median']:.1%} if not"
+    )
+    x = "k, for the k-th last character"
+    plots.lines(path, title, {"": curves}, x=x, y="error in its type, %", paired=True)
+
+
+def _draw_depth(rows: list[Result], path: Path) -> None:
+    largest = rows[-1]
+    curves = {f"{row['hidden']} units": _line(row["depth_guessed"]) for row in rows}
+    curves["the truth"] = _line({depth: depth for depth in largest["depth_guessed"]})
+    title = (
+        f"A dense layer reads the depth from {largest['hidden']} units "
+        f"to within {largest['depth_error']['median']:.1f}"
+    )
+    plots.lines(path, title, {"": curves}, x="depth", y="the decoder's mean guess")
+
+
+def _line(curve: _Curve, scale: float = 1) -> tuple[list[int], list[float]]:
+    return list(curve), [scale * y for y in curve.values()]
+
+
+def _spread_lines(spreads: dict[int, Spread], scale: float = 1) -> plots.Curves:
+    lines = {}
+    for key, name in (("median", "median seed"), ("low", "lowest"), ("high", "highest")):
+        lines[name] = _line({x: seeds[key] for x, seeds in spreads.items()}, scale)
+    return lines
+
+
+class Analysis(NamedTuple):
+    """What becomes of one experiment's trials."""
+
+    summarise: Callable[[list[Result]], Result]
+    text: Callable[[Result], str]
+    draw: Callable[[Result, Path], None]
+    other_figures: tuple[str, ...] = ()  # the stems of those that `draw` may put beside its path
+
+    def _draw_and_tell(self, result: Result, path: Path) -> str:
+        self.draw(result, path)
+        return self.text(result)
+
+
+ANALYSES = {
+    "one": Analysis(one, _one_text, _draw_one),
+    "sizes": Analysis(sizes, _sizes_text, _draw_sizes, (_ERRORS_FIGURE, _MEMORY_FIGURE)),
+    "generalisation": Analysis(generalisation, _generalisation_text, _draw_generalisation),
+    "decoders": Analysis(decoders, _decoders_text, _draw_decoders, (_DEPTH_FIGURE,)),
+    "transformer": Analysis(generalisation, _generalisation_text, _draw_generalisation),
 }
+
+# An older form of ANALYSES, kept for programs that use it.
+EXPERIMENTS = {name: (a.summarise, a._draw_and_tell) for name, a in ANALYSES.items()}

@@ -1,4 +1,4 @@
-"""The second paper: does an LSTM learn the rules of brackets? (Sennhauser and Berwick, 2018).
+"""Does an LSTM learn the rules of brackets? The experiments of Sennhauser and Berwick (2018).
 
 A model reads the start of a sentence, and says whether the next closing bracket is ] or }. An
 experiment is a list of trials, one model each. They run side by side, a CPU core to each, and
@@ -17,7 +17,7 @@ import json
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -26,42 +26,55 @@ import numpy as np
 import torch
 
 import bracket_models
-import bracket_results
 import brackets
 import machine
 import runs
+from bracket_results import ANALYSES, Result
 from brackets import LENGTH, MEASURES, SPLITS, Corpus
 from cli import InputError, flag, notice, progress, read_flags, run_script
 from intervals import mean_interval
+
+# Raise this with any change to the corpus, its labels, the models or their training. What was
+# saved under another revision is then done again. A file that has no revision is of the first.
+_REVISION = 1
+
+_MOST_UNITS = 2000
+_MOST_SENTENCES = 20_000_000
+_DECODER_SENTENCES = 3000  # that the decoders learn from
+_BATCH_STREAM = 1  # a seed gives a stream of random numbers for the batches,
+_SPLIT_STREAM = 2  # and another for a random split
 
 
 @dataclass(frozen=True)
 class DyckConfig:
     experiment: Literal["one", "sizes", "generalisation", "decoders", "transformer", "all"] = flag(
-        "one", "what to run; all is the four after one"
+        "one", "what to run; all is sizes, generalisation, decoders and transformer"
     )
     out: str = flag("runs/dyck", "the folder for results, figures and finished trials")
-    hidden: tuple[int, ...] = flag((), "the LSTMs' units (default: the experiment's own)", 1)
-    seed: int = flag(0, "the first seed; it fixes the weights, the batches and a random split", 0)
-    seeds: int | None = flag(None, "how many seeds (default: the experiment's own)", 1)
-    steps: int | None = flag(
-        None, "optimiser steps for each model (default: the experiment's own)", 1
+    hidden: tuple[int, ...] = flag((), "the LSTMs' units (default: the experiment's own)", least=1)
+    seed: int = flag(
+        0, "the first seed; it fixes the weights, the batches and a random split", least=0
     )
-    sentences: int = flag(1_000_000, "the corpus's size; its second half is for testing", 2)
+    seeds: int | None = flag(None, "how many seeds (default: the experiment's own)", least=1)
+    steps: int | None = flag(
+        None, "optimiser steps for each model (default: the experiment's own)", least=1
+    )
+    sentences: int = flag(1_000_000, "the corpus's size; its second half is for testing", least=2)
     test_sentences: int | None = flag(
-        None, "how much of that half to use (default: the experiment's own)", 1
+        None, "how much of that half to use (default: the experiment's own)", least=1
     )
     json: bool = flag(False, "print JSON in place of the tables")
 
     @property
     def experiments(self) -> list[str]:
-        return list(BUDGETS)[1:] if self.experiment == "all" else [self.experiment]
-
-
-_MOST_SENTENCES = 20_000_000
+        if self.experiment == "all":
+            return [name for name in BUDGETS if name != "one"]
+        return [self.experiment]
 
 
 class Budget(NamedTuple):
+    """An experiment's own settings, for those flags that are not given."""
+
     hidden: tuple[int, ...]
     seeds: int
     steps: int
@@ -69,147 +82,296 @@ class Budget(NamedTuple):
 
 
 BUDGETS = {
-    "one": Budget((50,), 1, 16_000, _MOST_SENTENCES),
-    "sizes": Budget(tuple(range(2, 51, 2)), 2, 3000),
-    "generalisation": Budget((10, 20, 50), 10, 1200),
-    "decoders": Budget((20,), 3, 3000, 2000),
-    "transformer": Budget((50,), 2, 1200),
+    "one": Budget(hidden=(50,), seeds=1, steps=16_000, test_sentences=_MOST_SENTENCES),
+    "sizes": Budget(hidden=tuple(range(2, 51, 2)), seeds=2, steps=3000),
+    "generalisation": Budget(hidden=(10, 20, 50), seeds=10, steps=1200),
+    "decoders": Budget(hidden=(20,), seeds=3, steps=3000, test_sentences=2000),
+    "transformer": Budget(hidden=(50,), seeds=2, steps=1200),
 }
 
 
 @dataclass(frozen=True)
 class Trial:
-    """All that decides one model's result."""
+    """All the settings that decide one model's result."""
 
     model: str  # "lstm" or "transformer"
-    hidden: int
-    split: str  # one of SPLITS, or "none"
-    measure: str  # what the split goes by
+    hidden: int  # an LSTM's units, or a transformer's width
+    split: str  # one of SPLITS, or "none" to train on every bracket
+    measure: str  # what the split goes by: "distance" or "depth"
     seed: int
     steps: int
     sentences: int
     test_sentences: int
-    decoded: bool
-
-
-class _Data(NamedTuple):
-    short: Corpus  # for the first phase of training
-    train: Corpus
-    test: Corpus
+    decoded: bool  # whether the decoders read its state afterwards
 
 
 def plan(experiment: str, c: DyckConfig) -> list[Trial]:
-    budget = BUDGETS[experiment]
-    models = [("lstm", units) for units in sorted(set(c.hidden or budget.hidden))]
-    splits = [("none", "distance")]
+    """An experiment's trials: every seed, with every model, on every split."""
+    settings = _settings(experiment, c)
+    models = [("lstm", units) for units in settings["hidden"]]
     if experiment == "transformer":
         models.append(("transformer", bracket_models.TRANSFORMER_WIDTH))
+    splits = [("none", "distance")]
     if experiment in ("generalisation", "transformer"):
         splits += itertools.product(SPLITS, MEASURES)
-    steps, decoded = c.steps or budget.steps, experiment == "decoders"
-    tested = min(c.test_sentences or budget.test_sentences, c.sentences // 2)
     return [
-        Trial(model, units, split, measure, seed, steps, c.sentences, tested, decoded)
-        for seed in range(c.seed, c.seed + (c.seeds or budget.seeds))
-        for (model, units), (split, measure) in itertools.product(models, splits)
+        Trial(
+            model=model,
+            hidden=units,
+            split=split,
+            measure=measure,
+            seed=seed,
+            steps=settings["steps"],
+            sentences=settings["sentences"],
+            test_sentences=settings["test_sentences"],
+            decoded=experiment == "decoders",
+        )
+        for seed in settings["seeds"]
+        for model, units in models
+        for split, measure in splits
     ]
+
+
+def _settings(experiment: str, config: DyckConfig) -> dict[str, Any]:
+    """The flags, with the experiment's budget in place of those that are not given."""
+    budget = BUDGETS[experiment]
+    seeds = config.seeds or budget.seeds
+    test_sentences = config.test_sentences or budget.test_sentences
+    return {
+        "hidden": sorted(set(config.hidden or budget.hidden)),
+        "seeds": list(range(config.seed, config.seed + seeds)),
+        "steps": config.steps or budget.steps,
+        "sentences": config.sentences,
+        "test_sentences": min(test_sentences, config.sentences // 2),
+    }
+
+
+# One trial
+
+
+class _Data(NamedTuple):
+    short: Corpus  # sentences of half the length, which training begins with
+    train: Corpus
+    test: Corpus
 
 
 @cache
 def _data(sentences: int) -> _Data:
     """The corpus is the same for every seed."""
     notice(f"making {sentences:,} sentences")
-    rng, half = np.random.default_rng(0), sentences // 2
+    rng = np.random.default_rng(0)
+    half = sentences // 2
     corpus = brackets.label(brackets.sample(sentences, LENGTH, rng))
     short = brackets.label(brackets.sample(max(half // 4, 1), LENGTH // 2, rng))
-    return _Data(short, corpus.take(slice(-half)), corpus.take(slice(-half, None)))
+    return _Data(short, train=corpus.take(slice(-half)), test=corpus.take(slice(-half, None)))
 
 
 _MODELS = {"lstm": bracket_models.LSTM, "transformer": bracket_models.Transformer}
 _SEEDING = threading.Lock()  # threads share torch's random generator
 
 
-def _run_trial(t: Trial, data: _Data, tick: Callable = lambda steps=1: None) -> dict[str, Any]:
-    """Train one model, calling tick() at each step, and count its mistakes on the test half."""
+def _run_trial(trial: Trial, data: _Data, advance: Callable[[int], None]) -> Result:
+    """Train one model, and count its mistakes on the test half. `advance` is told of each step."""
     with _SEEDING:
-        torch.manual_seed(t.seed)
-        model: Any = _MODELS[t.model](t.hidden)
-        decoder = bracket_models.Decoder(2 * t.hidden) if t.decoded else None
-    rng, test = np.random.default_rng([t.seed, 1]), data.test.take(slice(t.test_sentences))
-    inside = brackets.in_sample(data.train, t.split, t.measure, np.random.default_rng([t.seed, 2]))
+        torch.manual_seed(trial.seed)
+        model: Any = _MODELS[trial.model](trial.hidden)
+        decoder = bracket_models.Decoder(2 * trial.hidden) if trial.decoded else None
 
-    def counts(part: Corpus) -> np.ndarray:
-        return inside[getattr(part, t.measure)]
+    split_rng = np.random.default_rng([trial.seed, _SPLIT_STREAM])
+    in_sample = brackets.in_sample(data.train, trial.split, trial.measure, split_rng)
 
-    bracket_models.fit(model, data.short, data.train, counts, t.steps, rng, tick)
-    wrong = bracket_models.mistakes(model, test)
-    errors = wrong.sum(1) / (LENGTH // 2)  # a sentence's brackets err together, so it is the unit
-    result = asdict(t) | {"parameters": sum(p.numel() for p in model.parameters())}
-    result |= {"error": float(errors.mean()), "error_interval": mean_interval(errors)}
-    result["in_sample"] = np.flatnonzero(inside).tolist()
-    for measure in MEASURES:
-        values = getattr(test, measure)
-        result[f"by_{measure}"] = {
-            name: np.bincount(values[which], minlength=LENGTH + 1).tolist()
-            for name, which in (("wrong", wrong), ("brackets", values > 0))
-        }
-    if decoder:
-        known = data.train.ids[:3000]
+    def is_in_sample(batch: Corpus) -> np.ndarray:
+        return in_sample[getattr(batch, trial.measure)]
+
+    rng = np.random.default_rng([trial.seed, _BATCH_STREAM])
+    tick = partial(advance, 1)
+    bracket_models.fit(model, data.short, data.train, is_in_sample, trial.steps, rng, tick)
+
+    test = data.test.take(slice(trial.test_sentences))
+    result = asdict(trial)
+    result["revision"] = _REVISION
+    result["parameters"] = sum(p.numel() for p in model.parameters())
+    result["in_sample"] = np.flatnonzero(in_sample).tolist()
+    result |= _count_mistakes(bracket_models.mistakes(model, test), test)
+
+    if decoder is not None:
+        known = data.train.ids[:_DECODER_SENTENCES]
+        tick = partial(advance, 0)  # the progress bar counts only the models' own steps
         result["depth_decoder"] = bracket_models.decode_depth(model, known, test.ids)
         result["past_decoder"] = bracket_models.decode_past(
-            model, decoder, known, test.ids, t.steps // 2, rng, partial(tick, 0)
+            model, decoder, known, test.ids, steps=trial.steps // 2, rng=rng, tick=tick
         )
     return result
 
 
-def _run_trials(trials: list[Trial], folder: Path, name: str) -> list[dict[str, Any]]:
-    """Each trial's result, from the folder if it is there."""
+def _count_mistakes(wrong: np.ndarray, test: Corpus) -> Result:
+    # A sentence's brackets err together, so the interval is over sentences.
+    errors = wrong.sum(axis=1) / (LENGTH // 2)
+    result: Result = {"error": float(errors.mean()), "error_interval": mean_interval(errors)}
+    for measure in MEASURES:
+        values = getattr(test, measure)
+        result[f"by_{measure}"] = {
+            "wrong": np.bincount(values[wrong], minlength=LENGTH + 1).tolist(),
+            "brackets": np.bincount(values[values > 0], minlength=LENGTH + 1).tolist(),
+        }
+    return result
+
+
+# Many trials, each saved as it finishes
+
+
+def _trial_results(trials: list[Trial], folder: Path, experiment: str) -> list[Result]:
+    """Each trial's result: from the folder if it is there, and otherwise by training."""
     folder.mkdir(parents=True, exist_ok=True)
-    paths = {t: folder / ("-".join(map(str, asdict(t).values())) + ".json") for t in trials}
-    if todo := [t for t in trials if not paths[t].exists()]:
-        if len(todo) < len(trials):
-            notice(f"resuming, with {len(trials) - len(todo)} of {len(trials)} trials done")
-        data, stop, cores = _data(todo[0].sentences), threading.Event(), torch.get_num_threads()
-        bar = progress(total=sum(t.steps for t in todo), desc=name, unit="step", smoothing=0)
+    results = {}
+    for trial in trials:
+        saved = _load_trial(trial, folder)
+        if saved is not None:
+            results[trial] = saved
+    left = [trial for trial in trials if trial not in results]
+    if left and results:
+        notice(f"resuming, with {len(results)} of {len(trials)} trials done")
+    if left:
+        results |= _run_side_by_side(left, folder, experiment)
+    return [results[trial] for trial in trials]
 
-        def tick(steps: int = 1) -> None:
-            if stop.is_set():
-                raise KeyboardInterrupt
-            bar.update(steps)
 
-        def work(t: Trial) -> None:
-            torch.set_num_threads(1)  # so small a model cannot keep two cores busy
-            machine.tune_cpu()
-            runs.write_json(paths[t], _run_trial(t, data, tick))
+def _trial_path(trial: Trial, folder: Path) -> Path:
+    return folder / ("-".join(map(str, astuple(trial))) + ".json")
 
-        with bar, ThreadPoolExecutor(cores) as pool:
-            try:
-                for finished in as_completed([pool.submit(work, t) for t in todo]):
-                    finished.result()
-            finally:
-                stop.set()  # after Ctrl-C or a fault, the trials in progress end at their next step
-                pool.shutdown(cancel_futures=True)
-                torch.set_num_threads(cores)
-    return [runs.read_json(paths[t]) for t in trials]
+
+def _load_trial(trial: Trial, folder: Path) -> Result | None:
+    """A saved trial, if its contents say that it is this one. Its name alone is not trusted."""
+    path = _trial_path(trial, folder)
+    if not path.exists():
+        return None
+    try:
+        saved = runs.read_json(path)
+        reason = _difference(saved, asdict(trial))
+    except (InputError, KeyError, TypeError):
+        reason = "is damaged"
+    if reason:
+        notice(f"{path} {reason}, so its model is trained again")
+        return None
+    return saved
+
+
+def _difference(saved: Result, settings: dict[str, Any]) -> str | None:
+    """The first way in which what was saved differs from these settings, or from this code."""
+    saved = {"revision": 1} | saved
+    for key, wanted in (settings | {"revision": _REVISION}).items():
+        if saved[key] != wanted:
+            return f"was made with {key} {saved[key]}, not {wanted}"
+    return None
+
+
+def _run_side_by_side(trials: list[Trial], folder: Path, experiment: str) -> dict[Trial, Result]:
+    """Train and save the trials, each in a thread with one CPU core."""
+    data = _data(trials[0].sentences)
+    cores = torch.get_num_threads()
+    stop = threading.Event()
+    total_steps = sum(trial.steps for trial in trials)
+    bar = progress(total=total_steps, desc=experiment, unit="step", smoothing=0)
+
+    def advance(steps: int) -> None:
+        if stop.is_set():
+            raise KeyboardInterrupt
+        bar.update(steps)
+
+    def run_and_save(trial: Trial) -> Result:
+        torch.set_num_threads(1)  # so small a model cannot keep two cores busy
+        machine.tune_cpu()
+        result = _run_trial(trial, data, advance)
+        try:
+            runs.write_json(_trial_path(trial, folder), result)
+        except (InputError, OSError) as error:
+            notice(f"{error}; the trial still counts, but a later run will train it again")
+        return result
+
+    with bar, ThreadPoolExecutor(cores) as pool:
+        try:
+            futures = {pool.submit(run_and_save, trial): trial for trial in trials}
+            return {futures[future]: future.result() for future in as_completed(futures)}
+        finally:
+            stop.set()  # after Ctrl-C or a fault, the trials in progress end at their next step
+            pool.shutdown(cancel_futures=True)
+            torch.set_num_threads(cores)
+
+
+# An experiment's files
+
+
+def _result_path(experiment: str, config: DyckConfig) -> Path:
+    name = "dyck.json" if experiment == "one" else f"dyck_{experiment}.json"
+    return Path(config.out) / name
+
+
+def _save(experiment: str, result: Result, path: Path) -> None:
+    """Replace an earlier result. Its figures go first, so none is left beside other numbers."""
+    analysis = ANALYSES[experiment]
+    main_figure = path.with_suffix(".png")
+    for figure in [main_figure, *map(main_figure.with_stem, analysis.other_figures)]:
+        if figure.is_file():
+            figure.unlink()
+    runs.write_json(path, result)
+    analysis.draw(result, main_figure)
+
+
+def out_of_date(config: DyckConfig) -> str | None:
+    """Why the results in `config.out` are not the ones that it asks for, or None if they are."""
+    for experiment in config.experiments:
+        path = _result_path(experiment, config)
+        if not path.exists():
+            return f"{path.name} is missing"
+        try:
+            result = runs.read_json(path)
+            reason = _difference(result | _sizes_and_seeds(result), _settings(experiment, config))
+        except (InputError, KeyError, TypeError):
+            reason = "is damaged"
+        if reason:
+            return f"{path.name} {reason}"
+    return None
+
+
+def _sizes_and_seeds(result: Result) -> dict[str, list[int]]:
+    """The LSTMs' sizes and the seeds, which each kind of result keeps in its own way."""
+    if "seed" in result:  # one model
+        return {"hidden": [result["hidden"]], "seeds": [result["seed"]]}
+    if "rows" in result:
+        sizes = {row["hidden"] for row in result["rows"] if row.get("model") != "transformer"}
+    else:
+        sizes = {int(units) for units in result["error"]}
+    return {"hidden": sorted(sizes), "seeds": result["seeds"]}
+
+
+def _check(config: DyckConfig) -> None:
+    if config.experiment == "one" and (len(config.hidden) > 1 or (config.seeds or 1) > 1):
+        raise InputError("for several sizes or seeds, add --experiment sizes")
+    if max(config.hidden, default=0) > _MOST_UNITS:
+        raise InputError(f"--hidden is at most {_MOST_UNITS:,}")
+    if config.sentences > _MOST_SENTENCES:
+        raise InputError(f"--sentences is at most {_MOST_SENTENCES:,}")
 
 
 def main() -> None:
     config = DyckConfig(**read_flags(DyckConfig, __doc__))
-    if config.experiment == "one" and max(len(config.hidden), config.seeds or 1) > 1:
-        raise InputError("for several sizes or seeds, add --experiment sizes")
-    if max(config.hidden, default=0) > 2000 or config.sentences > _MOST_SENTENCES:
-        raise InputError(f"--hidden is at most 2,000, and --sentences at most {_MOST_SENTENCES:,}")
-    folder, results = Path(config.out), {}
-    for name in config.experiments:
-        trials = _run_trials(plan(name, config), folder / "trials", name)
-        summarise, show = bracket_results.EXPERIMENTS[name]
-        path = folder / ("dyck.json" if name == "one" else f"dyck_{name}.json")
-        runs.write_json(path, result := summarise(trials))
-        results[name], text = result, show(result, path.with_suffix(".png"))
+    _check(config)
+    results = {}
+    unsaved = []
+    for experiment in config.experiments:
+        trials = _trial_results(plan(experiment, config), Path(config.out) / "trials", experiment)
+        result = ANALYSES[experiment].summarise(trials) | {"revision": _REVISION}
+        results[experiment] = result
         if not config.json:
-            print(text, end="\n\n", flush=True)
+            print(ANALYSES[experiment].text(result), end="\n\n", flush=True)
+        try:
+            _save(experiment, result, _result_path(experiment, config))
+        except (InputError, OSError) as error:
+            unsaved.append(error)  # the results are still printed
     if config.json:
-        print(json.dumps(results.get(config.experiment, results)))
+        print(json.dumps(results if config.experiment == "all" else results[config.experiment]))
+    if unsaved:
+        raise InputError(f"{unsaved[0]}; fix that and run this again, or choose another --out")
 
 
 if __name__ == "__main__":

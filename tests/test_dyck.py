@@ -1,4 +1,6 @@
 import json
+import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,9 @@ import bracket_results
 import brackets
 import claims_brackets
 import dyck
+import plots
 from claims import Claim
+from notation import InputError
 
 RNG = np.random.default_rng(0)
 SHORT, CORPUS = (brackets.label(brackets.sample(400, n, RNG)) for n in (16, 32))
@@ -69,6 +73,57 @@ def test_an_lstm_learns_and_its_state_is_decoded():
     assert past["irrelevant"][-1] > 0.35
 
 
+def test_the_learning_rate_rises_stays_and_falls():
+    shares = [bracket_models._schedule(step, 1000) for step in (0, 29, 400, 700, 1000)]
+    assert shares == pytest.approx([1 / 30, 1, 1, 0.5, 0])
+
+
+def test_mistakes_are_counted_at_closing_brackets_only():
+    class AlwaysCurly(torch.nn.Module):
+        def forward(self, ids):
+            return torch.ones(ids.shape)
+
+    wrong = bracket_models.mistakes(AlwaysCurly(), CORPUS)
+    assert (wrong == (CORPUS.ids == brackets.CHARACTERS.index("]"))).all()
+
+
+def test_the_models_functions_refuse_what_is_not_brackets():
+    lstm, decoder, ids = bracket_models.LSTM(2), bracket_models.Decoder(4), CORPUS.ids[:2]
+    floats = CORPUS._replace(ids=CORPUS.ids + 0.5)
+    calls = [
+        ("not str", bracket_models.guesses, lstm, "[]"),
+        ("not float32", bracket_models.guesses, lstm, torch.zeros(1, 2)),
+        ("0 to 3", bracket_models.guesses, bracket_models.Transformer(16), torch.tensor([[4]])),
+        ("needs a Corpus", bracket_models.mistakes, lstm, ids),
+        ("not float64", bracket_models.mistakes, lstm, floats),
+        ("is empty", bracket_models.mistakes, lstm, CORPUS.take(slice(0))),
+        ("not float64", bracket_models.fit, lstm, SHORT, floats, None, 1, RNG),
+        ("not float64", bracket_models.decode_depth, lstm, ids, ids + 0.5),
+        ("not balanced", bracket_models.decode_depth, lstm, ids[:, ::-1], ids),
+        ("not text", bracket_models.decode_past, lstm, decoder, ids, ["[]"], 1, RNG),
+        ("12 characters", bracket_models.decode_past, lstm, decoder, ids[:, :8], ids, 1, RNG),
+    ]
+    for cause, function, *arguments in calls:
+        with pytest.raises(InputError, match=cause):
+            function(*arguments)
+
+
+def test_errors_in_and_out_of_sample_by_hand():
+    def trial(split, wrong):
+        about = {"model": "lstm", "hidden": 2, "parameters": 1, "seed": 0, "steps": 1}
+        about |= {"sentences": 1, "test_sentences": 1, "measure": "depth", "in_sample": [1, 3]}
+        counts = {"wrong": wrong, "brackets": [0, 900, 400, 100]}
+        return about | {"split": split, "by_depth": counts}
+
+    trials = [trial("none", [0, 0, 20, 0]), trial("regular", [0, 9, 80, 11])]
+    (row,) = bracket_results.generalisation(trials)["rows"]
+    expected = {"in_sample": 0.02, "out_of_sample": 0.2, "control": 0.05}
+    expected |= {"ratio": 10, "ratio_to_control": 4}
+    assert {key: row[key]["median"] for key in expected} == pytest.approx(expected)
+    assert row["in_sample_curve"] == {1: 0.01}  # depth 3 has too few brackets
+    assert row["out_of_sample_curve"] == {2: 0.2}
+
+
 def test_memory_demand_and_its_growth():
     errors = {
         2: {2: 0.0, 4: 0.2, 6: 0.01},
@@ -105,6 +160,11 @@ def test_every_experiment_reaches_the_report_even_if_nothing_is_learned(tmp_path
     flags = "--sentences 40 --steps 2 --hidden 2 --out"
     script("dyck", flags, tmp_path)
     assert "too few sizes" in script("dyck", "--experiment all --seeds 1", flags, tmp_path).stdout
+    config = dyck.DyckConfig("all", str(tmp_path), hidden=(2,), seeds=1, steps=2, sentences=40)
+    assert dyck.out_of_date(config) is None
+    for experiment in dyck.BUDGETS:
+        other_sizes = replace(config, experiment=experiment, hidden=(3,))
+        assert "made with hidden [2], not [3]" in dyck.out_of_date(other_sizes)
     parts = claims_brackets.study({"lstm": [tmp_path]}, tmp_path)
     verdicts = [part.held for part in parts if isinstance(part, Claim)]
     assert len(verdicts) == 11 and not any(verdicts[:8])
@@ -127,3 +187,87 @@ def test_one_model_and_a_sweep_that_continues(tmp_path):
     assert "resuming, with 1 of 2 trials done" in done.stderr
     assert json.loads(done.stdout)["error"]["50"]["median"] == saved["error"]
     assert "add --experiment sizes" in refusal("dyck", "--hidden 4 6")
+
+
+TINY = dyck.DyckConfig(hidden=(2,), steps=2, sentences=40)
+
+
+@pytest.fixture
+def run_dyck(tmp_path, monkeypatch, capsys):
+    """Call main() with TINY's flags and more. Returns what it printed."""
+
+    def run(flags=""):
+        words = f"--hidden 2 --steps 2 --sentences 40 {flags}".split()
+        monkeypatch.setattr(sys, "argv", ["dyck.py", *words])
+        dyck.main()
+        return capsys.readouterr()
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(plots, "find_spec", lambda name: None)  # drawing is most of the time
+    return run
+
+
+def test_a_trial_is_reused_only_if_its_contents_are_the_ones_asked_for(run_dyck, monkeypatch):
+    first = run_dyck("--json").out
+    (path,) = Path("runs/dyck/trials").iterdir()
+    saved = json.loads(path.read_text()) | {"error": 0.123}
+    path.write_text(json.dumps(saved))
+    assert json.loads(run_dyck("--json").out)["error"] == 0.123
+
+    faults = {
+        json.dumps(saved | {"steps": 9}): "made with steps 9, not 2",
+        json.dumps(saved | {"revision": 0}): "made with revision 0",
+        json.dumps(saved)[:50]: "is damaged",
+        "[]": "is damaged",
+        "{}": "is damaged",
+    }
+    for text, cause in faults.items():
+        path.write_text(text)
+        again = run_dyck("--json")
+        assert again.out == first and cause in again.err
+
+    monkeypatch.setattr(dyck, "_REVISION", dyck._REVISION + 1)
+    assert "revision" in dyck.out_of_date(TINY)
+
+
+def test_a_result_is_out_of_date_for_any_other_settings(run_dyck):
+    assert dyck.out_of_date(TINY) == "dyck.json is missing"
+    run_dyck()
+    assert dyck.out_of_date(TINY) is None
+    assert dyck.out_of_date(replace(TINY, seeds=1, test_sentences=20, json=True)) is None
+    for name in ("seed", "steps", "sentences", "test_sentences"):
+        assert f"made with {name}" in dyck.out_of_date(replace(TINY, **{name: 10}))
+    Path("runs/dyck/dyck.json").write_text("{")
+    assert dyck.out_of_date(TINY) == "dyck.json is damaged"
+
+
+def test_old_figures_go_with_their_result_and_no_others_do(run_dyck):
+    folder = Path("runs/dyck")
+    folder.mkdir(parents=True)
+    for stem in ("dyck_sizes", "dyck_errors", "dyck_memory", "dyck_depth", "dyck", "mine"):
+        (folder / f"{stem}.png").touch()
+    run_dyck("--experiment sizes --seeds 1")
+    assert {path.stem for path in folder.glob("*.png")} == {"dyck_depth", "dyck", "mine"}
+    run_dyck("--experiment decoders --seeds 1")
+    assert {path.stem for path in folder.glob("*.png")} == {"dyck", "mine"}
+
+
+@pytest.mark.parametrize("flags, shown", [("", "2 units get"), ("--json", '"error"')])
+def test_a_result_that_cannot_be_saved_is_still_printed(run_dyck, capsys, flags, shown):
+    Path("runs/dyck/dyck.json").mkdir(parents=True)
+    with pytest.raises(InputError, match="dyck.json.*--out"):
+        run_dyck(flags)
+    assert shown in capsys.readouterr().out
+
+
+def test_a_trial_that_cannot_be_saved_still_counts(run_dyck, monkeypatch):
+    monkeypatch.setattr(dyck, "_trial_path", lambda trial, folder: folder / "gone" / "trial.json")
+    printed = run_dyck()
+    assert "2 units get" in printed.out and "the trial still counts" in printed.err
+
+
+def test_a_result_with_no_revision_is_judged_by_its_settings():
+    folder = str(Path(__file__).parent / "release" / "folders" / "dyck")
+    config = replace(TINY, out=folder, steps=20, sentences=60)
+    assert dyck.out_of_date(config) is None
+    assert dyck.out_of_date(replace(config, steps=21)) == "dyck.json was made with steps 20, not 21"
