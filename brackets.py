@@ -96,7 +96,7 @@ def label_one_by_one(ids: np.ndarray) -> Corpus:
     _check_closed(corpus.ids)
     for row, sentence in enumerate(corpus.ids):
         stack = []  # the positions of the brackets that are open
-        depth_after = []  # each character so far
+        depth_after: list[int] = []  # each character so far
         for i, character in enumerate(sentence):
             if character < TYPES:
                 stack.append(i)
