@@ -201,7 +201,7 @@ def _refuse_masked_lm(model: object) -> None:
 def _vocabulary_fault(size: int, g: Grammar) -> str:
     return (
         f"the model has a vocabulary of {size}, and {g.name} needs {g.vocab_size} (its terminals, "
-        "EOS, BOS and MASK); use the grammar that it was trained on"
+        "EOS, BOS and MASK); use the grammar that it was trained on, or slice off any padding"
     )
 
 
