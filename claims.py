@@ -1,8 +1,9 @@
-"""What a section of the report is made of, and the pieces that the sections share.
+"""What a claim is, and the pieces of text that the report's sections share.
 
-A section is a function in one of the claims_*.py files. It takes the run folders of its
-experiments and a folder for new figures, and returns claims, paragraphs, tables and figures.
-A claim carries its own threshold, so the verdict is computed where it is stated.
+A section is a function in one of the claims_*.py files. It takes `found`, the run folders of each
+group of experiments, and `figures`, a folder to draw in. It returns its claims, paragraphs, tables
+and figures. Each claim comes from a rule: a small function that names a threshold, and compares
+our result with it. report.py puts the sections on one page.
 """
 
 from pathlib import Path
@@ -10,66 +11,103 @@ from typing import Any, NamedTuple
 
 import plots
 import runs
+from cli import InputError
 from intervals import percent_text
 from plots import Grid
 
 
 class Claim(NamedTuple):
-    text: str
-    paper: str
-    ours: str
-    holds_if: str
-    held: bool | None  # None if these runs cannot decide it
+    text: str  # what the paper claims
+    paper: str  # its evidence
+    ours: str  # our evidence
+    holds_if: str  # the rule, in words
+    held: bool | None  # the verdict; None if these runs cannot decide it
 
 
-Part = Claim | str | Path
-Folders = dict[str, list[Path]]
-SAME_MODEL = "The model is that of Result 2."
+Part = Claim | str | Path  # a str is Markdown, and a Path is a figure
+Folders = dict[str, list[Path]]  # by the groups of experiments.py
+Result = dict[str, Any]  # what a script saved as JSON
+
 COMPETENT = 0.8  # a less accurate model has not learned its grammar, and the report says so
+SAME_MODEL = "The model is that of Result 2."
 
 
-def read(folder: Path, script: str) -> dict[str, Any]:
-    """A script's saved result, with the run's config under "config"."""
-    return runs.read_json(folder / f"{script}.json") | {"config": runs.read_config(folder)}
+def read(folder: Path, script: str) -> Result:
+    """A script's saved result, with the run's settings under "config"."""
+    result = runs.read_json(folder / f"{script}.json")
+    return result | {"config": runs.read_config(folder)}
 
 
 def model_text(folder: Path) -> str:
-    c = runs.read_config(folder)
-    shape = f"{Path(c.data).stem}, `{c.pos}` attention, {c.heads} heads, width {c.dim}"
-    return f"{shape}, {training_text(folder)}"
+    """A run's grammar, model and training, in words."""
+    config = runs.read_config(folder)
+    shape = f"`{config.pos}` attention, {config.heads} heads, width {config.dim}"
+    return f"{Path(config.data).stem}, {shape}, {training_text(folder)}"
 
 
 def training_text(folder: Path) -> str:
-    c, tokens = runs.read_config(folder), runs.read_log(folder)[-1]["tokens"]
-    words = [
-        f"{c.layers} layers" if c.layers > 1 else "one layer",
-        "the paper's block" if c.block == "gpt2" else "the modern block",
-        "Canon layers" if c.canon else "",
-        f"{c.windows} windows",
-        f"a context of {c.context}",
-        f"{tokens / 1e6:,.1f} million tokens",
-        "SOAP" if c.optimizer == "soap" else "AdamW",
-        "exact targets" if c.targets == "exact" else "",
-        "a penalty on impossible tokens" if c.invalid_penalty else "",
-    ]
-    return ", ".join(filter(None, words))
+    """The part of model_text that the runs of a comparison have in common."""
+    config = runs.read_config(folder)
+    log = runs.read_log(folder)
+    if not log:
+        raise InputError(f"{folder / 'log.jsonl'} is missing or empty; restore it, or train again")
+
+    phrases = [f"{config.layers} layers" if config.layers > 1 else "one layer"]
+    phrases.append("the GPT-2 block" if config.block == "gpt2" else "the modern block")
+    if config.canon:
+        phrases.append("Canon layers")
+    phrases.append(f"{config.windows} windows")
+    phrases.append(f"a context of {config.context}")
+    phrases.append(f"{log[-1]['tokens'] / 1e6:,.1f} million tokens")
+    phrases.append("SOAP" if config.optimizer == "soap" else "AdamW")
+    if config.targets == "exact":
+        phrases.append("exact targets")
+    if config.invalid_penalty:
+        phrases.append("a penalty on impossible tokens")
+    return ", ".join(phrases)
 
 
-def accuracy_text(r: dict[str, Any]) -> str:
+def accuracy_text(r: Result) -> str:
+    """The accuracy in percent, such as "95.7 ±1.4"."""
     return percent_text(r["accuracy"], r["accuracy_interval"])
 
 
-def mean_text(r: dict[str, Any], key: str, style: str) -> str:
-    return f"{r[key]:{style}} ±{r[f'{key}_interval'][1] - r[key]:{style}}"
+def mean_text(r: Result, key: str, style: str) -> str:
+    """The mean r[key] in the format `style`, such as "0.0074 ±0.0006"."""
+    mean = r[key]
+    _, high = r[f"{key}_interval"]
+    return f"{mean:{style}} ±{high - mean:{style}}"
+
+
+def table(corner: str, columns: list[str], rows: list[list[str]]) -> str:
+    """A Markdown table. Each row begins with its label, and `corner` stands above the labels."""
+    labels = [row[0] for row in rows]
+    cells = [row[1:] for row in rows]
+    return plots.markdown(corner, Grid(values=None, rows=labels, columns=columns, texts=cells))
+
+
+def runs_table(folders: list[Path], corner: str = "grammar, attention type") -> str:
+    """A row for each run, with its size and what evaluate.py measured."""
+    rows = []
+    for folder in folders:
+        result = read(folder, "evaluate")
+        config = result["config"]
+        rows.append(
+            [
+                f"{result['data']}, {config.pos}",
+                str(config.layers),
+                str(config.heads),
+                str(config.dim),
+                f"{result['parameters']:,}",
+                accuracy_text(result),
+                accuracy_text(result["completions"][-1]),
+                mean_text(result, "kl", ".4f"),
+            ]
+        )
+    columns = ["layers", "heads", "width", "parameters", "accuracy, %", "after a prompt, %", "KL"]
+    return table(corner, columns, rows)
 
 
 def scores_table(folders: list[Path], corner: str = "grammar, kind (layers, heads, width)") -> str:
-    """A row for each run."""
-    labels, cells = [], []
-    for r in (read(folder, "evaluate") for folder in folders):
-        c, prompted = r["config"], r["completions"][-1]
-        labels.append(f"{r['data']}, {c.pos} ({c.layers}, {c.heads}, {c.dim})")
-        accuracies = [accuracy_text(r), accuracy_text(prompted)]
-        cells.append([f"{r['parameters']:,}", *accuracies, mean_text(r, "kl", ".4f")])
-    columns = ["parameters", "accuracy, %", "after a prompt, %", "KL"]
-    return plots.markdown(corner, Grid(None, labels, columns, cells))
+    """Another name for runs_table."""
+    return runs_table(folders, corner)

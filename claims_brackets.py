@@ -1,6 +1,7 @@
-"""The second paper's claims, each beside our number and the threshold at which it holds.
+"""The report's section on the second paper, in which an LSTM learns to close brackets.
 
-claims.py says what a section is.
+The section is followed by its rules; claims.py says what those are. They read the JSON files that
+dyck.py writes, in which a number over seeds is a dict of its "median", "low" and "high".
 
     python reproduce.py --preset laptop --only lstm
 """
@@ -9,126 +10,218 @@ from pathlib import Path
 
 import plots
 import runs
-from bracket_results import CONTROL, Result, generalisation_grid, growth_text
+from bracket_results import CONTROL, generalisation_grid, growth_text
 from brackets import MEASURES
-from claims import Claim, Folders, Part
+from claims import Claim, Folders, Part, Result, table
 from intervals import spread_text
-from plots import Grid
+
+# A model has failed to generalise only if it errs so many times as often as its control, which
+# trained on every bracket. Without this, brackets that are hard for any model would be enough.
+_MIN_TIMES_CONTROL = 2
 
 
 def study(found: Folders, figures: Path) -> list[Part]:
+    """An LSTM makes few mistakes, but has not learned the rule (sections 4.4 to 4.7)."""
     (folder,) = found["lstm"]
     one = runs.read_json(folder / "dyck.json")
-    names = ("sizes", "generalisation", "decoders", "transformer")
-    sweeps = {name: runs.read_json(folder / f"dyck_{name}.json") for name in names}
-    sizes, general, decoders, transformer = sweeps.values()
-    budgets = [
-        [str(len(r.get("seeds", [0]))), f"{r['steps']:,}", f"{r['test_sentences']:,}"]
-        for r in (one, *sweeps.values())
-    ]
-    budget = Grid(None, ["one model", *names], ["seeds", "steps", "test sentences"], budgets)
-    low, high = one["error_interval"]
+    sizes = runs.read_json(folder / "dyck_sizes.json")
+    generalisation = runs.read_json(folder / "dyck_generalisation.json")
+    decoders = runs.read_json(folder / "dyck_decoders.json")
+    transformer = runs.read_json(folder / "dyck_transformer.json")
+    experiments = {
+        "one model": one,
+        "sizes": sizes,
+        "generalisation": generalisation,
+        "decoders": decoders,
+        "transformer": transformer,
+    }
+    largest_decoded = decoders["rows"][-1]
+    memory_was_drawn = any(sizes[f"units_by_{measure}"] for measure in MEASURES)
     return [
-        Claim(
-            f"{one['hidden']} units make few mistakes",
-            paper="0.38%",
-            ours=f"{one['error']:.3%} ({low:.3%} to {high:.3%}), for one seed",
-            holds_if="0.5% or less",
-            held=one["error"] <= 0.005,
-        ),
-        *_memory(sizes),
-        *_generalisation(general["rows"]),
-        *_decoders(decoders["rows"][-1]),
-        _attention(transformer["rows"]),
+        _makes_few_mistakes(one),
+        _about_20_units_suffice(sizes),
+        *(_memory_grows_exponentially(sizes, measure) for measure in MEASURES),
+        *_generalisation_claims(generalisation["rows"]),
+        _forgets_what_is_irrelevant(largest_decoded),
+        _state_holds_the_depth(largest_decoded),
+        _attention_generalises(transformer["rows"]),
         f"The corpus has {one['sentences']:,} sentences, and a step has up to 32. The paper has "
         "100 seeds for generalisation. It does not give its steps, so a sweep with fewer than the "
         "first model may fall short for want of training.",
-        plots.markdown("experiment", budget),
+        _budget_table(experiments),
         "Two criteria were chosen after seeing the laptop run: that growth is not fitted where the "
-        "smallest size is enough, and which splits the last row counts. There, the first turned "
+        "smallest size is enough, and which splits the last claim counts. There, the first turned "
         "the verdict on depth from held to not held, and nothing else changed.",
-        *(folder / f"dyck_{name}.png" for name in ("sizes", "errors", "memory")),
+        folder / "dyck_sizes.png",
+        folder / "dyck_errors.png",
+        folder / "dyck_memory.png" if memory_was_drawn else "",
         f"{CONTROL} The paper has none. We ask for twice its error, since some brackets are hard "
         "for any model; that is a high bar where the control is poor, since guessing errs 50%. "
         "The splits by depth rest on our reading of embedded depth, which may not be the paper's. "
         "A ratio's divisor counts at least one mistake.",
-        plots.markdown("split and model", generalisation_grid(general)),
-        *(folder / f"dyck_{name}.png" for name in ("generalisation", "decoders", "depth")),
-        "The transformer has Canon layers, and {parameters:,} parameters.".format(
-            **transformer["rows"][-1]
-        ),
+        plots.markdown("split and model", generalisation_grid(generalisation)),
+        folder / "dyck_generalisation.png",
+        folder / "dyck_decoders.png",
+        folder / "dyck_depth.png",
+        "The transformer has Canon layers, "
+        f"and {transformer['rows'][-1]['parameters']:,} parameters.",
         plots.markdown("split and model", generalisation_grid(transformer)),
         folder / "dyck_transformer.png",
     ]
 
 
-def _memory(r: Result) -> list[Claim]:
-    errors = {int(units): s for units, s in r["error"].items()}
-    near = min(errors, key=lambda units: abs(units - 20))
-    first = min((units for units, s in errors.items() if s["median"] <= 0.01), default=0)
-    ours = f"after {r['steps']:,} steps, {spread_text(errors[near], '.2f', 100)}% at {near}; "
-    ours += f"1% is reached at {first}" if first else "no size reaches 1%"
-    found = [Claim("About 20 units reach 1%", "1% near 20", ours, "at 14 to 26", 14 <= first <= 26)]
-    for m in MEASURES:
-        text, fits = f"Memory grows exponentially with {m}", r[f"growth_with_{m}"]
-        held = fits and fits["exponential"] > fits["power_law"]
-        found.append(Claim(text, "exponentially", growth_text(r, m), "the first is higher", held))
-    return found
+def _budget_table(experiments: dict[str, Result]) -> str:
+    rows = []
+    for name, result in experiments.items():
+        seeds = len(result["seeds"]) if "seeds" in result else 1
+        rows.append([name, str(seeds), f"{result['steps']:,}", f"{result['test_sentences']:,}"])
+    return table("experiment", ["seeds", "steps", "test sentences"], rows)
 
 
-def _generalisation(rows: list[Result]) -> list[Claim]:
-    """A gap of 2 over the control is asked for too, or else hard brackets alone would pass."""
-    by_key = {(r["split"], r["hidden"], r["measure"]): r for r in rows}
-    small, *_ = units = sorted({r["hidden"] for r in rows})
-    cases = [("regular", small, "5.4 and 5.9", 3), ("regular", units[-1], "8.1 to 14.3", 4)]
-    cases += [(split, small, "more than the regular", 3) for split in ("random", "extrapolation")]
-    found = []
-    for split, size, paper, least in cases:
-        both = [by_key[split, size, m] for m in MEASURES]
-        met = [r["ratio"]["median"] >= least and r["ratio_to_control"]["median"] >= 2 for r in both]
-        ours = "; ".join(
-            f"by {r['measure']} {spread_text(r['ratio'], ',.1f')}, and "
-            f"{r['ratio_to_control']['median']:.2f} times the control ({'met' if ok else 'missed'})"
-            for r, ok in zip(both, met, strict=True)
-        )
-        text = f"With {size} units, the {split} split multiplies the error out of sample"
-        found.append(
-            Claim(text, paper, ours, f"by {least}, and twice the control, in both", all(met))
-        )
-    return found
+# Error and memory
 
 
-def _decoders(row: Result) -> list[Claim]:
-    kept, lost = row["relevant"]["4"], row["irrelevant"]["4"]
-    ours, constant = row["depth_error"], row["depth_error_of_constant"]
+def _makes_few_mistakes(one: Result) -> Claim:
+    max_error = 0.005
+    low, high = one["error_interval"]
+    return Claim(
+        f"An LSTM of {one['hidden']} units makes few mistakes",
+        paper="0.38% error",
+        ours=f"{one['error']:.3%} error (95% interval {low:.3%} to {high:.3%}), for one seed",
+        holds_if=f"the error is {max_error:.1%} or less",
+        held=one["error"] <= max_error,
+    )
+
+
+def _about_20_units_suffice(sizes: Result) -> Claim:
+    max_error = 0.01
+    min_units = 14
+    max_units = 26
+    errors = {int(units): error for units, error in sizes["error"].items()}
+    enough = [units for units, error in errors.items() if error["median"] <= max_error]
+    near_20 = min(errors, key=lambda units: abs(units - 20))
+    ours = (
+        f"after {sizes['steps']:,} steps, the error with {near_20} units is "
+        f"{spread_text(errors[near_20], '.2f', scale=100)}%, and "
+    )
+    if enough:
+        ours += f"{max_error:.0%} takes {min(enough)} units"
+    else:
+        ours += f"no size reaches {max_error:.0%}"
+    return Claim(
+        "About 20 units reach 1% error",
+        paper="1% near 20 units",
+        ours=ours,
+        holds_if=f"it takes {min_units} to {max_units} units",
+        held=bool(enough) and min_units <= min(enough) <= max_units,
+    )
+
+
+def _memory_grows_exponentially(sizes: Result, measure: str) -> Claim:
+    """The threshold is the R² of a power law."""
+    fits = sizes[f"growth_with_{measure}"]  # None if there were too few points to fit
+    return Claim(
+        f"The memory needed grows exponentially with {measure}",
+        paper="exponential growth",
+        ours=growth_text(sizes, measure),
+        holds_if="the exponential has the higher R²",
+        held=fits["exponential"] > fits["power_law"] if fits else None,
+    )
+
+
+# Generalisation. There is a row for each model, split and measure (distance or depth).
+
+
+def _generalisation_claims(rows: list[Result]) -> list[Claim]:
+    smallest = min(row["hidden"] for row in rows)
+    largest = max(row["hidden"] for row in rows)
+    more = "by more than the regular split"
     return [
-        Claim(
-            f"{row['hidden']} units forget the fourth-last character if it is irrelevant",
-            paper="33% against 1.8%",
-            ours=f"{spread_text(lost, '.1f', 100)}% against {spread_text(kept, '.1f', 100)}%",
-            holds_if="five times the error",
-            held=lost["median"] >= 5 * kept["median"],
-        ),
-        Claim(
-            "Their state holds the depth",
-            paper="a figure only",
-            ours=f"off by {spread_text(ours, '.2f')}, and a constant by {constant['median']:.2f}",
-            holds_if="half the constant's error",
-            held=ours["median"] <= constant["median"] / 2,
-        ),
+        _fails_out_of_sample(rows, "regular", smallest, paper="by 5.4 and 5.9", min_factor=3),
+        _fails_out_of_sample(rows, "regular", largest, paper="by 8.1 to 14.3", min_factor=4),
+        _fails_out_of_sample(rows, "random", smallest, paper=more, min_factor=3),
+        _fails_out_of_sample(rows, "extrapolation", smallest, paper=more, min_factor=3),
     ]
 
 
-def _attention(rows: list[Result]) -> Claim:
-    """The models are in order of size, so each split's last LSTM is its largest."""
-    gaps = {(r["split"], r["measure"], r["model"]): r["ratio_to_control"]["median"] for r in rows}
-    failed = [(split, m) for (split, m, model), gap in gaps.items() if model == "lstm" and gap >= 2]
-    wins = sum(gaps[split, m, "transformer"] < 2 for split, m in failed)
+def _fails_out_of_sample(
+    rows: list[Result], split: str, units: int, paper: str, min_factor: int
+) -> Claim:
+    by_measure = {
+        row["measure"]: row for row in rows if row["split"] == split and row["hidden"] == units
+    }
+    verdicts = []
+    sentences = []
+    for measure in MEASURES:
+        factor = by_measure[measure]["ratio"]  # the error out of sample, over the error in sample
+        times_control = by_measure[measure]["ratio_to_control"]["median"]
+        met = factor["median"] >= min_factor and times_control >= _MIN_TIMES_CONTROL
+        verdicts.append(met)
+        sentences.append(
+            f"split by {measure}, a factor of {spread_text(factor, ',.1f')} and "
+            f"{times_control:.2f} times the control's error ({'met' if met else 'missed'})"
+        )
+    return Claim(
+        f"With {units} units, the {split} split multiplies the error out of sample",
+        paper=paper,
+        ours="; ".join(sentences),
+        holds_if=f"both splits give a factor of {min_factor} or more, "
+        f"and {_MIN_TIMES_CONTROL} times the control's error or more",
+        held=all(verdicts),
+    )
+
+
+def _attention_generalises(rows: list[Result]) -> Claim:
+    """The threshold is half of the splits on which the largest LSTM fails."""
+
+    def times_control(model: str) -> dict[tuple[str, str], float]:
+        """For each split. The rows are in order of size, so the largest model's number stays."""
+        return {
+            (row["split"], row["measure"]): row["ratio_to_control"]["median"]
+            for row in rows
+            if row["model"] == model
+        }
+
+    lstm = times_control("lstm")
+    transformer = times_control("transformer")
+    lstm_fails = [split for split in lstm if lstm[split] >= _MIN_TIMES_CONTROL]
+    wins = sum(transformer[split] < _MIN_TIMES_CONTROL for split in lstm_fails)
     return Claim(
         "Attention generalises where recurrence does not",
-        paper="not in the paper",
-        ours=f"in {wins} of the {len(failed)} splits where the LSTM errs "
-        "twice as often as its control",
-        holds_if="the transformer stays under that in most of them",
-        held=2 * wins > len(failed) if failed else None,
+        paper="it does not test this",
+        ours=f"the LSTM has {_MIN_TIMES_CONTROL} times its control's error or more in "
+        f"{len(lstm_fails)} splits, and the transformer stays under that in {wins} of them",
+        holds_if="the transformer does so in most of them",
+        held=wins > len(lstm_fails) / 2 if lstm_fails else None,
+    )
+
+
+# What the state holds
+
+
+def _forgets_what_is_irrelevant(row: Result) -> Claim:
+    min_factor = 5
+    relevant = row["relevant"]["4"]  # the decoder's error on the fourth-last character
+    irrelevant = row["irrelevant"]["4"]
+    return Claim(
+        f"An LSTM of {row['hidden']} units forgets the fourth-last character if it is irrelevant",
+        paper="the decoder's error is 33%, against 1.8% if it is relevant",
+        ours=f"{spread_text(irrelevant, '.1f', scale=100)}%, "
+        f"against {spread_text(relevant, '.1f', scale=100)}%",
+        holds_if=f"the first is {min_factor} times the second or more",
+        held=irrelevant["median"] >= min_factor * relevant["median"],
+    )
+
+
+def _state_holds_the_depth(row: Result) -> Claim:
+    max_share = 0.5
+    error = row["depth_error"]
+    constants_error = row["depth_error_of_constant"]["median"]
+    return Claim(
+        "Its state holds the depth",
+        paper="a figure only",
+        ours=f"the decoder is off by {spread_text(error, '.2f')}, "
+        f"and a constant guess by {constants_error:.2f}",
+        holds_if=f"the decoder's error is {max_share:.0%} of the constant's or less",
+        held=error["median"] <= max_share * constants_error,
     )

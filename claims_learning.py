@@ -1,13 +1,13 @@
 """The report's sections on what a model learns: Results 1 to 3 and 10, Appendices G and H.
 
-claims.py says what a section is. The paper's numbers were read from its figures.
+Each section is followed by its rules; claims.py says what those are. Every `result` here is a
+run's evaluate.json. The paper's numbers were read from its figures.
 
     python reproduce.py --preset laptop --only 1 10 H
 """
 
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -19,101 +19,188 @@ from claims import (
     Claim,
     Folders,
     Part,
+    Result,
     accuracy_text,
     mean_text,
     model_text,
     read,
-    scores_table,
+    runs_table,
+    table,
     training_text,
 )
 from intervals import spread, spread_text
-from plots import Grid
 
-_FIGURE_4 = {  # accuracy in % and KL in units of 0.00001, for abs, rel, rot, pos and uni
-    "cfg3b": ("99.8 99.8 99.8 99.9 99.9", "8 11 9 9 4"),
-    "cfg3i": ("99.5 99.8 99.4 99.8 99.6", "24 14 28 15 21"),
-    "cfg3h": ("96.8 99.7 99.6 99.0 98.9", "78 23 23 27 36"),
-    "cfg3g": ("64.1 99.1 98.6 97.0 96.7", "450 34 47 58 69"),
-    "cfg3f": ("57.1 98.8 97.6 93.9 92.8", "455 43 60 93 112"),
-    "cfg3e1": ("98.1 98.4 98.2 98.3 98.6", "19 14 16 13 11"),
-    "cfg3e2": ("99.3 99.6 99.6 99.5 99.4", "31 25 25 11 11"),
+# Result 1: accuracy
+
+_FIGURE_4_COLUMNS = ["abs", "rel", "rot", "pos", "uni"]
+_FIGURE_4_ACCURACY = {  # in percent
+    "cfg3b": [99.8, 99.8, 99.8, 99.9, 99.9],
+    "cfg3i": [99.5, 99.8, 99.4, 99.8, 99.6],
+    "cfg3h": [96.8, 99.7, 99.6, 99.0, 98.9],
+    "cfg3g": [64.1, 99.1, 98.6, 97.0, 96.7],
+    "cfg3f": [57.1, 98.8, 97.6, 93.9, 92.8],
+    "cfg3e1": [98.1, 98.4, 98.2, 98.3, 98.6],
+    "cfg3e2": [99.3, 99.6, 99.6, 99.5, 99.4],
 }
-_Seeds = dict[tuple[str, str], list[dict[str, Any]]]  # each seed's result, by grammar and kind
+_FIGURE_4_KL = {  # in units of 0.00001 nats per token
+    "cfg3b": [8, 11, 9, 9, 4],
+    "cfg3i": [24, 14, 28, 15, 21],
+    "cfg3h": [78, 23, 23, 27, 36],
+    "cfg3g": [450, 34, 47, 58, 69],
+    "cfg3f": [455, 43, 60, 93, 112],
+    "cfg3e1": [19, 14, 16, 13, 11],
+    "cfg3e2": [31, 25, 25, 11, 11],
+}
+_CFG3F_KL = {"abs": 0.0046, "rel": 0.0004, "rot": 0.0006, "pos": 0.0009, "uni": 0.0011}  # rounded
 
-
-def _the_model(found: Folders) -> str:
-    r = read(folder := found["inside"][0], "evaluate")
-    size = f"{r['parameters']:,} parameters, and {accuracy_text(r)}% accuracy"
-    return f"The model has {size}: {model_text(folder)}."
+_Seeds = dict[str, list[Result]]  # for each attention type, the result of each seed
 
 
 def accuracy(found: Folders, figures: Path) -> list[Part]:
-    big = read(found["inside"][0], "evaluate")
-    prompted = big["completions"][-1]
-    seeds: _Seeds = defaultdict(list)
-    for folder in found["kinds"]:
-        r = read(folder, "evaluate")
-        r["log"] = runs.read_log(folder)
-        seeds[r["data"], r["pos"]].append(r)
-    hard = [*seeds][-1][0]
-    on_hard = {pos: results for (name, pos), results in seeds.items() if name == hard}
-    kl = {pos: spread(r["kl"] for r in results) for pos, results in on_hard.items()}
-    _draw_kinds(seeds, hard, figures / "kinds.png")
-
-    def beat(text: str, paper: str, better: list[str], worse: list[str]) -> Claim:
-        ours = "; ".join(f"{pos} {spread_text(kl[pos], '.4f')}" for pos in better + worse)
-        return Claim(
-            text,
-            paper=f"KL on cfg3f: {paper}",
-            ours=f"on {hard}: {ours}",
-            holds_if="each seed has a lower KL than any of theirs",
-            held=max(kl[pos]["high"] for pos in better) < min(kl[pos]["low"] for pos in worse),
-        )
-
-    relative, blind = ["rel", "rot"], ["pos", "uni"]
-    texts = [
-        [f"{a}, {k}" for a, k in zip(*map(str.split, row), strict=True)]
-        for row in _FIGURE_4.values()
-    ]
-    paper = Grid(None, [*_FIGURE_4], ["abs", *relative, *blind], texts)
+    """Result 1: a GPT learns the grammar, and relative attention learns it best (Figure 4)."""
+    main_run = found["inside"][0]
+    by_grammar = _by_grammar_and_attention(found["kinds"])
+    hardest = list(by_grammar)[-1]
+    seeds = by_grammar[hardest]
+    _draw_learning_curves(by_grammar, hardest, figures / "kinds.png")
     return [
-        Claim(
-            f"A GPT writes valid strings of {big['data']}",
-            paper="99.8%",
-            ours=f"{accuracy_text(big)}%, and {accuracy_text(prompted)}% "
-            f"after {prompted['cut']} tokens",
-            holds_if="both are 90% or more",
-            held=min(big["accuracy"], prompted["accuracy"]) >= 0.9,
-        ),
-        beat("rel and rot beat abs", "0.0004, 0.0006; 0.0046", relative, ["abs"]),
-        beat("Even pos and uni beat abs", "0.0009, 0.0011; 0.0046", blind, ["abs"]),
-        beat("rel and rot beat pos and uni", "0.0004, 0.0006; 0.0009, 0.0011", relative, blind),
-        *_finite(found["finite"]),
-        f"The first row, like Results 2 to 9, is of one model. {_the_model(found)}",
-        f"Figure 4 at this scale, with seeds 0 to {len(on_hard['abs']) - 1} in each row: "
+        _writes_valid_strings(read(main_run, "evaluate")),
+        _beats("rel and rot beat abs", seeds, better=["rel", "rot"], worse=["abs"]),
+        _beats("Even pos and uni beat abs", seeds, better=["pos", "uni"], worse=["abs"]),
+        _beats("rel and rot beat pos and uni", seeds, better=["rel", "rot"], worse=["pos", "uni"]),
+        *_finite_training_set(found["finite"]),
+        f"The first claim, like Results 2 to 9, is judged on one model. {_describe(main_run)}",
+        f"Figure 4 at this scale, with seeds 0 to {len(seeds['abs']) - 1} in each row: "
         f"{training_text(found['kinds'][0])}.",
-        _figure_4(seeds),
-        _caveat([r for results in on_hard.values() for r in results]),
+        _our_figure_4(by_grammar),
+        _warning_if_unlearned([result for results in seeds.values() for result in results]),
         figures / "kinds.png",
-        plots.markdown("the paper's accuracy in %, and KL × 100,000", paper),
+        _papers_figure_4("the paper's accuracy, %", _FIGURE_4_ACCURACY),
+        _papers_figure_4("the paper's KL × 100,000", _FIGURE_4_KL),
     ]
 
 
-def _draw_kinds(seeds: _Seeds, hard: str, path: Path) -> None:
-    panels: dict[str, dict] = defaultdict(dict)
-    for (name, pos), results in seeds.items():
-        tokens = [line["tokens"] / 1e6 for line in results[0]["log"]]
-        kl = np.median([[line["kl"] for line in r["log"]] for r in results], 0)
-        panels[name][pos] = (tokens, kl)
-    best, *_, worst = sorted(panels[hard], key=lambda pos: panels[hard][pos][1][-1])
-    title = f"On {hard}, {best} ends with the lowest KL, and {worst} with the highest"
-    plots.lines(
-        path, title, panels, "training tokens, millions", "KL, median over seeds", log_y=True
+def _writes_valid_strings(result: Result) -> Claim:
+    min_accuracy = 0.9
+    prompted = result["completions"][-1]
+    return Claim(
+        f"A GPT writes valid strings of {result['data']}",
+        paper="99.8% are valid",
+        ours=f"{accuracy_text(result)}% are valid, and {accuracy_text(prompted)}% "
+        f"after a prompt of {prompted['cut']} tokens",
+        holds_if=f"both are {min_accuracy:.0%} or more",
+        held=min(result["accuracy"], prompted["accuracy"]) >= min_accuracy,
     )
 
 
-def _caveat(results: list[dict[str, Any]]) -> str:
-    if (best := max(r["accuracy"] for r in results)) >= COMPETENT:
+def _beats(text: str, seeds: _Seeds, better: list[str], worse: list[str]) -> Claim:
+    """The threshold is the lowest KL of any run that should be worse."""
+    compared = better + worse
+    kl = {pos: spread(result["kl"] for result in seeds[pos]) for pos in compared}
+    worst_of_better = max(kl[pos]["high"] for pos in better)
+    best_of_worse = min(kl[pos]["low"] for pos in worse)
+    papers = ", ".join(f"{pos} {_CFG3F_KL[pos]}" for pos in compared)
+    ours = ", ".join(f"{pos} {spread_text(kl[pos], '.4f')}" for pos in compared)
+    return Claim(
+        text,
+        paper=f"KL on cfg3f is {papers}",
+        ours=f"KL on {seeds['abs'][0]['data']} is {ours}",
+        holds_if=f"every seed of {' and '.join(better)} has a lower KL than "
+        f"every seed of {' and '.join(worse)}",
+        held=worst_of_better < best_of_worse,
+    )
+
+
+def _finite_training_set(folders: list[Path]) -> list[Part]:
+    """Appendix A.3's control, which not every preset runs."""
+    if not folders:
+        return []
+    results = [read(folder, "evaluate") for folder in folders]
+    return [_abs_is_still_worst(results), runs_table(folders, "with a finite training set")]
+
+
+def _abs_is_still_worst(results: list[Result]) -> Claim:
+    worst = max(results, key=lambda result: result["kl"])
+    return Claim(
+        "A finite training set changes little",
+        paper="similar conclusions",
+        ours="KL is " + ", ".join(f"{result['pos']} {result['kl']:.4f}" for result in results),
+        holds_if="abs still has the highest KL",
+        held=worst["pos"] == "abs",
+    )
+
+
+def _by_grammar_and_attention(folders: list[Path]) -> dict[str, _Seeds]:
+    """Each run's result, with its training log under "log"."""
+    by_grammar: dict[str, _Seeds] = defaultdict(lambda: defaultdict(list))
+    for folder in folders:
+        result = read(folder, "evaluate")
+        result["log"] = runs.read_log(folder)
+        by_grammar[result["data"]][result["pos"]].append(result)
+    return by_grammar
+
+
+def _draw_learning_curves(by_grammar: dict[str, _Seeds], hardest: str, path: Path) -> None:
+    panels: dict[str, dict] = defaultdict(dict)
+    for name, seeds in by_grammar.items():
+        for pos, results in seeds.items():
+            millions = [line["tokens"] / 1e6 for line in results[0]["log"]]
+            kl = [[line["kl"] for line in result["log"]] for result in results]  # (seeds, lines)
+            panels[name][pos] = (millions, np.median(kl, axis=0))
+
+    last_kl = {pos: kl[-1] for pos, (_, kl) in panels[hardest].items()}
+    best, *_, worst = sorted(last_kl, key=lambda pos: last_kl[pos])
+    plots.lines(
+        path,
+        f"On {hardest}, {best} ends with the lowest KL, and {worst} with the highest",
+        panels,
+        x="training tokens, millions",
+        y="KL, median over seeds",
+        log_y=True,
+    )
+
+
+def _our_figure_4(by_grammar: dict[str, _Seeds]) -> str:
+    rows = []
+    for name, seeds in by_grammar.items():
+        for pos, results in seeds.items():
+            unprompted = spread(result["accuracy"] for result in results)
+            prompted = spread(result["completions"][-1]["accuracy"] for result in results)
+            kl = spread(result["kl"] for result in results)
+            entropy = np.median([result["entropy_bits"] for result in results])
+            true_entropy = np.median([result["true_entropy_bits"] for result in results])
+            rows.append(
+                [
+                    f"{name}, {pos}",
+                    f"{results[0]['parameters']:,}",
+                    spread_text(unprompted, ".1f", scale=100),
+                    spread_text(prompted, ".1f", scale=100),
+                    spread_text(kl, ".4f"),
+                    f"{entropy:.1f}",
+                    f"{true_entropy:.1f}",
+                ]
+            )
+    columns = ["parameters", "accuracy, %", "after a prompt, %", "KL"]
+    columns += ["entropy, bits", "the grammar's entropy"]
+    return table("grammar, attention type", columns, rows)
+
+
+def _papers_figure_4(corner: str, by_grammar: dict[str, list]) -> str:
+    rows = [[name, *map(str, values)] for name, values in by_grammar.items()]
+    return table(corner, _FIGURE_4_COLUMNS, rows)
+
+
+def _describe(folder: Path) -> str:
+    result = read(folder, "evaluate")
+    return (
+        f"The model has {result['parameters']:,} parameters, "
+        f"and {accuracy_text(result)}% accuracy: {model_text(folder)}."
+    )
+
+
+def _warning_if_unlearned(results: list[Result]) -> str:
+    best = max(result["accuracy"] for result in results)
+    if best >= COMPETENT:
         return ""
     return (
         f"No model here has learned {results[0]['data']}: the best is {best:.0%} accurate. "
@@ -121,175 +208,262 @@ def _caveat(results: list[dict[str, Any]]) -> str:
     )
 
 
-def _figure_4(seeds: _Seeds) -> str:
-    def row(results: list[dict[str, Any]]) -> list[str]:
-        ours, true = (
-            np.median([r[k] for r in results]) for k in ("entropy_bits", "true_entropy_bits")
-        )
-        return [
-            f"{results[0]['parameters']:,}",
-            spread_text(spread(r["accuracy"] for r in results), ".1f", 100),
-            spread_text(spread(r["completions"][-1]["accuracy"] for r in results), ".1f", 100),
-            spread_text(spread(r["kl"] for r in results), ".4f"),
-            f"{ours:.1f} / {true:.1f}",
-        ]
-
-    columns = ["parameters", "accuracy, %", "after a prompt, %", "KL", "entropy / the true one"]
-    grid = Grid(None, [", ".join(key) for key in seeds], columns, [*map(row, seeds.values())])
-    return plots.markdown("grammar, kind", grid)
-
-
-def _finite(folders: list[Path]) -> list[Part]:
-    if not (kl := {(r := read(folder, "evaluate"))["pos"]: r["kl"] for folder in folders}):
-        return []
-    ours = "KL: " + "; ".join(f"{pos} {value:.4f}" for pos, value in kl.items())
-    text, held = "A finite training set changes little", max(kl, key=lambda p: kl[p]) == "abs"
-    table = scores_table(folders, "with a finite training set")
-    return [Claim(text, "similar conclusions", ours, "abs is still the worst", held), table]
+# Result 2: diversity
 
 
 def diversity(found: Folders, figures: Path) -> list[Part]:
-    r = read(folder := found["inside"][0], "evaluate")
-    cells = [(c["model"]["distinct"], c["truth"]["distinct"]) for c in r.get("diversity", ())]
-    least = min((ours / true for ours, true in cells if true >= 100), default=np.nan)
-    return [
-        Claim(
-            "The model's entropy is the grammar's",
-            paper="the grammar's is 169 bits",
-            ours=f"{mean_text(r, 'entropy_bits', '.1f')} against "
-            f"{mean_text(r, 'true_entropy_bits', '.1f')}",
-            holds_if="within 5%",
-            held=abs(r["entropy_bits"] / r["true_entropy_bits"] - 1) <= 0.05,
-        ),
-        Claim(
-            "It has not learned a few patterns by heart",
-            paper="as few collisions as the grammar",
-            ours=f"at least {least:.0%} of the grammar's distinct expansions, in "
-            f"{r.get('diversity_samples', 0):,} valid strings",
-            holds_if="90%, wherever the grammar has 100 or more",
-            held=None if np.isnan(least) else least >= 0.9,
-        ),
-        _the_model(found),
-        folder / "diversity.png",
+    """Result 2: the model's strings are as varied as the grammar's."""
+    folder = found["inside"][0]
+    result = read(folder, "evaluate")
+    parts: list[Part] = [_entropy_matches(result), _has_not_memorised(result), _describe(folder)]
+    if "diversity" in result:  # it needs some valid strings, with few parses each
+        parts.append(folder / "diversity.png")
+    return parts
+
+
+def _entropy_matches(result: Result) -> Claim:
+    max_difference = 0.05
+    difference = abs(result["entropy_bits"] / result["true_entropy_bits"] - 1)
+    return Claim(
+        "The model's entropy is the grammar's",
+        paper="the grammar's is 169 bits",
+        ours=f"the model's is {mean_text(result, 'entropy_bits', '.1f')} bits, "
+        f"and the grammar's {mean_text(result, 'true_entropy_bits', '.1f')}",
+        holds_if=f"they differ by {max_difference:.0%} or less",
+        held=difference <= max_difference,
+    )
+
+
+def _has_not_memorised(result: Result) -> Claim:
+    min_share = 0.9
+    min_expansions = 100  # a share of fewer is too noisy to judge
+    shares = [
+        cell["model"]["distinct"] / cell["truth"]["distinct"]
+        for cell in result.get("diversity", [])
+        if cell["truth"]["distinct"] >= min_expansions
     ]
+    ours = "too few expansions were counted to tell"
+    if shares:
+        ours = (
+            f"at least {min(shares):.0%} as many distinct expansions as the grammar, "
+            f"in {result['diversity_samples']:,} valid strings"
+        )
+    return Claim(
+        "The model has not memorised a few patterns",
+        paper="as few collisions as the grammar",
+        ours=ours,
+        holds_if=f"it has {min_share:.0%} as many, "
+        f"wherever the grammar has {min_expansions} or more",
+        held=min(shares) >= min_share if shares else None,
+    )
+
+
+# Result 3: the distribution
 
 
 def distribution(found: Folders, figures: Path) -> list[Part]:
-    r = read(folder := found["inside"][0], "evaluate")
-    gap, chance = r.get("marginal_gap", np.nan), r.get("marginal_gap_by_chance", np.nan)
-    return [
-        Claim(
-            "Its KL is small", "0.00009", mean_text(r, "kl", ".5f"), "under 0.01", r["kl"] < 0.01
-        ),
-        Claim(
-            "Its marginals p(a, i) are the grammar's",
-            paper="alike to the eye",
-            ours=f"off by {gap:.3f} at most; a second draw from the grammar, by {chance:.3f}",
-            holds_if="within twice that",
-            held=None if np.isnan(gap) else gap <= 2 * chance,
-        ),
-        SAME_MODEL,
-        folder / "marginals.png",
-    ]
+    """Result 3: the model's distribution is close to the grammar's."""
+    folder = found["inside"][0]
+    result = read(folder, "evaluate")
+    parts: list[Part] = [_kl_is_small(result), _marginals_match(result), SAME_MODEL]
+    if "marginal_gap" in result:  # it needs some valid strings, with few parses each
+        parts.append(folder / "marginals.png")
+    return parts
+
+
+def _kl_is_small(result: Result) -> Claim:
+    kl_limit = 0.01
+    return Claim(
+        "The KL divergence from the grammar is small",
+        paper="0.00009 nats per token",
+        ours=f"{mean_text(result, 'kl', '.5f')} nats per token",
+        holds_if=f"it is under {kl_limit}",
+        held=result["kl"] < kl_limit,
+    )
+
+
+def _marginals_match(result: Result) -> Claim:
+    max_times_chance = 2
+    ours = "evaluate.py could not measure this"
+    held = None
+    if "marginal_gap" in result:
+        gap = result["marginal_gap"]
+        by_chance = result["marginal_gap_by_chance"]
+        ours = f"the largest gap is {gap:.3f}; between two draws from the grammar, {by_chance:.3f}"
+        held = gap <= max_times_chance * by_chance
+    return Claim(
+        "The marginals p(a, i) are the grammar's",
+        paper="alike to the eye",
+        ours=ours,
+        holds_if=f"the model's gap is at most {max_times_chance} times that of the two draws",
+        held=held,
+    )
+
+
+# Result 10: implicit grammars
 
 
 def implicit(found: Folders, figures: Path) -> list[Part]:
-    rows = [read(folder, "evaluate") for folder in found["implicit"]]
-    plain, *bags = (r for r in rows if r["pos"] == rows[0]["pos"])  # the first kind is judged
-    disjoint, shared = (
-        min((r for r in bags if r["config"].overlapping == kind), key=lambda r: r["accuracy"])
-        for kind in (False, True)
-    )
-    close = min(disjoint["accuracy"], shared["accuracy"]) >= plain["accuracy"] - 0.1
-    groupings = [r["embeddings"]["grouping"] for r in bags]
-    cells = [[accuracy_text(r), mean_text(r, "kl", ".5f"), _grouping(r)] for r in rows]
-    labels = [f"{r['data']}, {r['pos']}" for r in rows]
-    grid = Grid(None, labels, ["accuracy, %", "KL", "grouping"], cells)
+    """Result 10: a model learns a grammar whose terminals are bags of tokens (Figure 11)."""
+    folders = found["implicit"]
+    results = [read(folder, "evaluate") for folder in folders]
+    # The verdicts are on the first attention type, whose first run has no bags.
+    without_bags, *with_bags = (result for result in results if result["pos"] == results[0]["pos"])
+    drawn = next(i for i, result in enumerate(results) if result["config"].overlapping)
     return [
-        Claim(
-            "Bags of tokens are learned about as well",
-            paper="very well",
-            ours=f"at worst, disjoint {accuracy_text(disjoint)}% and overlapping "
-            f"{accuracy_text(shared)}%; without bags {accuracy_text(plain)}%",
-            holds_if="within 10 points, in all eight",
-            held=close if plain["accuracy"] >= COMPETENT else None,
-        ),
-        Claim(
-            "The embeddings group by bag",
-            paper="blocks in Figure 11",
-            ours=f"correlations {min(groupings):.2f} to {max(groupings):.2f} higher within bags",
-            holds_if="0.2 or more, in all eight",
-            held=min(groupings) >= 0.2,
-        ),
-        f"Each row is one run. The first: {model_text(found['implicit'][0])}. "
-        f"The picture is of {bags[2]['data']}.",
-        plots.markdown("grammar, kind", grid),
-        found["implicit"][3] / "embeddings.png",
+        _bags_are_learned(without_bags, with_bags),
+        _embeddings_group_by_bag(with_bags),
+        f"Each row is one run. The first: {model_text(folders[0])}. Grouping is how much more "
+        "the embeddings correlate within bags than between them. "
+        f"The figure is of {results[drawn]['data']}.",
+        _implicit_table(results),
+        folders[drawn] / "embeddings.png",
     ]
 
 
-def _grouping(r: dict[str, Any]) -> str:
-    return f"{r['embeddings']['grouping']:.2f}" if "embeddings" in r else ""
+def _bags_are_learned(without_bags: Result, with_bags: list[Result]) -> Claim:
+    max_drop = 0.1
+    worst_first = sorted(with_bags, key=lambda result: result["accuracy"])
+    disjoint = next(result for result in worst_first if not result["config"].overlapping)
+    overlapping = next(result for result in worst_first if result["config"].overlapping)
+    close = worst_first[0]["accuracy"] >= without_bags["accuracy"] - max_drop
+    return Claim(
+        "A grammar is learned about as well with bags of tokens as without",
+        paper="it is learned very well",
+        ours=f"accuracy is at worst {accuracy_text(disjoint)}% with disjoint bags and "
+        f"{accuracy_text(overlapping)}% with overlapping ones, "
+        f"and {accuracy_text(without_bags)}% without bags",
+        holds_if=f"bags cost {100 * max_drop:.0f} points or less, in all eight settings",
+        held=close if without_bags["accuracy"] >= COMPETENT else None,
+    )
+
+
+def _embeddings_group_by_bag(with_bags: list[Result]) -> Claim:
+    min_grouping = 0.2
+    groupings = [result["embeddings"]["grouping"] for result in with_bags]
+    return Claim(
+        "The embeddings group by bag",
+        paper="blocks in Figure 11",
+        ours=f"correlations are {min(groupings):.2f} to {max(groupings):.2f} higher within bags",
+        holds_if=f"they are {min_grouping} or more higher, in all eight settings",
+        held=min(groupings) >= min_grouping,
+    )
+
+
+def _implicit_table(results: list[Result]) -> str:
+    rows = []
+    for result in results:
+        label = f"{result['data']}, {result['pos']}"
+        grouping = f"{result['embeddings']['grouping']:.2f}" if "embeddings" in result else ""
+        rows.append([label, accuracy_text(result), mean_text(result, "kl", ".5f"), grouping])
+    return table("grammar, attention type", ["accuracy, %", "KL", "grouping"], rows)
+
+
+# Appendix G: other grammars
 
 
 def other_grammars(found: Folders, figures: Path) -> list[Part]:
+    """Appendix G: unbalanced grammars are learned too, and a harder grammar needs a larger GPT."""
     results = {folder: read(folder, "evaluate") for folder in found["families"]}
-    by_grammar = defaultdict(list)
-    for folder, r in results.items():
-        by_grammar[r["data"]].append(folder)
-    best = {  # each grammar's most accurate run
-        name: max(folders, key=lambda folder: results[folder]["accuracy"])
-        for name, folders in by_grammar.items()
-    }
-    recipes = defaultdict(list)
+    best: dict[str, Path] = {}  # each grammar's most accurate run
+    for folder, result in results.items():
+        name = result["data"]
+        if name not in best or result["accuracy"] > results[best[name]]["accuracy"]:
+            best[name] = folder
+
+    by_training = defaultdict(list)
     for name, folder in best.items():
-        recipes[training_text(folder)].append(name)
+        by_training[training_text(folder)].append(name)
+    about = "The grammars are our own draws, and each row is one run."
+    for training, names in by_training.items():
+        about += f" For {' and '.join(names)}: {training}."
+
     return [
-        Claim(
-            "Unbalanced grammars are learned too",
-            paper="almost perfectly",
-            ours="; ".join(f"{name} {accuracy_text(results[f])}%" for name, f in best.items()),
-            holds_if="90% or more on each, for the best kind that was run",
-            held=min(results[folder]["accuracy"] for folder in best.values()) >= 0.9,
-        ),
-        "The grammars are our own draws, and each row is one run. "
-        + " ".join(f"For {' and '.join(names)}: {text}." for text, names in recipes.items()),
-        scores_table(found["families"]),
-        *_sizes(found["sizes"]),
+        _unbalanced_grammars_are_learned([results[folder] for folder in best.values()]),
+        about,
+        runs_table(found["families"]),
+        *_sweeps_of_sizes(found["sizes"]),
     ]
 
 
-def _sizes(folders: list[Path]) -> list[Part]:
+def _unbalanced_grammars_are_learned(results: list[Result]) -> Claim:
+    min_accuracy = 0.9
+    scores = [f"{accuracy_text(result)}% on {result['data']}" for result in results]
+    return Claim(
+        "Unbalanced grammars are learned too",
+        paper="almost perfectly",
+        ours="accuracy is " + ", ".join(scores),
+        holds_if=f"the best run on each grammar reaches {min_accuracy:.0%}",
+        held=min(result["accuracy"] for result in results) >= min_accuracy,
+    )
+
+
+def _sweeps_of_sizes(folders: list[Path]) -> list[Part]:
+    """Figures 30 and 31, which not every preset runs."""
     if not folders:
         return ["The sweeps of sizes, on cfg3f and on a treebank, are in `--preset paper`."]
-    results = [read(folder, "evaluate") for folder in folders]
-    found: list[Part] = []
-    for name in dict.fromkeys(r["data"] for r in results):
-        r = min((r for r in results if r["data"] == name), key=lambda r: r["parameters"])
-        ours = f"{accuracy_text(r)}%, with {r['parameters']:,} parameters"
+    by_grammar = defaultdict(list)
+    for folder in folders:
+        result = read(folder, "evaluate")
+        by_grammar[result["data"]].append(result)
+
+    parts: list[Part] = []
+    for name, results in by_grammar.items():
+        smallest = min(results, key=lambda result: result["parameters"])
         if name == "cfg3f":
-            text, held = "The smallest model cannot learn cfg3f", r["accuracy"] < 0.5
-            found.append(Claim(text, "it cannot", ours, "under 50%", held))
+            parts.append(_smallest_fails_on_cfg3f(smallest))
         else:
-            text, held = "The smallest model learns the treebank", r["accuracy"] >= 0.9
-            found.append(Claim(text, "about 95%", ours, "90% or more", held))
-    return [*found, scores_table(folders)]
+            parts.append(_smallest_learns_the_treebank(smallest))
+    return [*parts, runs_table(folders)]
+
+
+def _smallest_fails_on_cfg3f(smallest: Result) -> Claim:
+    accuracy_limit = 0.5
+    return Claim(
+        "The smallest model cannot learn cfg3f",
+        paper="it cannot",
+        ours=f"{accuracy_text(smallest)}% accuracy, with {smallest['parameters']:,} parameters",
+        holds_if=f"its accuracy is under {accuracy_limit:.0%}",
+        held=smallest["accuracy"] < accuracy_limit,
+    )
+
+
+def _smallest_learns_the_treebank(smallest: Result) -> Claim:
+    min_accuracy = 0.9
+    return Claim(
+        "The smallest model learns the treebank",
+        paper="about 95% accuracy",
+        ours=f"{accuracy_text(smallest)}% accuracy, with {smallest['parameters']:,} parameters",
+        holds_if=f"its accuracy is {min_accuracy:.0%} or more",
+        held=smallest["accuracy"] >= min_accuracy,
+    )
+
+
+# Appendix H: uniform attention
 
 
 def uniform_attention(found: Folders, figures: Path) -> list[Part]:
-    rows = sorted((read(folder, "evaluate") for folder in found["uniform"]), key=lambda r: r["kl"])
-    uni = [r for r in rows if r["pos"] == "uni"][-1]
-    best = next(r for r in rows if r["pos"] == "abs")
+    """Appendix H: even uniform attention beats absolute positions."""
+    folders = found["uniform"]
+    results = [read(folder, "evaluate") for folder in folders]
     return [
-        Claim(
-            "uni beats abs, even one with more parameters",
-            paper="in every setting",
-            ours=f"KL of the worse uni {mean_text(uni, 'kl', '.4f')}; "
-            f"best abs {mean_text(best, 'kl', '.4f')}",
-            holds_if="it is lower",
-            held=uni["kl"] < best["kl"],
-        ),
-        f"Each is one run: {training_text(found['uniform'][0])}.",
-        scores_table(found["uniform"]),
-        _caveat(rows),
+        _uni_beats_abs(results),
+        f"Each row is one run: {training_text(folders[0])}.",
+        runs_table(folders),
+        _warning_if_unlearned(results),
     ]
+
+
+def _uni_beats_abs(results: list[Result]) -> Claim:
+    """The threshold is the lowest KL of any abs model."""
+    best_first = sorted(results, key=lambda result: result["kl"])
+    worst_uni = [result for result in best_first if result["pos"] == "uni"][-1]
+    best_abs = [result for result in best_first if result["pos"] == "abs"][0]
+    return Claim(
+        "uni beats abs, even an abs model with more parameters",
+        paper="in every setting",
+        ours=f"KL is {mean_text(worst_uni, 'kl', '.4f')} for the worst uni model, "
+        f"and {mean_text(best_abs, 'kl', '.4f')} for the best abs model",
+        holds_if="the first is lower",
+        held=worst_uni["kl"] < best_abs["kl"],
+    )

@@ -1,6 +1,8 @@
 """The report's sections on perturbed data: Results 11 to 13.
 
-claims.py says what a section is. The paper's numbers were read from its figures.
+Each section is followed by its rules; claims.py says what those are. Every `result` here is a
+run's robust.json, which holds result["accuracy"][prompt][temperature]. A grid is a run on clean
+data and its twins on perturbed data. The paper's numbers were read from its Figure 12.
 
     python reproduce.py --preset laptop --only 11
 """
@@ -8,180 +10,318 @@ claims.py says what a section is. The paper's numbers were read from its figures
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 import plots
 import robust
-from claims import (
-    COMPETENT,
-    Claim,
-    Folders,
-    Part,
-    model_text,
-    read,
-)
-from intervals import Spread, spread, spread_text
-from plots import Grid
+from claims import COMPETENT, Claim, Folders, Part, Result, model_text, read, table
+from intervals import spread, spread_text
 
-_FIGURE_12 = {  # on cfg3b: clean, nt_deterministic, nt_random and t_random
-    "no prompt, τ = 0.1": "100; 99.8 to 100; 100; 100",
-    "no prompt, τ = 1": "99.8; 91.8 / 56.8 / 0; 91.8 / 55.7 / 0; 92.5 / 58.2 / 0",
-    "corrupted prompt, τ = 0.1": "30.0; 56.5 to 60.6; 76.4 to 80.6; 80.4 to 82.6",
-    "corrupted prompt, τ = 1": "29.6; 0 to 0.9; 0 to 0.7; 0 to 0.8",
-    "clean prompt, τ = 1": "99.9; 99.3 / 97.2 / 0; 99.4 / 98.7 / 0; 99.7 / 99.1 / 0",
-}
-_Figures = Callable[[dict[str, Any], list[dict[str, Any]]], list[float]]
+_LOW = "0.1"  # the two temperatures that the claims compare
+_HIGH = "1"
 
 
-def _grids(found: Folders) -> dict[Path, list[dict[str, Any]]]:
-    """Each grid's results, by the folder of its clean run, which comes first in it."""
-    grids: dict[Path, list] = {}
-    for folder in found["robust"]:
-        if not (r := read(folder, "robust"))["gamma"]:
-            grids[folder] = grid = []
-        grid.append(r)
+class _Grid(NamedTuple):
+    folder: Path  # of the clean run
+    clean: Result
+    perturbed: list[Result]
+
+
+def _read_grids(folders: list[Path]) -> list[_Grid]:
+    """A grid's folders begin with its clean run. The verdicts are on the first grid."""
+    grids: list[_Grid] = []
+    for folder in folders:
+        result = read(folder, "robust")
+        if result["gamma"] == 0:
+            grids.append(_Grid(folder, clean=result, perturbed=[]))
+        else:
+            grids[-1].perturbed.append(result)
     return grids
 
 
-def _competent(found: Folders) -> bool:
-    return read(found["robust"][0], "robust")["accuracy"]["none"]["1"] >= COMPETENT
+def _accuracy(result: Result, prompt: str, temperature: str) -> float:
+    return result["accuracy"][prompt][temperature]
 
 
-def _judged(
-    found: Folders,
-    text: str,
-    paper: str,
-    unit: str,
-    figures: _Figures,
-    at_least: int = 0,
-    at_most: int = 100,
-) -> Claim:
-    """A claim on the first grid. It holds if the median of figures(clean, others) is in bounds."""
+def _has_learned(grid: _Grid) -> bool:
+    return _accuracy(grid.clean, "none", _HIGH) >= COMPETENT
 
-    def over(results: list[dict[str, Any]], side: list[dict[str, Any]]) -> Spread:
-        pairs = zip(side, results, strict=True)
-        clean, *others = (s["accuracy"] | {"gamma": r["gamma"]} for s, r in pairs)
-        return spread(figures(clean, others))
 
-    first, *rest = _grids(found).values()
-    sides = {"model": over(first, first)}
-    if all(learners := [r["learner"] for r in first]):
-        sides["perfect learner"] = over(first, learners)
-    unjudged = {f"unjudged, on {grid[0]['data']}": over(grid, grid) for grid in rest}
-    ours = "; ".join(f"{who} {spread_text(s, '.0f', 100)}" for who, s in (sides | unjudged).items())
-    threshold = f"{at_least} or more" if at_least else f"{at_most} or less"
-    met = {who: at_least <= 100 * s["median"] <= at_most for who, s in sides.items()}
-    threshold += "" if met.get("perfect learner", True) else ", which the perfect learner misses"
-    held = met["model"] if _competent(found) else None
-    return Claim(text, paper, f"{unit}: {ours}", threshold, held)
+# Result 11: perturbed data and robustness
 
 
 def robustness(found: Folders, figures: Path) -> list[Part]:
+    """Result 11: only a model that trained on mistakes can continue a prompt that has some."""
+    grids = _read_grids(found["robust"])
     parts: list[Part] = [
-        _judged(
-            found,
-            "Clean training is not robust",
-            paper="70",
-            unit="points lost to a corrupted prompt at τ = 0.1",
-            at_least=20,
-            figures=lambda clean, _: [clean["clean"]["0.1"] - clean["corrupted"]["0.1"]],
-        ),
-        _judged(
-            found,
-            "Perturbed training helps",
-            paper="27 to 53",
-            unit="points that it wins back",
-            at_least=10,
-            figures=lambda clean, rest: [
-                r["corrupted"]["0.1"] - clean["corrupted"]["0.1"] for r in rest
-            ],
-        ),
-        "Results 11 to 13 are judged on the first grid, by the median over its models; parentheses "
-        "give the range. A column is a perturbation and its γ. On a small grammar, a perfect "
-        "learner stands beside the model: the parser's distribution for that training data. It "
-        "fails on a prompt that the data cannot contain.",
+        _clean_training_is_not_robust(grids),
+        _perturbed_training_helps(grids),
+        "A grid is a model trained on clean data, and one for each perturbation and γ: the columns "
+        "below. Results 11 to 13 are judged on the first grid, by the median over its models; "
+        "parentheses give their range. On a small grammar, a perfect learner stands beside each "
+        "model: the parser's exact distribution for the same training data. It fails on a prompt "
+        "that the data cannot contain.",
     ]
-    for folder, results in _grids(found).items():
-        robust.report(results, path := figures / f"robust_{folder.name}.png")
-        about = f"With prompts of {results[0]['cut']} tokens, and one seed: {model_text(folder)}."
-        if results[0]["config"].targets == "exact":
-            about += " The `t_random` runs learn from sampled tokens, which is far slower."
-        if results[0]["accuracy"]["none"]["1"] < COMPETENT:
-            about += " **Even the clean model is far from trained, so this grid tests no claim.**"
-        parts += [about, path, *(plots.markdown(*table) for table in robust.grids(results).items())]
-    cells = [row.split("; ") for row in _FIGURE_12.values()]
-    paper = Grid(None, [*_FIGURE_12], ["clean", *sorted(robust.RATES)], cells)
-    return [*parts, plots.markdown("the paper's, on cfg3b; γ = 0.1 / 0.5 / 1, or its range", paper)]
+    for grid in grids:
+        parts += _show_grid(grid, figures)
+    return [*parts, *_papers_figure_12()]
+
+
+def _clean_training_is_not_robust(grids: list[_Grid]) -> Claim:
+    min_points_lost = 20
+
+    def loss(grid: _Grid) -> list[float]:
+        return [_accuracy(grid.clean, "clean", _LOW) - _accuracy(grid.clean, "corrupted", _LOW)]
+
+    return _judge_median(
+        "A model trained on clean data is not robust",
+        paper="70 points",
+        measured="the points of accuracy that a corrupted prompt costs at τ = 0.1",
+        grids=grids,
+        measure=loss,
+        at_least=min_points_lost,
+    )
+
+
+def _perturbed_training_helps(grids: list[_Grid]) -> Claim:
+    min_points_gained = 10
+
+    def gains(grid: _Grid) -> list[float]:
+        baseline = _accuracy(grid.clean, "corrupted", _LOW)
+        return [_accuracy(result, "corrupted", _LOW) - baseline for result in grid.perturbed]
+
+    return _judge_median(
+        "Training on perturbed data helps",
+        paper="27 to 53 points",
+        measured="the points that it wins back",
+        grids=grids,
+        measure=gains,
+        at_least=min_points_gained,
+    )
+
+
+def _show_grid(grid: _Grid, figures: Path) -> list[Part]:
+    about = f"With prompts of {grid.clean['cut']} tokens, and one seed: {model_text(grid.folder)}."
+    if grid.clean["config"].targets == "exact":
+        about += " The `t_random` runs learn from sampled tokens, which is far slower."
+    if not _has_learned(grid):
+        about += " **Even the clean model is far from trained, so this grid tests no claim.**"
+
+    results = [grid.clean, *grid.perturbed]
+    figure = figures / f"robust_{grid.folder.name}.png"
+    robust.report(results, figure)
+    tables = [plots.markdown(corner, cells) for corner, cells in robust.grids(results).items()]
+    return [about, figure, *tables]
+
+
+# The paper's accuracies on cfg3b, in percent. After the clean model come nt_deterministic,
+# nt_random and t_random: first each at γ = 0.1, 0.5 and 1, then each one's lowest and highest.
+_FIGURE_12_BY_GAMMA: dict[str, list] = {
+    "no prompt, τ = 1": [99.8, 91.8, 56.8, 0, 91.8, 55.7, 0, 92.5, 58.2, 0],
+    "clean prompt, τ = 1": [99.9, 99.3, 97.2, 0, 99.4, 98.7, 0, 99.7, 99.1, 0],
+}
+_FIGURE_12_RANGES: dict[str, list] = {
+    "no prompt, τ = 0.1": [100, 99.8, 100, 100, 100, 100, 100],
+    "corrupted prompt, τ = 0.1": [30.0, 56.5, 60.6, 76.4, 80.6, 80.4, 82.6],
+    "corrupted prompt, τ = 1": [29.6, 0, 0.9, 0, 0.7, 0, 0.8],
+}
+
+
+def _papers_figure_12() -> list[str]:
+    def one_table(corner: str, suffixes: list[str], values: dict[str, list]) -> str:
+        perturbations = ["nt_deterministic", "nt_random", "t_random"]
+        columns = [f"{name} {suffix}" for name in perturbations for suffix in suffixes]
+        rows = [[label, *map(str, row)] for label, row in values.items()]
+        return table(corner, ["clean", *columns], rows)
+
+    return [
+        one_table("the paper on cfg3b, %", ["0.1", "0.5", "1"], _FIGURE_12_BY_GAMMA),
+        one_table("the paper on cfg3b, %, over all γ", ["lowest", "highest"], _FIGURE_12_RANGES),
+    ]
+
+
+# Result 12: the mode switch
 
 
 def mode_switch(found: Folders, figures: Path) -> list[Part]:
+    """Result 12: a model trained on both kinds of string continues a prompt in the same kind."""
+    grids = _read_grids(found["robust"])
     return [
-        _judged(
-            found,
-            "A clean prompt mostly gets a clean ending",
-            paper="97 or more",
-            unit="% valid at τ = 1, for γ under 1",
-            at_least=80,
-            figures=lambda _, rest: [r["clean"]["1"] for r in rest if r["gamma"] < 1],
-        ),
-        _judged(
-            found,
-            "A corrupted prompt gets mistakes",
-            paper="under 1",
-            unit="% valid at τ = 1",
-            at_most=20,
-            figures=lambda _, rest: [r["corrupted"]["1"] for r in rest],
-        ),
-        _judged(
-            found,
-            "With no prompt, a share γ has mistakes",
-            paper="0 to 8",
-            unit="points away from that",
-            at_most=15,
-            figures=lambda _, rest: [abs(1 - r["none"]["1"] - r["gamma"]) for r in rest],
-        ),
-        "These read Result 11's grids. A short perturbed string may happen to be valid, and a "
-        "short prompt says little about its mode, so even a perfect learner may miss a threshold.",
+        _clean_prompt_gets_clean_ending(grids),
+        _corrupted_prompt_gets_mistakes(grids),
+        _mistakes_follow_gamma(grids),
+        "These claims use Result 11's grids. A short perturbed string may happen to be valid, and "
+        "a short prompt says little about whether its string is perturbed, so even a perfect "
+        "learner may miss a threshold.",
     ]
+
+
+def _clean_prompt_gets_clean_ending(grids: list[_Grid]) -> Claim:
+    min_percent_valid = 80
+
+    def accuracies(grid: _Grid) -> list[float]:
+        saw_clean_strings = [result for result in grid.perturbed if result["gamma"] < 1]
+        return [_accuracy(result, "clean", _HIGH) for result in saw_clean_strings]
+
+    return _judge_median(
+        "A clean prompt mostly gets a clean ending",
+        paper="97% or more are valid",
+        measured="the percentage of valid endings at τ = 1, for γ under 1",
+        grids=grids,
+        measure=accuracies,
+        at_least=min_percent_valid,
+    )
+
+
+def _corrupted_prompt_gets_mistakes(grids: list[_Grid]) -> Claim:
+    max_percent_valid = 20
+
+    def accuracies(grid: _Grid) -> list[float]:
+        return [_accuracy(result, "corrupted", _HIGH) for result in grid.perturbed]
+
+    return _judge_median(
+        "A corrupted prompt gets an ending with mistakes",
+        paper="under 1% are valid",
+        measured="the percentage of valid endings at τ = 1",
+        grids=grids,
+        measure=accuracies,
+        at_most=max_percent_valid,
+    )
+
+
+def _mistakes_follow_gamma(grids: list[_Grid]) -> Claim:
+    max_points_off = 15
+
+    def gaps(grid: _Grid) -> list[float]:
+        return [
+            abs(1 - _accuracy(result, "none", _HIGH) - result["gamma"]) for result in grid.perturbed
+        ]
+
+    return _judge_median(
+        "With no prompt, a share γ of the strings has mistakes",
+        paper="within 0 to 8 points",
+        measured="the points between that share and γ",
+        grids=grids,
+        measure=gaps,
+        at_most=max_points_off,
+    )
+
+
+# Result 13: low temperatures
 
 
 def temperature(found: Folders, figures: Path) -> list[Part]:
-    by_kind, perturbed = defaultdict(list), next(iter(_grids(found).values()))[1:]
-    for r in perturbed:
-        by_kind[r["perturb"]].append(100 * r["accuracy"]["corrupted"]["0.1"])
-    ours = "; ".join(f"{kind} {np.ptp(values):.0f}" for kind, values in by_kind.items())
-    steady = max(map(np.ptp, by_kind.values())) <= 10 if _competent(found) else None
-    weak = [
-        f"{r['perturb']} {r['gamma']:g}"
-        for r in perturbed
-        if r["accuracy"]["none"]["0.1"] < COMPETENT
+    """Result 13: at a low temperature the model writes clean strings, whatever γ was."""
+    grids = _read_grids(found["robust"])
+    return [
+        _robustness_needs_low_temperature(grids),
+        _robustness_ignores_gamma(grids[0]),
+        _temperature_note(grids[0]),
     ]
-    clean = read(found["robust"][0], "robust")["accuracy"]["corrupted"]["0.1"]
+
+
+def _robustness_needs_low_temperature(grids: list[_Grid]) -> Claim:
+    min_points_gained = 20
+
+    def gains(grid: _Grid) -> list[float]:
+        return [
+            _accuracy(result, "corrupted", _LOW) - _accuracy(result, "corrupted", _HIGH)
+            for result in grid.perturbed
+        ]
+
+    return _judge_median(
+        "Robustness needs a low temperature",
+        paper="56 to 83 points",
+        measured="the points that τ = 0.1 gains over τ = 1, after a corrupted prompt",
+        grids=grids,
+        measure=gains,
+        at_least=min_points_gained,
+    )
+
+
+def _robustness_ignores_gamma(grid: _Grid) -> Claim:
+    max_range = 10
+    percentages = defaultdict(list)
+    for result in grid.perturbed:
+        percentages[result["perturb"]].append(100 * _accuracy(result, "corrupted", _LOW))
+    ranges = {name: max(values) - min(values) for name, values in percentages.items()}
+    ours = ", ".join(f"{points:.0f} for {name}" for name, points in ranges.items())
+    return Claim(
+        "Robustness at a low temperature hardly depends on γ",
+        paper="it varies by 2 to 4 points",
+        ours=f"the points by which it varies: {ours}",
+        holds_if=f"each is {max_range} or less",
+        held=max(ranges.values()) <= max_range if _has_learned(grid) else None,
+    )
+
+
+def _temperature_note(grid: _Grid) -> str:
+    median = np.median([100 * _accuracy(result, "corrupted", _LOW) for result in grid.perturbed])
+    clean = _accuracy(grid.clean, "corrupted", _LOW)
     note = (
-        "These read Result 11's grids. The first row is a gain, and not a high accuracy: at "
-        f"τ = 0.1 the median model is {np.median(sum(by_kind.values(), [])):.0f}% robust, and the "
+        "These claims use Result 11's grids. The first is about a gain, and not a high accuracy: "
+        f"after a corrupted prompt at τ = 0.1, the median model is {median:.0f}% accurate, and the "
         f"clean one {clean:.0%}."
     )
-    if weak:
-        note += f" Under {', '.join(weak)}, the model fails even with no prompt, "
-        note += "which alone can decide the second verdict."
-    return [
-        _judged(
-            found,
-            "Robustness needs a low temperature",
-            paper="56 to 83",
-            unit="points that τ = 0.1 gains over τ = 1",
-            at_least=20,
-            figures=lambda _, rest: [r["corrupted"]["0.1"] - r["corrupted"]["1"] for r in rest],
-        ),
-        Claim(
-            "It hardly depends on γ",
-            paper="2 to 4",
-            ours=f"its range over γ: {ours}",
-            holds_if="10 or less",
-            held=steady,
-        ),
-        note,
+    unlearned = [
+        f"{result['perturb']} {result['gamma']:g}"
+        for result in grid.perturbed
+        if _accuracy(result, "none", _LOW) < COMPETENT
     ]
+    if unlearned:
+        note += (
+            f" Under {', '.join(unlearned)}, the model fails even with no prompt, "
+            "which alone can decide the second verdict."
+        )
+    return note
+
+
+# The comparison that most of these rules share
+
+
+def _judge_median(
+    text: str,
+    paper: str,
+    measured: str,
+    grids: list[_Grid],
+    measure: Callable[[_Grid], list[float]],
+    at_least: int | None = None,
+    at_most: int | None = None,
+) -> Claim:
+    """A claim that holds if the median of measure(first grid), in percent, meets its one bound.
+
+    The perfect learner's values and those of the other grids are shown, and do not decide it.
+    """
+
+    def passes(grid: _Grid) -> bool:
+        percent = 100 * spread(measure(grid))["median"]
+        too_low = at_least is not None and percent < at_least
+        too_high = at_most is not None and percent > at_most
+        return not (too_low or too_high)
+
+    def shown(grid: _Grid) -> str:
+        return spread_text(spread(measure(grid)), ".0f", scale=100)
+
+    judged, *others = grids
+    ours = f"{measured}: {shown(judged)}"
+    holds_if = f"that is {at_least} or more" if at_most is None else f"that is {at_most} or less"
+    learners = _perfect_learners(judged)
+    if learners is not None:
+        ours += f". For the perfect learner: {shown(learners)}"
+        if not passes(learners):
+            holds_if += ", which the perfect learner misses"
+    for grid in others:
+        ours += f". On {grid.clean['data']}, which is not judged: {shown(grid)}"
+    held = passes(judged) if _has_learned(judged) else None
+    return Claim(text, paper=paper, ours=ours, holds_if=holds_if, held=held)
+
+
+def _perfect_learners(grid: _Grid) -> _Grid | None:
+    """The grid with each model's accuracies replaced by its perfect learner's, if all have one."""
+    results = [grid.clean, *grid.perturbed]
+    if not all(result["learner"] for result in results):
+        return None
+    clean, *perturbed = (result | {"accuracy": result["learner"]["accuracy"]} for result in results)
+    return _Grid(grid.folder, clean, perturbed)
