@@ -1,9 +1,9 @@
 """Reproduce both papers: train what is needed, run every analysis, and write OUT/report.md.
 
-It runs the commands of experiments.py, which you could type yourself. One whose result is there
-is skipped, so the same call again continues, and the report covers whatever has been run.
+It runs the commands of experiments.py, which you could type yourself. One whose result is up to
+date is skipped, so the same call again continues, and the report covers whatever has been run.
 
-    python reproduce.py --preset smoke                 minutes; proves the wiring, and no more
+    python reproduce.py --preset smoke                 minutes; checks that every part runs
     python reproduce.py --preset laptop                a few hours on two cores
     python reproduce.py --preset laptop --only 10 H
     python reproduce.py --preset paper --print         the commands, for a cluster's scheduler
@@ -14,24 +14,32 @@ import shlex
 import subprocess
 import sys
 import threading
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 import dyck
 import experiments
 import grammar
+import implicit
 import report
 import runs
+from attention_stats import AttentionStatsConfig
 from cli import InputError, flag, notice, progress, read_flags, run_script
-from config import differences
+from config import TrainConfig, differences
+from evaluate import EvaluateConfig
 from experiments import Job, Scale
+from grammar import Grammar
 from model import GPT
+from probe import ProbeConfig
+from robust import RobustConfig
 
-_Chains = dict[Path, list[list[str]]]  # for each folder its commands, which must run in order
+_Command = list[str]  # its words
+_Chains = dict[Path, list[_Command]]  # for each folder its commands, which must run in order
 
 
 @dataclass(frozen=True)
@@ -42,136 +50,304 @@ class ReproduceConfig:
     out: str = flag("results", "the folder for the report, its figures and its runs")
     only: tuple[str, ...] = flag((), "the results to run: 1 to 13, G, H or lstm (default: all)")
     print: bool = flag(False, "print the commands that are left, a line for each run, and stop")
-    jobs: int | None = flag(None, "runs side by side (default: one a core; one on a GPU)", 1)
-    gpus: int = flag(4, "torchrun's processes, under --preset paper", 1)
+    jobs: int | None = flag(None, "runs side by side (default: one a core; one on a GPU)", least=1)
+    gpus: int = flag(4, "torchrun's processes, under --preset paper", least=1)
     treebank: str | None = flag(None, "your treebank's folder, for Appendix G.1's sweep of sizes")
 
 
+# What is left to do
+
+
+class _Step(NamedTuple):
+    result: Path  # a JSON file
+    command: _Command  # the script that writes it, by name, and its flags
+    reason: str | None  # why it must be written, or None if it is up to date
+
+
 def commands(jobs: list[Job], s: Scale, root: Path, lstm: bool) -> _Chains:
-    """The scripts, with their flags, whose results are not there yet."""
-    chains: dict[Path, dict[str, list[str]]] = {}
+    """The scripts, with their flags, whose results are missing or out of date.
+
+    An analysis is done again, with a notice. Training is never thrown away: a folder that holds
+    another run than its job's is refused.
+    """
     for job in jobs:
-        chain = chains.setdefault(folder := root / job.name, {})
-        finished = (folder / "train.json").exists()
-        if finished and (changes := differences(runs.read_config(folder), job.config)):
-            raise InputError(f"{folder} holds a run with {', '.join(changes)}; delete it")
-        chain.setdefault("train.json", ["train", *shlex.split(job.flags), "--out", str(folder)])
-        for script, *own in map(str.split, job.scripts):
-            flags = own or s.script_flags.get(script, "").split()
-            chain[f"{script}.json"] = [script, str(folder), *flags]
+        folder = root / job.name
+        if conflict := _conflict(job, folder):
+            raise InputError(f"{folder} holds a run with {conflict}; delete it to train it again")
+
+    chains: _Chains = {}
+    unrecorded = 0
+    for result, command, reason in _steps(jobs, s, root, lstm):
+        if reason == runs.NO_RECORD:
+            unrecorded += 1
+        elif reason:
+            if result.exists():
+                notice(f"{result} will be made again: {reason}")
+            chain = chains.setdefault(result.parent, [])
+            if command not in chain:  # one command writes all of dyck.py's sweeps
+                chain.append(command)
+    if unrecorded:
+        notice(
+            f"results that do not record their checkpoint and flags: {unrecorded}. They are used "
+            "as they are; delete one's JSON file to have it made again"
+        )
+    return chains
+
+
+def _steps(jobs: list[Job], scale: Scale, root: Path, lstm: bool) -> list[_Step]:
+    steps = [step for job in jobs for step in _steps_of_job(job, scale, root / job.name)]
     if lstm:
-        one = ["dyck", "--out", str(root / "dyck"), *s.script_flags.get("dyck", "").split()]
-        every = [*one, "--experiment", "all", *s.dyck_sweeps.split()]
-        chains[root / "dyck"] = {"dyck.json": one, "dyck_transformer.json": every}  # its last file
-    left = {
-        folder: [words for result, words in chain.items() if not (folder / result).exists()]
-        for folder, chain in chains.items()
-    }
-    return {folder: chain for folder, chain in left.items() if chain}
+        steps += _steps_of_brackets(scale, root / "dyck")
+    return list({step.result: step for step in steps}.values())  # jobs may share a run
 
 
-def _cost(jobs: list[Job], on_gpus: bool) -> str:
-    configs, g = {job.name: job.config for job in jobs}.values(), grammar.load("demo")
-    with torch.device("meta"):
-        sizes = [GPT(runs.model_config(c, g)).parameter_count for c in configs]
-    tokens = [c.steps * c.batch_size * c.context for c in configs]
-    operations = sum(6 * size * n for size, n in zip(sizes, tokens, strict=True))
-    text = f"GPTs left to train: {len(configs)}, on about {sum(tokens) / 1e6:,.0f} million tokens"
+def _steps_of_job(job: Job, scale: Scale, folder: Path) -> list[_Step]:
+    trained = (folder / "train.json").exists()
+    conflict = _conflict(job, folder)
+    train = ["train", *shlex.split(job.flags), "--out", str(folder)]
+    steps = [_Step(folder / "train.json", train, None if trained else "it is missing")]
+
+    for analysis in job.scripts:
+        script, *own_flags = analysis.split()
+        flags = own_flags or scale.script_flags.get(script, "").split()
+        arguments = [str(folder), *flags]
+        result = folder / f"{script}.json"
+        if conflict:
+            reason: str | None = f"its run has {conflict}"
+        elif result.exists() and not trained:
+            reason = "its run is unfinished"
+        else:
+            reason = runs.out_of_date(folder, script, _all_flags(script, arguments))
+        steps.append(_Step(result, [script, *arguments], reason))
+    return steps
+
+
+def _conflict(job: Job, folder: Path) -> str:
+    """How the training that the folder holds differs from the job's; empty if it does not."""
+    if not runs.is_started(folder) and not (folder / "train.json").exists():
+        return ""
+    wanted = job.config
+    changes = differences(runs.read_config(folder), wanted)
+    if not changes and runs.read_grammar(folder).digest != _grammar(wanted).digest:
+        changes.append(f"other rules than {wanted.data} has now")
+    return ", ".join(changes)
+
+
+def _grammar(config: TrainConfig) -> Grammar:
+    """The grammar that train.py would save."""
+    g = grammar.load(config.data)
+    g = g.with_mean_length(config.mean_length) if config.mean_length else g.finite
+    if config.implicit:
+        g = implicit.with_bags(g, config.implicit, config.overlapping, config.nonuniform)
+    return g
+
+
+_CONFIGS: dict[str, Any] = {
+    "evaluate": EvaluateConfig,
+    "probe": ProbeConfig,
+    "attention_stats": AttentionStatsConfig,
+    "robust": RobustConfig,
+    "dyck": dyck.DyckConfig,
+}
+
+
+def _all_flags(script: str, arguments: list[str]) -> dict[str, Any]:
+    """A script's flags with their defaults, so that removing a flag counts as a change too."""
+    if script not in _CONFIGS:
+        return {}
+    config = _CONFIGS[script]
+    return asdict(config(**read_flags(config, doc=None, argv=arguments)))
+
+
+def _steps_of_brackets(scale: Scale, folder: Path) -> list[_Step]:
+    """dyck.py keeps every model's result, so repeating a command trains only what is new."""
+    one_model = ["--out", str(folder), *scale.script_flags.get("dyck", "").split()]
+    sweeps = [*one_model, "--experiment", "all", *scale.dyck_sweeps.split()]
+    steps = []
+    for arguments in (one_model, sweeps):
+        config = dyck.DyckConfig(**_all_flags("dyck", arguments))
+        for experiment in config.experiments:
+            name = "dyck" if experiment == "one" else f"dyck_{experiment}"
+            result = folder / f"{name}.json"
+            reason = runs.out_of_date(folder, name)
+            if reason == runs.NO_RECORD:  # it is of no one run, and holds its settings itself
+                reason = _other_trials(runs.read_json(result), dyck.plan(experiment, config))
+            steps.append(_Step(result, ["dyck", *arguments], reason))
+    return steps
+
+
+def _other_trials(result: dict[str, Any], trials: list[dyck.Trial]) -> str | None:
+    """How a result of dyck.py differs from what these trials would give; None if it does not."""
+    used = {key: {result[key]} for key in ("steps", "sentences", "test_sentences")}
+    if "seeds" not in result:  # it is of one model
+        used |= {"seed": {result["seed"]}, "hidden": {result["hidden"]}}
+    else:
+        sizes = [row["hidden"] for row in result["rows"]] if "rows" in result else result["error"]
+        used |= {"seed": set(result["seeds"]), "hidden": set(map(int, sizes))}
+    for key, values in used.items():
+        if values != {getattr(trial, key) for trial in trials}:
+            return f"it was made with another --{key}"
+    return None
+
+
+# What it will cost
+
+_GPU_FLOPS = 300e12
+_BRACKET_STEPS_PER_SECOND = 60
+
+
+def _gpt_cost(jobs: list[Job], on_gpus: bool) -> str:
+    configs = {job.name: job.config for job in jobs}.values()  # jobs may share a run
+    g = grammar.load("demo")  # the vocabulary hardly changes a model's size
+    tokens = 0
+    operations = 0
+    for config in configs:
+        with torch.device("meta"):  # the weights are counted, and not made
+            parameters = GPT(runs.model_config(config, g)).parameter_count
+        run_tokens = config.steps * config.batch_size * config.context
+        tokens += run_tokens
+        operations += 6 * parameters * run_tokens  # the usual estimate, forward and backward
+
+    text = f"GPTs left to train: {len(configs)}, on about {tokens / 1e6:,.0f} million tokens"
     if on_gpus:
+        hours = operations / _GPU_FLOPS / 3600
         text += (
-            f"; {operations / 3e14 / 3600:,.0f} hours of one GPU at 300 TFLOP/s, before analyses"
+            f"; {hours:,.0f} hours of one GPU at {_GPU_FLOPS / 1e12:.0f} TFLOP/s, before analyses"
         )
     return text
 
 
-def _brackets_cost(chain: list[list[str]]) -> str:
-    configs = [dyck.DyckConfig(**read_flags(dyck.DyckConfig, None, words[2:])) for words in chain]
-    trials = {t for c in configs for name in c.experiments for t in dyck.plan(name, c)}
-    hours = sum(t.steps for t in trials) / 60 / 3600
+def _brackets_cost(chain: list[_Command]) -> str:
+    trials = set()  # experiments may share a trial
+    for script, *arguments in chain:
+        config = dyck.DyckConfig(**_all_flags(script, arguments))
+        for experiment in config.experiments:
+            trials.update(dyck.plan(experiment, config))
+    hours = sum(trial.steps for trial in trials) / _BRACKET_STEPS_PER_SECOND / 3600
     return (
-        f"Bracket models: {len(trials):,}; {hours:,.0f} hours of one CPU core at 60 steps a second"
+        f"Bracket models: {len(trials):,}; {hours:,.0f} hours of one CPU core "
+        f"at {_BRACKET_STEPS_PER_SECOND} steps per second"
     )
 
 
-def _launch(words: list[str], processes: int | None) -> list[str]:
+# Running the commands
+
+
+def _as_typed(command: _Command, gpus: int | None) -> _Command:
     """A script's whole command, as a user would type it."""
-    path = Path(__file__).with_name(f"{words[0]}.py")
-    script = path.name if path.parent == Path.cwd() else str(path)
-    if processes and words[0] == "train":
-        return ["torchrun", "--standalone", f"--nproc_per_node={processes}", script, *words[1:]]
-    return ["python", script, *words[1:]]
+    script, *arguments = command
+    path = Path(__file__).with_name(f"{script}.py")
+    file = path.name if path.parent == Path.cwd() else str(path)
+    if gpus and script == "train":
+        return ["torchrun", "--standalone", f"--nproc_per_node={gpus}", file, *arguments]
+    return ["python", file, *arguments]
 
 
 def _run_all(chains: _Chains, at_once: int) -> list[Path]:
     """Run so many folders' commands side by side. Returns the logs of those that failed."""
-    programs = {
+    programs = {  # those of this very Python, whatever is on the PATH
         "python": [sys.executable],
         "torchrun": [sys.executable, "-m", "torch.distributed.run"],
     }
-    env = os.environ | {"OMP_NUM_THREADS": str(max(torch.get_num_threads() // at_once, 1))}
+    threads_each = max(torch.get_num_threads() // at_once, 1)
+    env = os.environ | {"OMP_NUM_THREADS": str(threads_each)}
+    stopped = threading.Event()
+    total = sum(len(chain) for chain in chains.values())
+    bar = progress(total=total, unit="command", delay=0, disable=not total)
 
-    def run(folder: Path) -> Path | None:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with open(log := folder.with_name(f"{folder.name}.log"), "ab") as file:
-            for program, *words in chains[folder]:
-                if stopped.is_set():
-                    break
-                bar.set_postfix_str(f"see {log}")
-                if subprocess.call([*programs[program], *words], stdout=file, stderr=file, env=env):
-                    return log
-                bar.update()
+    def run_chain(folder: Path) -> Path | None:
+        log = folder.with_name(f"{folder.name}.log")
+        for program, *arguments in chains[folder]:
+            if stopped.is_set():
+                break
+            folder.mkdir(parents=True, exist_ok=True)  # so the report sees that it was begun
+            bar.set_postfix_str(f"see {log}")
+            with open(log, "ab") as file:
+                command = [*programs[program], *arguments]
+                exit_code = subprocess.call(command, stdout=file, stderr=file, env=env)
+            if exit_code != 0:
+                return log
+            bar.update()
         return None
 
-    total, stopped = sum(map(len, chains.values())), threading.Event()
-    bar = progress(total=total, unit="command", delay=0, disable=not total)
     with bar, ThreadPoolExecutor(at_once) as pool:
         try:
-            return [log for log in pool.map(run, chains) if log]
+            return [log for log in pool.map(run_chain, chains) if log]
         finally:
             stopped.set()  # after Ctrl-C, nothing more begins
 
 
-def main() -> None:
-    config = ReproduceConfig(**read_flags(ReproduceConfig, __doc__))
-    sections, paper = report.SECTIONS, config.preset == "paper"
-    if unknown := [name for name in config.only if name not in sections]:
-        raise InputError(f"there is no result {unknown[0]}; choose from {', '.join(sections)}")
-    if "LOCAL_RANK" in os.environ:
-        raise InputError("start reproduce.py with python; it calls torchrun itself")
-    if config.treebank and not paper:
-        raise InputError("--treebank is for --preset paper, which has the sweep of sizes")
-    if config.treebank:
-        grammar.load(config.treebank)
-    scale, out = experiments.SCALES[config.preset], Path(config.out)
-    root = out / "runs" / config.preset
-    groups = {group for name in config.only or sections for group in sections[name].groups}
-    every = experiments.jobs(scale, config.treebank)
-    jobs = [job for job in every if job.group in groups]
-    if untrained := [job for job in jobs if not (root / job.name / "train.json").exists()]:
-        notice(_cost(untrained, paper))
-    chains = {
-        folder: [_launch(words, config.gpus if paper else None) for words in chain]
-        for folder, chain in commands(jobs, scale, root, "lstm" in groups).items()
-    }
-    if paper and root / "dyck" in chains:
-        notice(_brackets_cost(chains[root / "dyck"]))
-    if config.print:
-        for chain in chains.values():
-            print(" && ".join(map(shlex.join, chain)))
-        return
-
-    brackets = {root / "dyck": chains.pop(root / "dyck")} if root / "dyck" in chains else {}
-    if paper and chains and torch.cuda.device_count() < config.gpus:
+def _run(chains: _Chains, brackets_folder: Path, config: ReproduceConfig) -> list[Path]:
+    """Run the GPTs' commands, and then the brackets'. Returns the logs of those that failed."""
+    gpts = {folder: chain for folder, chain in chains.items() if folder != brackets_folder}
+    brackets = {folder: chain for folder, chain in chains.items() if folder == brackets_folder}
+    if config.preset == "paper" and gpts and torch.cuda.device_count() < config.gpus:
         raise InputError(f"this needs {config.gpus} GPUs; change --gpus, or add --print")
     cores = 1 if torch.cuda.is_available() else torch.get_num_threads()
-    failed = _run_all(chains, config.jobs or min(cores, len(chains) or 1))
-    failed += _run_all(brackets, 1)  # dyck.py fills the cores itself
-    folders = {"lstm": [root / "dyck"]}
-    for job in every:
-        folders.setdefault(job.group, []).append(root / job.name)
-    print(report.write(out, config.preset, folders))
+    at_once = config.jobs or max(min(cores, len(gpts)), 1)
+    failed = _run_all(gpts, at_once)
+    return failed + _run_all(brackets, at_once=1)  # dyck.py fills the cores itself
+
+
+def _out_of_date(jobs: list[Job], scale: Scale, root: Path, lstm: bool) -> dict[Path, str]:
+    """Each result that the report must not show, and why."""
+    steps = _steps(jobs, scale, root, lstm)
+    return {result: reason for result, _, reason in steps if reason and reason != runs.NO_RECORD}
+
+
+def _check_flags(config: ReproduceConfig) -> None:
+    for name in config.only:
+        if name not in report.SECTIONS:
+            raise InputError(f"there is no result {name}; choose from {', '.join(report.SECTIONS)}")
+    if "LOCAL_RANK" in os.environ:
+        raise InputError("start reproduce.py with python; it calls torchrun itself")
+    if config.treebank:
+        if config.preset != "paper":
+            raise InputError("--treebank is for --preset paper, which has the sweep of sizes")
+        grammar.load(config.treebank)  # so that a bad one is refused before any work
+
+
+def main() -> None:
+    config = ReproduceConfig(**read_flags(ReproduceConfig, __doc__))
+    _check_flags(config)
+    scale = experiments.SCALES[config.preset]
+    on_gpus = config.preset == "paper"
+    root = Path(config.out) / "runs" / config.preset
+    brackets_folder = root / "dyck"
+
+    # Choose the commands, and say what they will cost.
+    sections = config.only or report.SECTIONS
+    groups = {group for name in sections for group in report.SECTIONS[name].groups}
+    all_jobs = experiments.jobs(scale, config.treebank)
+    jobs = [job for job in all_jobs if job.group in groups]
+    chains = commands(jobs, scale, root, lstm="lstm" in groups)
+    untrained = [job for job in jobs if not (root / job.name / "train.json").exists()]
+    if untrained:
+        notice(_gpt_cost(untrained, on_gpus))
+    if on_gpus and brackets_folder in chains:
+        notice(_brackets_cost(chains[brackets_folder]))
+
+    # Print them, or run them.
+    gpus = config.gpus if on_gpus else None
+    typed = {folder: [_as_typed(c, gpus) for c in chain] for folder, chain in chains.items()}
+    if config.print:
+        for chain in typed.values():
+            print(" && ".join(map(shlex.join, chain)))
+        return
+    failed = _run(typed, brackets_folder, config)
+
+    # The report covers every section, and not only those of --only.
+    folders = defaultdict(list, lstm=[brackets_folder])
+    for job in all_jobs:
+        folders[job.group].append(root / job.name)
+    out_of_date = _out_of_date(all_jobs, scale, root, lstm=True)
+    print(report.write(Path(config.out), config.preset, folders, out_of_date))
+
     if failed:
         raise InputError(f"{len(failed)} of the runs failed; the first one's log is {failed[0]}")
+    if left := _out_of_date(jobs, scale, root, lstm="lstm" in groups):
+        result, reason = next(iter(left.items()))
+        raise InputError(f"every command ran, but {result} cannot be used: {reason}; run again")
 
 
 if __name__ == "__main__":

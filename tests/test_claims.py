@@ -1,0 +1,559 @@
+"""Every verdict rule on each side of its threshold, and the page. The results are made up."""
+
+import json
+import re
+import shutil
+from collections import defaultdict
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import experiments
+import grammar
+import plots
+import report
+from claims import Claim
+from cli import InputError
+
+# Made-up results, in which every claim holds
+
+SMOKE = experiments.SCALES["smoke"]
+SCALE = replace(
+    SMOKE,
+    masked=[f"{SMOKE.masked[0]} --steps 150"],  # as much training as the GPT
+    grammars=["mini", "demo3f"],
+    seeds=2,
+    uniform=[("abs", 4, 40), ("abs", 4, 48), ("uni", 8, 40), ("uni", 8, 48)],
+    robust=[
+        experiments.RobustGrid(SMOKE.compared, gammas=[0.1, 0.5, 1], samples=4),
+        experiments.RobustGrid(f"{SMOKE.compared} --data cfg3b", gammas=[0.5], samples=4),
+    ],
+    families=[f"{SMOKE.compared} --data cfg8a --pos {pos}" for pos in ("rot", "abs")],
+    finite=[f"{SMOKE.finite[0]} --pos {pos}" for pos in ("abs", "rot")],
+    sizes=[(1, 2, 16), (2, 2, 16)],
+)
+KL = {"rel": 0.001, "rot": 0.002, "pos": 0.003, "uni": 0.004, "abs": 0.005}
+LEVELS = "23456"
+
+
+def measured(name, value):
+    return {name: value, f"{name}_interval": [0.98 * value, 1.01 * value]}
+
+
+def seeds(median):
+    return {"median": median, "low": 0.5 * median, "high": 2 * median}
+
+
+def evaluate_result(config, data):
+    accuracy = 0.1 if data == "cfg3f" else 1.0
+    expansions = [(990, 1000), (100, 100), (9, 99)]  # the model's, and the grammar's
+    result = {
+        "data": data,
+        "pos": config.pos,
+        "parameters": 12 * config.layers * config.dim**2,
+        **measured("accuracy", accuracy),
+        **measured("kl", KL[config.pos]),
+        **measured("entropy_bits", 101.0),
+        **measured("true_entropy_bits", 100.0),
+        "completions": [{"cut": cut, **measured("accuracy", accuracy)} for cut in (0, 15)],
+        "diversity_samples": 1000,
+        "diversity": [{"model": {"distinct": a}, "truth": {"distinct": b}} for a, b in expansions],
+        "marginal_gap": 0.06,
+        "marginal_gap_by_chance": 0.05,
+    }
+    return result | ({"embeddings": {"grouping": 0.9}} if config.implicit else {})
+
+
+def probe_result(config, data):
+    result, intervals = {}, {}
+    trained = 0.6 if config.objective == "masked" else 1.0
+    metrics = ["ancestors", "ancestors_at_ends", "boundaries"]
+    for metric in [*metrics, "boundary_precision", "boundary_recall"]:
+        for key, score in [(metric, trained), (f"untrained_{metric}", 0.5)]:
+            masks = ["full", "tridiagonal", "diagonal"]
+            result[key] = dict.fromkeys(masks, dict.fromkeys(LEVELS, score))
+            intervals[key] = dict.fromkeys(masks, dict.fromkeys(LEVELS, [score - 0.02, score]))
+    for key in ["majority_ancestors", "majority_ancestors_at_ends", "ceiling"]:
+        result[key] = dict.fromkeys(LEVELS, 0.4)
+        intervals[key] = dict.fromkeys(LEVELS, [0.37, 0.43])
+    settings = {"heads": 8, "dim": 32, "steps": 5, "batch_size": 8, "samples": 10}
+    sweeps = {"layers": {"0": {}, "1": {}}, "snapshots": {"150": {}}}
+    return result | sweeps | {"data": data, "intervals": intervals, "settings": settings}
+
+
+def attention_stats_result(config, data):
+    """Two heads and four levels. Both heads peak where the paper says, except on the top level."""
+    by_head = {
+        "by_distance": np.zeros((1, 2, 5)),
+        "beyond": np.zeros((1, 2, 5)),
+        "to_ends": np.zeros((1, 2, 4, 5)),
+        "ends_to_ends": np.zeros((1, 2, 4, 3, 3)),
+        "adjacent_ends": np.zeros((1, 2, 4, 4, 12)),
+    }
+    claimed = np.array([-1, 1, 1, 1])  # by level
+    by_head["to_ends"][..., 2] = claimed
+    by_head["ends_to_ends"][..., 1, 1] = claimed
+    by_head["adjacent_ends"][..., 1] = claimed
+    findings = {"least_median_distance": 2.0, "greatest_median_distance": 50.0}
+    findings |= {f"{name}_peaks": 0.75 for name in ("to_ends", "ends_to_ends", "adjacent_ends")}
+    return {
+        "samples": 10,
+        "findings": findings,
+        "intervals": {key: [value, value] for key, value in findings.items()},
+        "by_head": {name: values.tolist() for name, values in by_head.items()},
+    }
+
+
+def robust_result(config, data):
+    gamma = 0.0 if config.perturb == "none" else config.gamma
+    accuracy = {
+        "none": {"0.1": 1.0, "0.2": 1.0, "1": 1 - gamma},
+        "clean": {"0.1": 1.0, "0.2": 1.0, "1": 1.0},
+        "corrupted": {"0.1": 0.8 if gamma else 0.0, "0.2": 0.5, "1": 0.0},
+    }
+    intervals = {p: {t: [a, a] for t, a in row.items()} for p, row in accuracy.items()}
+    scores = {"accuracy": accuracy, "accuracy_interval": intervals, "samples": 4, "cut": 15}
+    learner = scores if data == "demo" else None
+    return scores | {"data": data, "perturb": config.perturb, "gamma": gamma, "learner": learner}
+
+
+def split_rows(models):
+    """For each split and measure, a row for each (model, units, times the control's error)."""
+    return [
+        {"model": model, "hidden": units, "parameters": 99, "split": split, "measure": measure}
+        | {key: seeds(0.1) for key in ("in_sample", "out_of_sample", "control")}
+        | {"ratio": seeds(9.0), "ratio_to_control": seeds(times_control)}
+        for measure in ("distance", "depth")
+        for split in ("regular", "random", "extrapolation")
+        for model, units, times_control in models
+    ]
+
+
+def dyck_results():
+    about = {"steps": 10, "sentences": 400, "test_sentences": 50}
+    sweep = about | {"seeds": [0, 1]}
+    sizes = {"error": {str(n): seeds(0.005 if n >= 20 else 0.1) for n in (13, 14, 20, 26, 27)}}
+    for measure in ("distance", "depth"):
+        sizes[f"units_by_{measure}"] = {"2": seeds(14), "4": seeds(20)}
+        sizes[f"growth_with_{measure}"] = {"exponential": 0.99, "power_law": 0.9}
+    decoders = {
+        "hidden": 20,
+        "relevant": {"4": seeds(0.0625)},
+        "irrelevant": {"4": seeds(0.5)},
+        "depth_error": seeds(0.5),
+        "depth_error_of_constant": seeds(3.0),
+    }
+    lstms = [("lstm", 10, 5.0), ("lstm", 50, 5.0)]
+    return {
+        "dyck": about | {"hidden": 50, "seed": 0} | measured("error", 0.001),
+        "dyck_sizes": sweep | sizes,
+        "dyck_generalisation": sweep | {"rows": split_rows(lstms)},
+        "dyck_decoders": sweep | {"rows": [decoders]},
+        "dyck_transformer": sweep | {"rows": split_rows([lstms[1], ("transformer", 32, 1.0)])},
+    }
+
+
+RESULT_OF = {
+    "evaluate": evaluate_result,
+    "probe": probe_result,
+    "attention_stats": attention_stats_result,
+    "robust": robust_result,
+}
+
+
+def write_results(root, jobs):
+    """A folder for each job, with no checkpoints or figures. Returns each group's folders."""
+    folders, demo = defaultdict(list), asdict(grammar.load("demo"))
+
+    def write(folder, files):
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, value in files.items():
+            (folder / name).write_text(json.dumps(value))
+
+    for job in jobs:
+        config, folder = job.config, root / job.name
+        data = config.data + (f"-implicit{config.implicit}" if config.implicit else "")
+        files = {
+            "config.json": {"cfglab_format": 1, "config": asdict(config)},
+            "grammar.json": demo | {"name": data},
+            "log.jsonl": {"step": config.steps, "tokens": 2_000_000, "kl": KL[config.pos]},
+            "train.json": {"step": config.steps},
+        }
+        for script, *_ in map(str.split, job.scripts):
+            about = {"run": str(folder), "step": config.steps}
+            files[f"{script}.json"] = about | RESULT_OF[script](config, data)
+        write(folder, files)
+        folders[job.group].append(folder)
+    write(root / "dyck", {f"{name}.json": result for name, result in dyck_results().items()})
+    return dict(folders, lstm=[root / "dyck"])
+
+
+class Results:
+    """The made-up folders. A test changes their files, and the fixture puts them back."""
+
+    def __init__(self, folders, figures):
+        self.folders, self.figures, self.originals = folders, figures, {}
+
+    def files(self, pattern):
+        """The files of "group/part of a folder's name/file name"; the name is without .json."""
+        group, part, name = pattern.split("/")
+        paths = [f / f"{name}.json" for f in self.folders[group] if re.search(part, f.name)]
+        assert paths, pattern
+        for path in paths:
+            self.originals.setdefault(path, path.read_bytes())
+        return paths
+
+    def set(self, pattern, keys, value):
+        """Put the value at a path of keys, such as "completions 1 accuracy"."""
+        for path in self.files(pattern):
+            inner = result = json.loads(path.read_text())
+            *way, last = keys.split()
+            for key in way:
+                inner = inner[int(key) if isinstance(inner, list) else key]
+            assert last in inner, keys
+            inner[last] = value
+            path.write_text(json.dumps(result))
+
+    def claims(self, section):
+        parts = report.SECTIONS[section].write(self.folders, self.figures)
+        return [part for part in parts if isinstance(part, Claim)]
+
+    def claim(self, section, words):
+        (claim,) = [claim for claim in self.claims(section) if re.search(words, claim.text)]
+        return claim
+
+    def page(self, preset="laptop", **options):
+        return report.write(self.figures, preset, self.folders, **options).read_text("utf-8")
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    return write_results(tmp_path_factory.mktemp("runs"), experiments.jobs(SCALE, "trees"))
+
+
+@pytest.fixture
+def results(folders, tmp_path, monkeypatch):
+    for drawing in ("lines", "heat_maps"):  # drawing would take most of the time
+        monkeypatch.setattr(plots, drawing, lambda path, *args, **options: path.touch())
+    yield (results := Results(folders, tmp_path))
+    for path, content in results.originals.items():
+        path.write_bytes(content)
+
+
+# The rules. For each section and claim: the files and the number in them that a case changes, a
+# value at which the claim just holds, and one at which it just does not.
+
+GPT = "inside//evaluate"
+PROBE = "inside//probe"
+ATTENTION = "inside//attention_stats"
+CLEAN = "robust/^demo-.*steps-seed/robust"
+PERTURBED = "robust/^demo-.*(random|deterministic)/robust"
+SIZES = "lstm//dyck_sizes"
+SPLITS = "lstm//dyck_generalisation"  # its rows: 2 measures, of 3 splits, of 10 and 50 units
+DECODERS = "lstm//dyck_decoders"
+THRESHOLDS = {
+    ("1", "writes valid strings"): [
+        (GPT, "accuracy", 0.9, 0.899),
+        (GPT, "completions 1 accuracy", 0.9, 0.899),
+    ],
+    ("1", "rel and rot beat abs"): [
+        ("kinds/demo3f-rel.*seed1/evaluate", "kl", 0.0049, 0.005),
+        ("kinds/demo3f-abs.*seed0/evaluate", "kl", 0.0021, 0.002),
+    ],
+    ("1", "pos and uni beat abs"): [
+        ("kinds/demo3f-pos.*seed0/evaluate", "kl", 0.0049, 0.005),
+        ("kinds/demo3f-abs.*seed1/evaluate", "kl", 0.0041, 0.004),
+    ],
+    ("1", "beat pos and uni"): [
+        ("kinds/demo3f-rot.*seed1/evaluate", "kl", 0.0029, 0.003),
+        ("kinds/demo3f-uni.*seed1/evaluate", "kl", 0.0021, 0.002),
+    ],
+    ("1", "finite training set"): [("finite/rot/evaluate", "kl", 0.0049, 0.0051)],
+    ("2", "entropy"): [
+        (GPT, "entropy_bits", 104.9, 105.1),
+        (GPT, "entropy_bits", 95.1, 94.9),
+    ],
+    ("2", "memorised"): [
+        (GPT, "diversity 1 model distinct", 90, 89),
+        (GPT, "diversity 2 truth distinct", 99, 100),
+    ],
+    ("3", "KL"): [(GPT, "kl", 0.0099, 0.01)],
+    ("3", "marginals"): [(GPT, "marginal_gap", 0.1, 0.101)],
+    ("4", "every ancestor"): [(PROBE, "ancestors full 4", 0.95, 0.949)],
+    ("4", "untrained"): [(PROBE, "ancestors full 6", 0.651, 0.649)],
+    ("4", "boundaries"): [
+        (PROBE, "boundary_precision full 3", 0.9, 0.899),
+        (PROBE, "boundary_recall full 5", 0.9, 0.899),
+    ],
+    ("5", "which NT"): [(PROBE, "ancestors_at_ends diagonal 2", 0.95, 0.949)],
+    ("5", "boundaries"): [
+        (PROBE, "boundary_precision tridiagonal 3", 0.9, 0.899),
+        (PROBE, "boundary_recall tridiagonal 5", 0.9, 0.899),
+    ],
+    ("5", "masked LM"): [(PROBE, "ancestors_at_ends diagonal 3", 0.651, 0.649)],
+    ("6", "many scales"): [(ATTENTION, "findings greatest_median_distance", 8, 7)],
+    ("7", "NT ends"): [(ATTENTION, "findings to_ends_peaks", 0.75, 0.74)],
+    ("8", "NT ends"): [(ATTENTION, "findings ends_to_ends_peaks", 0.75, 0.74)],
+    ("9", "NT ends"): [(ATTENTION, "findings adjacent_ends_peaks", 0.75, 0.74)],
+    ("10", "about as well"): [
+        ("implicit/300-nonuniform/evaluate", "accuracy", 0.9, 0.899),
+        ("implicit/90-overlapping-seed/evaluate", "accuracy", 0.9, 0.899),
+    ],
+    ("10", "embeddings"): [("implicit/300-seed/evaluate", "embeddings grouping", 0.2, 0.199)],
+    ("11", "not robust"): [(CLEAN, "accuracy clean 0.1", 0.2, 0.199)],
+    ("11", "helps"): [(PERTURBED, "accuracy corrupted 0.1", 0.1, 0.099)],
+    ("12", "clean prompt"): [(PERTURBED, "accuracy clean 1", 0.8, 0.799)],
+    ("12", "corrupted prompt"): [(PERTURBED, "accuracy corrupted 1", 0.2, 0.201)],
+    ("12", "no prompt"): [],
+    ("13", "needs a low"): [(PERTURBED, "accuracy corrupted 0.1", 0.2, 0.199)],
+    ("13", "hardly depends"): [
+        ("robust/^demo-.*nt_random0.5/robust", "accuracy corrupted 0.1", 0.7, 0.699),
+    ],
+    ("G", "Unbalanced"): [("families//evaluate", "accuracy", 0.9, 0.899)],
+    ("G", "cfg3f"): [("sizes/cfg3f.*-1x/evaluate", "accuracy", 0.499, 0.5)],
+    ("G", "treebank"): [("sizes/trees.*-1x/evaluate", "accuracy", 0.9, 0.899)],
+    ("H", "uni beats abs"): [
+        ("uniform/uni.*x48/evaluate", "kl", 0.0049, 0.005),
+        ("uniform/abs.*x40/evaluate", "kl", 0.0041, 0.004),
+    ],
+    ("lstm", "few mistakes"): [("lstm//dyck", "error", 0.005, 0.0051)],
+    ("lstm", "About 20 units"): [(SIZES, "error 13 median", 0.0101, 0.01)],
+    ("lstm", "with distance"): [(SIZES, "growth_with_distance exponential", 0.901, 0.9)],
+    ("lstm", "with depth"): [(SIZES, "growth_with_depth exponential", 0.901, 0.9)],
+    ("lstm", "10 units, the regular"): [
+        (SPLITS, "rows 0 ratio median", 3, 2.99),
+        (SPLITS, "rows 6 ratio_to_control median", 2, 1.99),
+    ],
+    ("lstm", "50 units, the regular"): [
+        (SPLITS, "rows 7 ratio median", 4, 3.99),
+        (SPLITS, "rows 1 ratio_to_control median", 2, 1.99),
+    ],
+    ("lstm", "the random split"): [
+        (SPLITS, "rows 2 ratio median", 3, 2.99),
+        (SPLITS, "rows 8 ratio_to_control median", 2, 1.99),
+    ],
+    ("lstm", "the extrapolation split"): [
+        (SPLITS, "rows 10 ratio median", 3, 2.99),
+        (SPLITS, "rows 4 ratio_to_control median", 2, 1.99),
+    ],
+    ("lstm", "forgets"): [(DECODERS, "rows 0 irrelevant 4 median", 0.3125, 0.312)],
+    ("lstm", "holds the depth"): [(DECODERS, "rows 0 depth_error median", 1.5, 1.501)],
+    ("lstm", "Attention generalises"): [],
+}
+# The two rules that no single number decides have tests of their own, below.
+CASES = [(*claim, *case) for claim, cases in THRESHOLDS.items() for case in cases]
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case[0]}, {case[1]}: {case[3]}")
+def test_a_rule_changes_its_verdict_at_its_threshold(results, case):
+    section, words, files, keys, holds, fails = case
+    results.set(files, keys, holds)
+    assert results.claim(section, words).held is True
+    results.set(files, keys, fails)
+    assert results.claim(section, words).held is False
+
+
+def test_every_claim_has_a_case_and_holds_before_it_is_changed(results):
+    for section in report.SECTIONS:
+        claims = results.claims(section)
+        tested = [results.claim(section, words) for name, words in THRESHOLDS if name == section]
+        assert sorted(tested) == sorted(claims)
+        assert all(claim.held is True for claim in claims)
+
+
+@pytest.mark.parametrize(
+    ("gap", "held"), [(0.149, True), (0.151, False), (-0.149, True), (-0.151, False)]
+)
+def test_the_share_of_mistakes_is_within_15_points_of_gamma(results, gap, held):
+    for gamma in (0.1, 0.5):  # six of the nine runs, and so the median
+        results.set(f"robust/^demo-.*[mc]{gamma}-/robust", "accuracy none 1", 1 - gamma + gap)
+    assert results.claim("12", "no prompt").held is held
+
+
+def test_attention_must_generalise_on_most_splits_where_the_lstm_does_not(results):
+    def verdict_after(row, times_control):  # even rows are the LSTM's, and odd the transformer's
+        results.set("lstm//dyck_transformer", f"rows {row} ratio_to_control median", times_control)
+        return results.claim("lstm", "Attention generalises").held
+
+    verdict_after(1, 9)
+    verdict_after(3, 9)
+    assert verdict_after(5, 1.99) is True  # four of six
+    assert verdict_after(5, 2) is False  # three of six
+    assert verdict_after(0, 2) is False
+    assert verdict_after(0, 1.99) is True  # three of five
+    assert [verdict_after(row, 1) for row in (2, 4, 6, 8, 10)] == [True] * 4 + [None]
+
+
+@pytest.mark.parametrize(
+    ("fewest", "held"), [(13, False), (14, True), (26, True), (27, False), (99, False)]
+)
+def test_one_percent_error_takes_14_to_26_units(results, fewest, held):
+    for units in (13, 14, 20, 26, 27):
+        results.set(SIZES, f"error {units} median", 0.01 if units >= fewest else 0.0101)
+    assert results.claim("lstm", "About 20 units").held is held
+
+
+def test_a_median_distance_of_zero_counts_as_one(results):
+    results.set(ATTENTION, "findings least_median_distance", 0)
+    for greatest, held in [(4, True), (3, False)]:
+        results.set(ATTENTION, "findings greatest_median_distance", greatest)
+        assert results.claim("6", "many scales").held is held
+
+
+@pytest.mark.parametrize(
+    ("section", "words", "files", "keys", "value"),
+    [
+        ("1", "rel and rot beat abs", "kinds/mini-rel/evaluate", "kl", 9),  # the easier grammar
+        ("G", "Unbalanced", "families/rot/evaluate", "accuracy", 0),  # not the grammar's best run
+        ("G", "cfg3f", "sizes/cfg3f.*-2x/evaluate", "accuracy", 1),  # not the smallest model
+        ("11", "helps", "robust/^demo-.*-t_random/robust", "accuracy corrupted 0.1", -9),  # median
+        ("11", "not robust", "robust/cfg3b/robust", "accuracy clean 0.1", 0),  # the second grid
+        ("11", "not robust", CLEAN, "learner accuracy clean 0.1", 0),
+        ("12", "clean prompt", "robust/^demo-.*(random0.1|[mc]1)-/robust", "accuracy clean 1", 0),
+    ],
+)
+def test_what_a_rule_leaves_out_does_not_decide_it(results, section, words, files, keys, value):
+    results.set(files, keys, value)
+    assert results.claim(section, words).held is True
+
+
+@pytest.mark.parametrize(
+    ("section", "words", "files", "keys", "judged", "unjudged"),
+    [
+        (
+            "2",
+            "memorised",
+            GPT,
+            "diversity",
+            [{"model": {"distinct": 1}, "truth": {"distinct": 100}}],
+            [],
+        ),
+        ("5", "masked LM", "masked//config", "config steps", 150, 149),
+        ("10", "about as well", "implicit/steps-seed/evaluate", "accuracy", 0.8, 0.799),
+        ("11", "helps", CLEAN, "accuracy none 1", 0.8, 0.799),
+        ("13", "hardly depends", CLEAN, "accuracy none 1", 0.8, 0.799),
+        (
+            "lstm",
+            "with depth",
+            SIZES,
+            "growth_with_depth",
+            {"exponential": 0, "power_law": 1},
+            None,
+        ),
+    ],
+)
+def test_runs_that_cannot_decide_give_no_verdict(
+    results, section, words, files, keys, judged, unjudged
+):
+    results.set(files, keys, judged)
+    assert results.claim(section, words).held is not None
+    results.set(files, keys, unjudged)
+    assert results.claim(section, words).held is None
+
+
+def test_the_evidence_is_what_the_results_hold(results):
+    results.set(PROBE, "ancestors full 3", 0.985)
+    assert results.claim("4", "every ancestor").ours == "at worst 98.5 ±1.5% on NT3"
+    assert "at 3 of 4 levels, and" in results.claim("8", "NT ends").ours
+    results.set(ATTENTION, "intervals adjacent_ends_peaks", [0.5, 0.75])
+    assert "12 of 16 pairs of levels (95% interval 50% to 75%)" in results.claim("9", "NT").ours
+    results.set(CLEAN, "learner accuracy clean 0.1", 0.1)
+    claim = results.claim("11", "not robust")
+    assert claim.ours.endswith(
+        ": 100. For the perfect learner: 10. On cfg3b, which is not judged: 100"
+    )
+    assert claim.holds_if == "that is 20 or more, which the perfect learner misses"
+
+
+# The page
+
+
+def section_of(page, heading):
+    (text,) = [text for text in page.split("\n## ") if text.startswith(heading)]
+    return text
+
+
+def test_the_page_counts_its_verdicts_and_a_cell_holds_one_number(results):
+    results.set(GPT, "accuracy", 0.5)
+    page = results.page()
+    assert "| Result 1: accuracy | 4 | 1 | 0 |" in page
+    assert "A GPT writes valid strings of demo: **did not hold**." in page
+    assert page.count("**held**") == len(THRESHOLDS) - 1
+    assert "**held**" not in results.page("smoke")
+
+    one_number = r"(N( ±N| \(N to N\))?)?".replace("N", r"[\d,.]+")  # with its uncertainty
+    committed = Path(report.__file__).with_name("docs") / "results/report.md"
+    for text in (page, committed.read_text("utf-8")):
+        for rows in re.findall(r"^\|---.*\n((?:\|.*\n)+)", text, re.MULTILINE):
+            cells = [cell for row in rows.splitlines() for cell in row.split("|")[2:]]
+            assert all(re.fullmatch(one_number, cell.strip()) for cell in cells), rows
+
+
+def test_a_section_is_not_run_only_if_none_of_its_runs_was_begun(results, tmp_path):
+    results.folders = results.folders | {"uniform": [tmp_path / "a", tmp_path / "b"]}
+    assert "Not run yet" in section_of(results.page(), "Appendix H")
+    (tmp_path / "b").mkdir()  # as after a training that failed at once
+    page = results.page()
+    assert "Not run yet" not in page and "`b/evaluate.json`: it is missing" in page
+
+
+@pytest.mark.parametrize("name", report.SECTIONS)
+def test_a_missing_result_is_named_and_spoils_only_the_sections_that_read_it(results, name):
+    section = report.SECTIONS[name]
+    path = results.files(f"{section.groups[-1]}//{section.results[-1]}")[-1]
+    path.unlink()
+    page = results.page()  # a section that reads more than it declares would fail here
+    text = section_of(page, section.heading)
+    assert f"`{path.parent.name}/{path.name}`: it is missing" in text and "held" not in text
+    assert f"| {section.heading} (**incomplete**) |" in page
+    assert "Not run yet" not in page and "**held**" in page
+
+
+@pytest.mark.parametrize(
+    ("file", "keys", "value", "reason"),
+    [
+        ("evaluate", "step", 2, "it is from step 2, and the best model from step 20"),
+        ("grammar", "terminals", ["x", "y", "z"], "their rules for `demo3f` differ"),
+    ],
+)
+def test_a_stale_result_is_not_shown_and_other_rules_are_not_pooled(
+    results, file, keys, value, reason
+):
+    results.set(f"kinds/demo3f-rel.*seed1/{file}", keys, value)
+    text = section_of(results.page(), "Result 1:")
+    assert reason in text and "held" not in text and "|" not in text
+
+
+def test_the_result_of_an_unfinished_run_is_not_shown(results):
+    results.set("uniform/abs.*x40/config", "config steps", 40)
+    results.files("uniform/abs.*x40/train")[0].unlink()
+    assert "its run is unfinished" in section_of(results.page(), "Appendix H")
+
+
+def test_a_fault_in_a_section_is_raised_and_the_old_page_stays(results, monkeypatch, tmp_path):
+    before = results.page()
+    faulty = report.SECTIONS["H"]._replace(write=lambda *_: (tmp_path / "nothing").read_text())
+    with monkeypatch.context() as patch, pytest.raises(FileNotFoundError):
+        patch.setitem(report.SECTIONS, "H", faulty)
+        results.page()
+    assert (tmp_path / "report.md").read_text("utf-8") == before
+    assert (tmp_path / "figures/kinds.png").exists()
+
+    folder = shutil.copytree(results.folders["inside"][0], tmp_path / "copy")
+    (folder / "log.jsonl").unlink()
+    results.folders = results.folders | {"inside": [folder]}
+    with pytest.raises(InputError, match="log.jsonl is missing"):
+        results.page()
+
+
+def test_a_missing_figure_is_named_and_an_old_one_goes_with_its_result(results, tmp_path):
+    page = results.page()
+    assert "`probe_layers.png` is missing" in page and "probe_snapshots" not in page
+    assert "![kinds](figures/kinds.png)" in page
+    (tmp_path / "figures/mine.png").touch()
+    stale = {results.folders["kinds"][0] / "evaluate.json": "it has other flags"}
+    assert "it has other flags" in results.page(out_of_date=stale)
+    assert not (tmp_path / "figures/kinds.png").exists()
+    assert (tmp_path / "figures/mine.png").exists()
