@@ -1,75 +1,109 @@
 """Exact answers about strings: membership, probability and the true next-token distribution.
 
-This is the paper's dynamic programme (section 5.3), with weights. The strings of a batch lie end
-to end, and each symbol has a chart: a sparse matrix whose entry (i, j) is the probability that the
-symbol derives the tokens between positions i and j. A rule is then a product of charts
-(charts.py). A recursive grammar has no order in which to fill them, so it goes to earley.py.
+This is the paper's dynamic programme (sections 4 and 5.3), with probabilities in place of yes and
+no. One pass goes up the grammar, and finds which symbols derive which spans of a string. A second
+goes down, and finds which symbols can follow each prefix. Both come first here in their plain form.
+The functions after them give the same numbers for many strings at once, and far faster.
 
     python grammar.py --data cfg3f --samples 3 | python parse.py --data cfg3f
 """
 
-import io
 import itertools
 import json
 import operator
-import re
 import sys
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 import charts
-import earley
 import grammar
-import plots
-import trees
-from charts import COUNTS, LOGS, PLAIN, Chart, Numbers
-from cli import InputError, flag, progress, read_flags, run_script
-from grammar import Grammar
+import notation
+from grammar import Grammar, InputError
 
-Strings = Sequence[np.ndarray | Sequence[int]]
-_GAP = np.array([-1])
-_CHUNK_TOKENS = 25_000  # small enough for the charts to stay in the CPU's cache
+if TYPE_CHECKING:
+    from trees import Tree
+
+_String = np.ndarray | Sequence[int]  # token ids
+Strings = Sequence[_String]
 
 
-def checked_strings(g: Grammar, xs: Strings) -> list[np.ndarray]:
-    """The strings as arrays of token ids. Text, floats and a lone string are refused.
+# The dynamic programme, for one string and a grammar without recursion.
+# Positions lie between the tokens, so a string of n tokens has the positions 0 to n.
 
-    Any integer will do as an id. One that is no terminal, such as the -1 of `g.encode` or a model's
-    BOS, makes its string invalid, which is an answer and not a fault.
+
+def inside_probabilities(g: Grammar, x: _String) -> np.ndarray:
+    """inside[a, i, j] = P(the symbol a derives x[i:j]). This is the paper's DP(i, j, a).
+
+    A rule a -> b c with probability p adds, for each position k at which b can give way to c,
+
+        inside[a, i, j] += p * inside[b, i, k] * inside[c, k, j]
+
+    The sum over k is a product of matrices, and a longer rule is a longer product.
     """
-    if isinstance(xs, str | bytes):
-        raise InputError("expected a list of strings of token ids, not text; use [g.encode(text)]")
-    try:
-        numbered = enumerate(xs)
-    except TypeError:
-        raise InputError(f"expected a list of strings, not {type(xs).__name__}") from None
-    return [_checked_string(g, x, number) for number, x in numbered]
+    (x,) = checked_strings(g, [x])
+    positions = len(x) + 1
+    inside = np.zeros((len(g.symbols), positions, positions))
+    for i, token in enumerate(x):
+        if 0 <= token < len(g.terminals):
+            inside[token, i, i + 1] = 1
+
+    for a in _bottom_up(g):
+        for rule in g.rules_of[a]:
+            so_far = np.eye(positions)  # [i, k]: the rule's symbols so far derive x[i:k]
+            for b in rule.rhs:
+                so_far = so_far @ inside[b]
+            inside[a] += rule.prob * so_far
+    return inside
 
 
-def _checked_string(g: Grammar, x: Any, number: int) -> np.ndarray:
-    if isinstance(x, np.ndarray) and x.ndim == 1 and x.dtype.kind == "i":
-        return x.astype(int, copy=False)  # the usual case, and the one that must be quick
-    if hasattr(x, "tolist"):  # another array, or a tensor on any device
-        x = x.tolist()
-    if isinstance(x, int):
-        raise InputError("expected a list of strings, not a single string; put it in a list: [x]")
-    if isinstance(x, bytes) or not isinstance(x, Sequence):
-        raise InputError(f"string {number} is of type {type(x).__name__}, not a list of token ids")
-    kinds = {str} if isinstance(x, str) else set(map(type, x))
-    for kind in kinds:
-        if issubclass(kind, str):
-            raise InputError(f"string {number} is text; g.encode(text) gives its ids in {g.name}")
-        if kind is bool or not hasattr(kind, "__index__"):
-            raise InputError(f"string {number} holds a {kind.__name__}, but token ids are integers")
-    try:
-        return np.fromiter(map(operator.index, x), dtype=int, count=len(x))
-    except (TypeError, OverflowError):
-        raise InputError(f"string {number} holds something that is not a token id") from None
+def prefix_probabilities(g: Grammar, inside: np.ndarray) -> np.ndarray:
+    """prefix[a, j] = P(a string begins with x[:j], and an a comes next): the paper's DP'_2(j, a).
+
+    In a rule a -> b c with probability p, b starts where a starts, and c starts where b ends:
+
+        prefix[b, i] += p * prefix[a, i]
+        prefix[c, j] += p * prefix[a, i] * inside[b, i, j]
+    """
+    positions = inside.shape[1]
+    prefix = np.zeros((len(g.symbols), positions))
+    prefix[g.start, 0] = 1
+
+    for a in reversed(_bottom_up(g)):
+        for rule in g.rules_of[a]:
+            so_far = rule.prob * prefix[a]  # [j]: the rule has come as far as position j
+            for b in rule.rhs:
+                prefix[b] += so_far
+                so_far = so_far @ inside[b]
+    return prefix
+
+
+def plain_next_token(g: Grammar, x: _String) -> np.ndarray:
+    """A (len + 1, terminals + 1) table whose row j is P(next token | x[:j]).
+
+    A string that begins with x[:j] either goes on with a terminal or, in the last column, ends.
+    """
+    inside = inside_probabilities(g, x)
+    prefix = prefix_probabilities(g, inside)
+    goes_on = prefix[: len(g.terminals)].T  # (positions, terminals)
+    ends = inside[g.start, 0]  # (positions,): x[:j] is a whole string
+    joint = np.column_stack([goes_on, ends])
+    total = joint.sum(axis=1, keepdims=True)  # P(a string begins with x[:j])
+    return joint / np.where(total > 0, total, 1)  # an impossible prefix keeps its row of zeros
+
+
+def _bottom_up(g: Grammar) -> list[int]:
+    """The nonterminals, each after all the symbols of its rules."""
+    if g.bottom_up is None:
+        raise InputError(f"{g.name} is recursive; use parse.log_prob or parse.next_token")
+    return g.bottom_up
+
+
+# The same answers, for many strings and any grammar.
 
 
 def accepts(g: Grammar, xs: Strings) -> np.ndarray:
@@ -79,7 +113,8 @@ def accepts(g: Grammar, xs: Strings) -> np.ndarray:
 
 def log_prob(g: Grammar, xs: Strings) -> np.ndarray:
     """The natural log of each string's probability, over all its parses; -inf if it has none."""
-    return np.array(list(_in_chunks(_log_prob, g, checked_strings(g, xs))), dtype=float)
+    xs = checked_strings(g, xs)
+    return np.fromiter(charts.in_batches(_parser_for(g).log_probs, g, xs), dtype=float)
 
 
 def next_token(g: Grammar, xs: Strings) -> list[np.ndarray]:
@@ -87,306 +122,288 @@ def next_token(g: Grammar, xs: Strings) -> list[np.ndarray]:
 
     The last column is "the string ends here". Rows after an impossible token are zero.
     """
-    return list(_in_chunks(_next_token, g, checked_strings(g, xs)))
-
-
-def best_parse(g: Grammar, xs: Strings) -> list[trees.Tree | None]:
-    """Each string's most probable tree, or None. Ties go to the rules that come first."""
     xs = checked_strings(g, xs)
-    spans = _in_chunks(_spans, g, xs)
-    return [trees.best(g, found, len(x)) for x, found in zip(xs, spans, strict=True)]
+    return list(charts.in_batches(_parser_for(g).next_token_tables, g, xs))
 
 
-def count_parses(g: Grammar, xs: Strings, exact: bool = True) -> list[int | float]:
-    """How many trees each string has, or inf. Unless `exact`, a huge count may be rounded."""
-    xs = checked_strings(g, xs)
-    quick = np.full(len(xs), np.inf) if g.bottom_up is None else list(_in_chunks(_count, g, xs))
-    if g.bottom_up and not exact:
-        return list(quick)
-    hard = [x for x, n in zip(xs, quick, strict=True) if not n < 2**53]  # floats are exact to there
-    spans = _in_chunks(_spans, g, hard)
-    slow = (trees.count(g, found, len(x)) for x, found in zip(hard, spans, strict=True))
-    return [int(n) if n < 2**53 else next(slow) for n in quick]
+def _parser_for(g: Grammar) -> ModuleType:
+    """charts.py makes the two passes above with sparse matrices. A recursive grammar has no
+    order from the bottom up, so earley.py reads its strings from left to right."""
+    if g.bottom_up is not None:
+        return charts
+    import earley
+
+    return earley
 
 
-def distance(g: Grammar, xs: Strings) -> list[int | None]:
-    """The fewest substitutions that make each string valid; None if none of its length is."""
-    return [trees.distance(g, x) for x in checked_strings(g, xs)]
+def first_error(x: _String, table: np.ndarray) -> int | None:
+    """The index of the first token that cannot be right, given the string's next-token table.
+
+    It is len(x) if the string stops too early, and None if the string is valid.
+    """
+    x = _as_ids(x, "the string")
+    if len(table) != len(x) + 1:
+        raise InputError(f"a table of {len(table)} rows is not that of {len(x)} tokens")
+    eos = table.shape[1] - 1
+    for i, token in enumerate(x):
+        if not 0 <= token < eos or table[i, token] == 0:
+            return i
+    return None if table[-1, eos] > 0 else len(x)
 
 
 def symbol_ends(g: Grammar, xs: Strings) -> list[np.ndarray]:
     """For each string, a (len, symbols) table: P(an `a` ends with token i | x[: i + 1])."""
     g.require_levels()
-    return list(_in_chunks(_symbol_ends, g, checked_strings(g, xs)))
+    xs = checked_strings(g, xs)
+    return list(charts.in_batches(charts.symbol_end_tables, g, xs))
 
 
-def _inside(g: Grammar, tokens: np.ndarray, numbers: Numbers) -> dict[tuple[int, ...], Chart]:
-    """inside[symbols][i, j] = P(the symbols derive tokens[i:j]), from the terminals up.
+def best_parse(g: Grammar, xs: Strings, *, auxiliary: bool = False) -> list["Tree | None"]:
+    """Each string's most probable tree, or None. Ties go to the rules that come first.
 
-    It holds each single symbol, and each beginning of a right-hand side.
+    The symbols that stand for a grammar file's operators are left out, unless `auxiliary`.
     """
+    import trees
 
-    def points(start: np.ndarray, width: int) -> Chart:
-        return Chart(start, start + width, np.full(len(start), numbers.of(1)), len(tokens))
-
-    inside: dict[tuple[int, ...], Chart] = {(): points(np.arange(len(tokens)), 0)}
-    inside |= {(t,): points((tokens == t).nonzero()[0], 1) for t in range(g.start)}
-    for a in g.bottom_up or ():
-        for _, rhs, _ in g.rules_of[a]:
-            for k in range(2, len(rhs) + 1):
-                if rhs[:k] not in inside:
-                    before, last = inside[rhs[: k - 1]], inside[rhs[k - 1],]
-                    inside[rhs[:k]] = charts.product(before, last, numbers)
-        options = [(prob, inside[rhs]) for _, rhs, prob in g.rules_of[a]]
-        inside[a,] = charts.weighted_sum(options, numbers)
-    return inside
+    xs = checked_strings(g, xs)
+    found = charts.in_batches(_parser_for(g).spans_and_tails, g, xs)
+    return [
+        trees.best(g, spans, len(x), tails=tails, auxiliary=auxiliary)
+        for x, (spans, tails) in zip(xs, found, strict=True)
+    ]
 
 
-def _expect(g: Grammar, inside: dict, edges: np.ndarray, numbers: Numbers) -> np.ndarray:
-    """expect[a, i] = P(a string begins as this one does up to i, and an a starts at i)."""
-    plus, times = numbers.plus, numbers.times
-    expect = np.full((len(g.symbols), edges[-1]), numbers.zero)
-    expect[g.start, edges[:-1]] = numbers.of(1)
-    for a in reversed(g.bottom_up or ()):
-        for (*before, b), prob in _beginnings(g, a).items():
-            if before:  # b starts where the symbols before it end
-                chart = inside[tuple(before)]
-                weight = times(expect[a].take(chart.start), chart.weight)
-                plus.at(expect[b], chart.end, times(weight, numbers.of(prob), out=weight))
-            else:
-                plus(expect[b], times(expect[a], numbers.of(prob)), out=expect[b])
-    return expect
-
-
-def _beginnings(g: Grammar, a: int) -> dict[tuple[int, ...], float]:
-    """For each way in which a's right-hand side can begin, the probability that it does."""
-    found: dict[tuple[int, ...], float] = defaultdict(float)
-    for _, rhs, prob in g.rules_of[a]:
-        for k in range(len(rhs)):
-            found[rhs[: k + 1]] += prob
-    return found
-
-
-def _whole(root: Chart, edges: np.ndarray, numbers: Numbers) -> np.ndarray:
-    """By position, the probability that the tokens before it are a whole string."""
-    weights, mine = np.full(root.size, numbers.zero), np.isin(root.start, edges, kind="table")
-    weights[root.end[mine]] = root.weight[mine]
-    return weights
-
-
-def _log_prob(g: Grammar, tokens: np.ndarray, edges: np.ndarray, numbers: Numbers) -> np.ndarray:
+def count_parses(g: Grammar, xs: Strings, exact: bool = True) -> list[int | float]:
+    """How many trees each string has, or inf. Unless `exact`, a huge count may be rounded."""
+    xs = checked_strings(g, xs)
     if g.bottom_up is None:
-        return earley.parse(g, tokens, edges, numbers is LOGS).log_probs
-    whole = _whole(_inside(g, tokens, numbers)[g.start,], edges, numbers)
-    return numbers.log(whole[edges[1:] - 1])
+        return list(_exact_counts(g, xs))
+    rounded = list(charts.in_batches(charts.parse_counts, g, xs))
+    if not exact:
+        return rounded
+    limit = 2**53  # a float holds every integer below this
+    huge = [x for x, count in zip(xs, rounded, strict=True) if count >= limit]
+    recounted = _exact_counts(g, huge)
+    return [int(count) if count < limit else next(recounted) for count in rounded]
 
 
-@np.errstate(over="ignore")
-def _count(g: Grammar, tokens: np.ndarray, edges: np.ndarray, numbers: Numbers) -> np.ndarray:
-    return _whole(_inside(g, tokens, COUNTS)[g.start,], edges, COUNTS)[edges[1:] - 1]
+def _exact_counts(g: Grammar, xs: list[np.ndarray]) -> Iterator[int | float]:
+    import trees
+
+    found = charts.in_batches(_parser_for(g).spans_and_tails, g, xs)
+    for x, (spans, tails) in zip(xs, found, strict=True):
+        yield trees.count(g, spans, len(x), tails=tails)
 
 
-def _next_token(g: Grammar, tokens: np.ndarray, edges: np.ndarray, numbers: Numbers) -> list:
-    if g.bottom_up is None:
-        table = earley.parse(g, tokens, edges, numbers is LOGS).tables
-    else:
-        inside = _inside(g, tokens, numbers)
-        table = _expect(g, inside, edges, numbers)[: g.eos + 1]
-        table[g.eos] = _whole(inside[g.start,], edges, numbers)
-        table = _given_prefix(table, g.eos + 1, numbers)
-    return [table[i:j] for i, j in itertools.pairwise(edges.tolist())]
+def distance(g: Grammar, xs: Strings) -> list[int | None]:
+    """The fewest substitutions that make each string valid; None if none of its length is."""
+    import trees
 
-
-def _symbol_ends(g: Grammar, tokens: np.ndarray, edges: np.ndarray, numbers: Numbers) -> list:
-    inside = _inside(g, tokens, numbers)
-    expect = _expect(g, inside, edges, numbers)
-    table = np.full_like(expect, numbers.zero)
-    for a, row in enumerate(table):  # a ends here if it began earlier, and derived what is between
-        chart = inside[a,]
-        numbers.plus.at(row, chart.end, numbers.times(expect[a].take(chart.start), chart.weight))
-    table = _given_prefix(table, g.start, numbers)
-    return [table[i + 1 : j] for i, j in itertools.pairwise(edges.tolist())]
-
-
-def _given_prefix(table: np.ndarray, cases: int, numbers: Numbers) -> np.ndarray:
-    """Divide by the prefix's probability, which the first `cases` rows share out, and transpose."""
-    if numbers is LOGS:
-        table = np.exp(table - table.max(0).clip(min=-1e300))  # the clip keeps dead rows at zero
-    totals = table[:cases].sum(0)
-    return (table / np.where(totals > 0, totals, 1)).T
-
-
-def _spans(g: Grammar, tokens: np.ndarray, edges: np.ndarray, numbers: Numbers) -> Iterator[dict]:
-    """For each string, where each (symbol, start) can end."""
-    if g.bottom_up is None:
-        spans = earley.parse(g, tokens, edges, numbers is LOGS, spans=True).spans
-    else:
-        single = [(s[0], c) for s, c in _inside(g, tokens, numbers).items() if len(s) == 1]
-        spans = np.concatenate([np.stack([0 * c.end + a, c.start, c.end], 1) for a, c in single])
-    spans = spans[spans[:, 1].argsort(kind="stable")]
-
-    def by_start(part: np.ndarray, first: int) -> dict:
-        found = defaultdict(list)
-        for a, i, j in (part - [0, first, first]).tolist():
-            found[a, i].append(j)
-        return found
-
-    return map(by_start, np.split(spans, spans[:, 1].searchsorted(edges[1:-1])), edges)
-
-
-def _in_chunks(answer: Callable, g: Grammar, xs: Strings) -> Iterator[Any]:
-    """Answer a chunk of strings at a time, so that memory does not grow with their number."""
-    ends = np.cumsum([0] + [len(x) + 1 for x in xs])
-    if (longest := np.diff(ends).max(initial=1) - 1) > (most := max_length(g)):
-        raise InputError(f"a string has {longest:,} tokens; the limit under {g.name} is {most:,}")
-    done, budget, numbers = 0, charts.MAX_SPANS // len(g.symbols), PLAIN
-    budget = min(budget, _CHUNK_TOKENS if g.bottom_up else charts.MAX_SPANS // len(g.rules) + 1)
-    while done < len(xs):
-        stop = max(done + 1, int(np.searchsorted(ends, ends[done] + budget, "right")) - 1)
-        # A -1 after each string matches no terminal, so no span reaches into the next string.
-        tokens = np.concatenate([part for x in xs[done:stop] for part in (x, _GAP)]).astype(int)
-        try:
-            with np.errstate(under="raise" if numbers is PLAIN else "ignore", divide="ignore"):
-                answers = answer(g, tokens, ends[done : stop + 1] - ends[done], numbers)
-        except FloatingPointError:
-            numbers = LOGS
-        except MemoryError:  # dense charts
-            if stop == done + 1:
-                raise InputError(
-                    f"a string of {len(xs[done]):,} tokens has too many partial parses under "
-                    f"{g.name} (the limit is {charts.MAX_SPANS:,})"
-                ) from None
-            budget = len(tokens) // 4
-        else:
-            yield from answers
-            done = stop
+    return [trees.distance(g, x) for x in checked_strings(g, xs)]
 
 
 def max_length(g: Grammar) -> int:
     """The longest string that the parser takes."""
-    return min(100_000 if g.bottom_up else 10_000, 50_000_000 // len(g.symbols))
+    return charts.max_length(g)
 
 
-def first_error(x: np.ndarray | Sequence[int], table: np.ndarray) -> int | None:
-    """The index of the first token that cannot be right, given the string's next-token table.
+def checked_strings(g: Grammar, xs: Strings) -> list[np.ndarray]:
+    """The strings as arrays of token ids. Text, floats and a lone string are refused.
 
-    It is len(x) if the string stops too early, and None if the string is valid.
+    Any integer will do as an id. One that is no terminal, such as the -1 of `g.encode` or a model's
+    BOS, makes its string invalid, which is an answer and not a fault.
     """
-    end = table.shape[1] - 1
-    for i, token in enumerate(x):
-        if not 0 <= token < end or table[i, token] == 0:
-            return i
-    return None if table[-1, end] > 0 else len(x)
+    if isinstance(xs, str | bytes):
+        raise InputError(f"{g.name}'s strings are token ids, not text; use [g.encode(text)]")
+    try:
+        numbered = enumerate(xs)
+    except TypeError:
+        raise InputError(f"expected a list of strings, not {type(xs).__name__}") from None
+    ids = np.dtype(int)  # an array of these, as g.sample gives, passes without a look inside
+    return [
+        x if type(x) is np.ndarray and x.dtype is ids and x.ndim == 1 else _as_ids(x, f"string {i}")
+        for i, x in numbered
+    ]
+
+
+def _as_ids(x: Any, name: str) -> np.ndarray:
+    if isinstance(x, np.ndarray) and x.ndim == 1 and x.dtype.kind in "iu":
+        return x.astype(int)
+    if hasattr(x, "tolist"):  # another array, or a tensor on any device
+        x = x.tolist()
+    if isinstance(x, int):
+        raise InputError(f"{name} is a single id; if you have one string, put it in a list: [x]")
+    if isinstance(x, bytes) or not isinstance(x, Sequence):
+        raise InputError(f"{name} is of type {type(x).__name__}, not a list of token ids")
+    kinds = {str} if isinstance(x, str) else set(map(type, x))
+    for kind in kinds:
+        if issubclass(kind, str):
+            raise InputError(f"{name} is text; g.encode(text) gives its token ids")
+        if kind is bool or not hasattr(kind, "__index__"):
+            raise InputError(f"{name} holds a {kind.__name__}, but token ids are integers")
+    try:
+        return np.fromiter(map(operator.index, x), dtype=int, count=len(x))
+    except (TypeError, OverflowError):
+        raise InputError(f"{name} holds something that is not a token id") from None
+
+
+# The idea ends here. The rest is the command line.
+
+_LINES_AT_ONCE = 1000
 
 
 @dataclass(frozen=True)
 class ParseConfig:
-    file: str | None = flag(None, "one string a line (default: stdin)", positional=True)
-    data: str = flag("cfg3f", "a built-in grammar, or a grammar file")
-    json: bool = flag(False, "print a JSON object for each line")
-    next_token: bool = flag(False, "add each string's next-token table")
-    tree: bool = flag(False, "add each valid string's best parse")
-    distance: bool = flag(False, "add the fewest substitutions that make each string valid")
-    figure: str | None = flag(None, "draw the first valid string's best parse in this PNG file")
+    file: str | None = field(
+        default=None, metadata={"help": "one string a line (default: stdin)", "positional": True}
+    )
+    data: str = field(default="cfg3f", metadata={"help": "a built-in grammar, or a grammar file"})
+    json: bool = field(default=False, metadata={"help": "print a JSON object for each line"})
+    next_token: bool = field(default=False, metadata={"help": "add each string's next-token table"})
+    tree: bool = field(default=False, metadata={"help": "add each valid string's best parse"})
+    distance: bool = field(
+        default=False, metadata={"help": "add the fewest substitutions that make each string valid"}
+    )
+    figure: str | None = field(
+        default=None, metadata={"help": "draw the first valid string's best parse in this PNG file"}
+    )
 
 
-def _verdict(g: Grammar, line: str, x: np.ndarray, logp: float, table: np.ndarray) -> dict:
-    if logp > -np.inf or (i := first_error(x, table)) is None:
-        return {"valid": True, "log_prob": float(logp)}
-    if i == len(x):
-        reason = "the string ends too early"
-    else:
-        fault = "is not in the grammar" if x[i] < 0 else "cannot come here"
-        reason = f"{g.split(line)[i]} {fault}"
-    return {"valid": False, "log_prob": None, "position": i + 1, "reason": reason}
+_Answer = tuple[dict[str, Any], "Tree | None"]  # what --json prints, and the tree if it is wanted
 
 
-def _verdicts(g: Grammar, lines: list[str], config: ParseConfig) -> Iterator[tuple[dict, Any]]:
-    """Each line's answers as JSON would hold them, and its tree if one is asked for."""
+def _answers(g: Grammar, lines: list[str], config: ParseConfig) -> Iterator[_Answer]:
+    """All that the flags ask about each line."""
     xs = [g.encode(line) for line in lines]
-    logs, nothing = log_prob(g, xs), [None] * len(xs)
-    shown = [config.next_token or logp == -np.inf for logp in logs]
-    tables = _in_chunks(_next_token, g, list(itertools.compress(xs, shown)))
-    counts = count_parses(g, xs) if config.json else nothing
-    parses = best_parse(g, xs) if config.tree else nothing
-    for i, (line, x) in enumerate(zip(lines, xs, strict=True)):
-        table = next(tables) if shown[i] else np.zeros((0, 0))
-        verdict = _verdict(g, line, x, logs[i], table)
-        verdict["parses"] = "infinite" if counts[i] == np.inf else counts[i]
+    log_probs = log_prob(g, xs)
+    counts = count_parses(g, xs) if config.json else None
+    parses = best_parse(g, xs) if config.tree else None
+    # An invalid string needs its table too, which shows where it goes wrong.
+    needs_table = (log_probs == -np.inf) | config.next_token
+    tabled = list(itertools.compress(xs, needs_table))
+    tables = charts.in_batches(_parser_for(g).next_token_tables, g, tabled)
+
+    for i, x in enumerate(xs):
+        table = next(tables) if needs_table[i] else np.zeros(0)
+        if log_probs[i] > -np.inf:
+            verdict: dict[str, Any] = {"valid": True, "log_prob": float(log_probs[i])}
+        else:
+            verdict = _why_invalid(g, lines[i], x, table)
+        if counts:
+            verdict["parses"] = "infinite" if counts[i] == np.inf else counts[i]
         if config.distance:
             verdict["distance"] = 0 if verdict["valid"] else distance(g, [x])[0]
         if config.next_token:
             verdict["next_token"] = table.tolist()
-        if config.tree:
-            verdict["tree"] = (tree := parses[i]) and trees.named(g, tree)
-        yield verdict, parses[i]
+        yield verdict, parses[i] if parses else None
 
 
-def _numbered_verdicts(
-    g: Grammar, lines: list[str], first: int, config: ParseConfig
-) -> Iterator[tuple[dict, Any]]:
+def _why_invalid(g: Grammar, line: str, x: np.ndarray, table: np.ndarray) -> dict[str, Any]:
+    index = first_error(x, table)
+    assert index is not None
+    if index == len(x):
+        reason = "the string ends too early"
+    elif x[index] < 0:
+        reason = f"{g.split(line)[index]} is not in the grammar"
+    else:
+        reason = f"{g.decode([x[index]])} cannot come here"
+    return {"valid": False, "log_prob": None, "position": index + 1, "reason": reason}
+
+
+def _answers_until_refused(
+    g: Grammar, lines: list[str], config: ParseConfig, first_number: int
+) -> Iterator[_Answer]:
     """If a line is beyond the parser's limits, those before it are answered, and it is named."""
     done = 0
-    with suppress(InputError):
-        for answer in _verdicts(g, lines, config):
+    try:
+        for answer in _answers(g, lines, config):
             yield answer
             done += 1
-    for number, line in enumerate(lines[done:], first + done):  # one at a time, to find it
-        try:
-            yield from _verdicts(g, [line], config)
-        except InputError as error:
-            raise InputError(f"{config.file or 'stdin'}:{number}: {error}") from None
+    except InputError as error:
+        if len(lines) == 1:
+            raise InputError(f"{config.file or 'stdin'}:{first_number}: {error}") from None
+        for i in range(done, len(lines)):  # one at a time, to find it
+            yield from _answers_until_refused(g, [lines[i]], config, first_number + i)
 
 
-def _as_text(g: Grammar, verdict: dict[str, Any], tree: trees.Tree | None) -> str:
+def _as_json(g: Grammar, verdict: dict[str, Any], tree: "Tree | None", config: ParseConfig) -> str:
+    if config.tree:
+        import trees
+
+        verdict = verdict | {"tree": trees.named(g, tree) if tree else None}
+    return json.dumps(verdict, ensure_ascii=False)
+
+
+def _as_text(g: Grammar, verdict: dict[str, Any], tree: "Tree | None") -> str:
     if verdict["valid"]:
         lines = [f"valid    ln P = {verdict['log_prob']:.6f}"]
     else:
         lines = [f"invalid  at token {verdict['position']}: {verdict['reason']}"]
-        if (n := verdict.get("distance", 0)) != 0:
-            lines[0] += f"; substitutions needed: {n}" if n else "; no valid string has its length"
+        if verdict.get("distance"):
+            lines[0] += f"; substitutions needed: {verdict['distance']}"
+        elif "distance" in verdict:
+            lines[0] += "; no valid string has its length"
     for row in verdict.get("next_token", ()):
-        options = zip([*g.terminals, "<eos>"], row, strict=True)
-        lines.append("    " + "  ".join(f"{word}: {p:.4f}" for word, p in options if p))
-    return "\n".join(lines + ([trees.to_text(g, tree)] if tree else []))
+        possible = np.flatnonzero(row)
+        words = g.decode(possible).split()
+        options = [f"{word}: {row[t]:.4f}" for word, t in zip(words, possible, strict=True)]
+        lines.append("    " + "  ".join(options))
+    if tree:
+        import trees
+
+        lines.append(trees.to_text(g, tree))
+    return "\n".join(lines)
 
 
-def _read_lines(file: str | None) -> Iterator[list[str]]:
-    """A thousand lines at a time, or one from a terminal. What is not UTF-8 is read as Latin-1."""
-    with open(file or sys.stdin.fileno(), "rb") as raw:
-        encoding = "utf-16" if raw.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        text = io.TextIOWrapper(raw, encoding, errors="surrogateescape")
-        while lines := list(itertools.islice(text, 1 if text.isatty() else 1000)):
-            yield [re.sub("[\udc80-\udcff]", lambda c: chr(ord(c[0]) - 0xDC00), x) for x in lines]
+def _draw(g: Grammar, line: str, number: int, config: ParseConfig, path: Path) -> None:
+    import plots
+
+    _, tree = next(_answers_until_refused(g, [line], replace(config, tree=True), number))
+    assert tree is not None
+    names = g.decode(range(len(g.terminals))).split() + list(g.nonterminals)
+    nodes = [(names[symbol], depth, start, end) for symbol, depth, start, end in tree]
+    plots.tree(path, f"The best parse in {g.name}", nodes)
+
+
+def _answered_lines(g: Grammar, config: ParseConfig) -> Iterator[tuple[str, _Answer]]:
+    """Each line with its answer. Lines are parsed many at a time, unless someone is typing them."""
+    with notation.open_text(config.file or sys.stdin.fileno()) as file:
+        at_once = 1 if file.isatty() else _LINES_AT_ONCE
+        first_number = 1
+        while lines := list(itertools.islice(file, at_once)):
+            answers = _answers_until_refused(g, lines, config, first_number)
+            yield from zip(lines, answers, strict=True)
+            first_number += len(lines)
 
 
 def main() -> None:
+    import plots
+    from cli import progress, read_flags
+
     config = ParseConfig(**read_flags(ParseConfig, __doc__))
-    config = replace(config, file=None) if config.file == "-" else config
+    if config.file == "-":
+        config = replace(config, file=None)
     g = grammar.load(config.data)
     figure = plots.checked_path(config.figure) if config.figure else None
     if config.distance:
         g.require_levels()
     if hasattr(sys, "set_int_max_str_digits"):  # a count may have thousands of digits
         sys.set_int_max_str_digits(0)
-    number = 0
-    with progress(unit=" lines", disable=sys.stdout.isatty()) as bar:
-        for lines in _read_lines(config.file):
-            answers = _numbered_verdicts(g, lines, number + 1, config)
-            for line, (verdict, tree) in zip(lines, answers, strict=True):
-                number += 1
-                if config.json:
-                    print(json.dumps(verdict, ensure_ascii=False))
-                else:
-                    print(_as_text(g, verdict, tree))
-                if figure and verdict["valid"]:
-                    ((_, tree),) = _numbered_verdicts(g, [line], number, replace(config, tree=True))
-                    plots.tree(figure, f"The best parse in {g.name}", trees.named(g, tree))
-                    figure = None
-            bar.update(len(lines))
+
+    answered = progress(_answered_lines(g, config), unit=" lines", disable=sys.stdout.isatty())
+    for number, (line, (verdict, tree)) in enumerate(answered, start=1):
+        if config.json:
+            print(_as_json(g, verdict, tree, config))
+        else:
+            print(_as_text(g, verdict, tree))
+        if figure and verdict["valid"]:
+            _draw(g, line, number, config, figure)
+            figure = None
     if figure:
         raise InputError(f"no string is valid, so {figure} is not drawn")
 
 
 if __name__ == "__main__":
+    from cli import run_script
+
     run_script(main)

@@ -11,9 +11,11 @@ from conftest import language, random_grammar, script
 from hypothesis import given
 from hypothesis import strategies as st
 
+import charts
 import earley
 import grammar
 import parse
+import trees
 from cli import InputError
 
 RNG = np.random.default_rng
@@ -34,11 +36,27 @@ def recursive_grammar(seed, shortest=0):
     return grammar.from_text("\n".join(lines))
 
 
-def slow_inside(g, x):
-    """P(x), by applying every rule to every span again and again."""
+def tail_grammar(seed):
+    """Mostly right recursion, through unary rules and empty symbols, and often ambiguous."""
+    rng, lines = RNG(seed), []
+    shapes = ["{t} {N}"] * 6 + ["{t} {t} {N}", "{N}", "", "O {N}", "{t} {N} O", "{t} {N} E"]
+    shapes += ["{N} {t}", "{t} {N} {N}"]
+    for lhs in "SAB":
+        sides = [
+            shape.format(t=rng.choice(["'a'", "'b'"]), N=rng.choice([*"SAB"]))
+            for shape in rng.choice(shapes, 3)
+        ]
+        options = [*sides, rng.choice(["'a'", "'b'", "'a' 'b'"])]
+        lines.append(f"{lhs} -> " + " | ".join(f"{o} [{rng.uniform(0.3, 1)}]" for o in options))
+    return grammar.from_text("\n".join([*lines, "O -> 'b' | ''", "E -> ''"]))
+
+
+def slow_inside(g, x, any_ending=False):
+    """P(x), or P(a string begins with x), by applying every rule to every span again and again."""
     n = len(x) + 1
     inside = np.zeros((len(g.symbols), n, n))
     inside[list(x), range(n - 1), range(1, n)] = 1
+    inside[: g.start, -1, -1] = any_ending  # every token leads from the last position to itself
     for _ in range(5000):
         new = inside * (np.arange(len(g.symbols)) < g.start)[:, None, None]
         for a, rhs, p in g.rules:
@@ -76,6 +94,85 @@ def test_recursive_grammars_against_brute_force(seed):
         if logp > -np.inf:
             assert table.sum(1) == pytest.approx(1)
             assert tuple(node.symbol for node in tree if node.symbol < g.start) == x
+
+
+@pytest.fixture(params=["dense", "term by term"])
+def either_closure(request, monkeypatch):
+    """Small grammars, and the same ones treated as if they had thousands of nonterminals."""
+    if request.param != "dense":
+        monkeypatch.setattr(earley, "_MAX_DENSE", 0)
+    earley._compile.cache_clear()
+    yield
+    earley._compile.cache_clear()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_tables_under_recursion_against_brute_force(seed, either_closure):
+    g = tail_grammar(seed) if seed % 4 else recursive_grammar(seed)
+    x = [*max(g.sample(5, RNG(seed)), key=len)[:6]]
+    joint = [slow_inside(g, [*x, t], any_ending=True) for t in range(g.eos)] + [slow_inside(g, x)]
+    np.testing.assert_allclose(parse.next_token(g, [x])[0][-1], joint / np.sum(joint), rtol=1e-8)
+    assert np.exp(parse.log_prob(g, [x])[0]) == pytest.approx(joint[-1], rel=1e-8, abs=0)
+
+
+def check_the_shortcut(seed):
+    """Asked for every span, the parser takes no shortcut. Returns how many it takes otherwise."""
+    g = tail_grammar(seed)
+    xs = [x[:12] for x in sorted(g.sample(12, RNG(seed)), key=len)[-3:]]
+    tokens = np.concatenate([[*x, -1] for x in xs]).astype(int)
+    edges = np.cumsum([0] + [len(x) + 1 for x in xs])
+    full = earley.parse(g, tokens, edges, spans=True)
+    np.testing.assert_allclose(np.concatenate(parse.next_token(g, xs)), full.tables, rtol=1e-10)
+    short = earley.spans_and_tails(g, charts.Batch(tokens, edges, charts.PLAIN))
+    shortcuts = 0
+    for x, every, (some, tails) in zip(
+        xs, charts.spans_by_string(full.spans, edges), short, strict=True
+    ):
+        assert trees.count(g, some, len(x), tails=tails) == trees.count(g, every, len(x))
+        assert trees.best(g, some, len(x), tails=tails) == trees.best(g, every, len(x))
+        shortcuts += len(tails)
+    return shortcuts
+
+
+def test_the_shortcut_changes_no_table_count_or_tree():
+    assert sum(check_the_shortcut(seed) > 0 for seed in range(30)) >= 15
+
+
+@pytest.mark.parametrize(
+    ("rules", "piece", "log2_prob", "parses"),
+    [
+        ("S -> 'a' S | 'a'", "a", -200, 1),
+        ("S -> 'a' T\nT -> S | ''", "a", -200, 1),
+        ("S -> W S | W\nW -> 'a' W | 'b'", "aaab", -250, 1),
+        ("S -> S W | W\nW -> 'a' W | 'b'", "aaab", -250, 1),
+        (
+            "S -> 'a' S [1] | 'a' T [1] | '' [2]\nT -> 'a' S [1] | 'a' T [1] | '' [2]",
+            "a",
+            -201,
+            2**200,
+        ),
+    ],
+    ids=range(5),
+)
+def test_right_recursion_is_linear(rules, piece, log2_prob, parses, monkeypatch):
+    """The limits are set to a few steps for each token, which quadratic work would pass."""
+    monkeypatch.setattr(earley, "_MAX_WORK", 200 * 5 * earley._ROUND_WORK)
+    monkeypatch.setattr(trees, "_MAX_PARTS", 200 * 20)
+    g = grammar.from_text(rules)
+    x = g.encode(piece * (200 // len(piece)))
+    assert parse.log_prob(g, [x])[0] == pytest.approx(log2_prob * math.log(2))
+    assert parse.count_parses(g, [x]) == [parses]
+
+
+def test_a_string_that_would_take_too_long_is_refused_early(monkeypatch):
+    monkeypatch.setattr(earley, "_MAX_WORK", 2000 * earley._ROUND_WORK)
+    read, positions = earley.Parser.read, []
+    monkeypatch.setattr(earley.Parser, "read", lambda *args: positions.append(read(*args)))
+    g = grammar.from_text("S -> S S | 'a'")
+    with pytest.raises(InputError, match="1,000 tokens .* too much time"):
+        parse.accepts(g, [[0] * 1000])
+    assert len(positions) < 20
+    assert parse.accepts(g, [[0] * 30]).all()
 
 
 @pytest.mark.parametrize("seed", range(10))

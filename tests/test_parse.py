@@ -1,10 +1,13 @@
 import json
 import math
+import os
+import select
+import subprocess
 
 import numpy as np
 import pytest
 import torch
-from conftest import language, random_grammar, refusal, script
+from conftest import command, language, random_grammar, refusal, script
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -37,6 +40,34 @@ def test_against_brute_force(seed, others):
         assert (parse.first_error(x, table) is None) == (x in strings)
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_the_plain_form_against_brute_force(seed):
+    g = random_grammar(seed)
+    languages = [language(g, a) for a in range(len(g.symbols))]
+    for x in map(tuple, [*g.sample(2, np.random.default_rng(seed)), [], [1, -1, 0], [0, g.bos]]):
+        inside = parse.inside_probabilities(g, x)
+        for a, i, j in np.ndindex(inside.shape):
+            expected = languages[a].get(x[i:j], 0) if i <= j else 0
+            assert math.isclose(inside[a, i, j], expected, rel_tol=1e-10)
+        expected = slow_next_token(languages[g.start], x, g.eos + 1)
+        np.testing.assert_allclose(parse.plain_next_token(g, x), expected, rtol=1e-10)
+
+
+@pytest.mark.parametrize("name", ["demo", "cfg3b", "cfg9e"])
+def test_the_sparse_form_against_the_plain_one(name):
+    g = grammar.load(name)
+    xs = g.sample(2, np.random.default_rng(0))
+    xs.append(xs[0][::-1])
+    for x, table, logp in zip(xs, parse.next_token(g, xs), parse.log_prob(g, xs), strict=True):
+        np.testing.assert_allclose(table, parse.plain_next_token(g, x), rtol=1e-10)
+        assert math.isclose(math.exp(logp), parse.inside_probabilities(g, x)[g.start, 0, -1])
+
+
+def test_the_plain_form_refuses_recursion():
+    with pytest.raises(InputError, match="is recursive; use"):
+        parse.plain_next_token(grammar.load("english"), [0])
+
+
 def test_rows_from_the_paper_authors_program():
     g = grammar.load("cfg3b")
     expected = [
@@ -62,7 +93,7 @@ def test_logs_give_the_answers_of_plain_numbers(seed, monkeypatch):
     g = random_grammar(seed)
     xs = [*g.sample(5, np.random.default_rng(0)), [1, 0, 0, 1, 1, 1, 0], []]
     plain = np.concatenate(parse.next_token(g, xs)), parse.log_prob(g, xs)
-    monkeypatch.setattr(parse, "PLAIN", charts.LOGS)
+    monkeypatch.setattr(charts, "PLAIN", charts.LOGS)
     np.testing.assert_allclose(np.concatenate(parse.next_token(g, xs)), plain[0])
     np.testing.assert_allclose(parse.log_prob(g, xs), plain[1], atol=1e-12)
 
@@ -135,6 +166,39 @@ def test_ids_may_come_in_any_container_and_those_of_no_terminal_are_invalid(rule
     assert not parse.accepts(g, [[], np.array([]), [0, -1], [0, 1, g.eos]]).any()
 
 
+def test_first_error_refuses_text_and_another_strings_table():
+    g = grammar.from_text("S -> 'a' 'b'")
+    (table,) = parse.next_token(g, [[0, 1]])
+    with pytest.raises(InputError, match="is text"):
+        parse.first_error(["a", "b"], table)
+    with pytest.raises(InputError, match="3 rows"):
+        parse.first_error([0], table)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it needs a pseudo-terminal")
+def test_a_terminal_is_answered_line_by_line_and_white_space_shows(tmp_path):
+    (path := tmp_path / "g.cfg").write_text("S -> 'a' ' ' | 'a' 'b c'")
+    g = grammar.load(path)
+    keyboard, terminal = os.openpty()
+    line = command("parse", "--next_token --data", path)
+    unbuffered = os.environ | {"PYTHONUNBUFFERED": "1"}
+    with subprocess.Popen(line, stdin=terminal, stdout=subprocess.PIPE, env=unbuffered) as child:
+        os.write(keyboard, b"a\n")
+        answered, _, _ = select.select([child.stdout], [], [], 60)
+        os.write(keyboard, b"\x04")  # Ctrl-D
+        lines = child.communicate(timeout=60)[0].decode().splitlines()
+    os.close(keyboard)
+    os.close(terminal)
+    assert answered and child.returncode == 0
+    assert lines[0] == "invalid  at token 2: the string ends too early"
+    assert lines[2].split() == [
+        "␣:",
+        "0.5000",
+        g.decode([g.terminals.index("b c")]) + ":",
+        "0.5000",
+    ]
+
+
 def test_script(tmp_path):
     (path := tmp_path / "g.cfg").write_text("S -> A b\nA -> a | a a")
     lines = "a b\naab\na x b\nb\na a\n\n"
@@ -150,6 +214,10 @@ def test_script(tmp_path):
 
     strings.write_bytes("a é".encode("latin-1"))
     assert "é is not in the grammar" in script("parse", strings, "--data", path).stdout
+
+    strings.write_bytes("a b\r\nb\r\n".encode("utf-16"))
+    shown = script("parse", strings, "--data", path).stdout
+    assert [line.split()[0] for line in shown.splitlines()] == ["valid", "invalid"]
 
     done = script("parse", "--data", path, input="a b\n" * 1001 + "a" * 100_001, code=1)
     assert done.stdout.count("valid") == 1001 and "stdin:1002: a string has 100,001" in done.stderr

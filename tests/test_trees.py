@@ -56,6 +56,26 @@ def test_the_best_parse_is_the_likeliest_and_then_the_first(g):
     assert parse.best_parse(g, [[-1]]) == [None]
 
 
+def test_ties_under_recursion_go_to_the_first_rules():
+    left = grammar.from_text("S -> S S | 'a'")
+    right = grammar.from_text("S -> 'a' | S S")
+    for g, depths in (left, [6, 6, 5, 4, 3, 2]), (right, [2, 3, 4, 5, 6, 6]):
+        (tree,) = parse.best_parse(g, [[0] * 6])
+        assert [node.depth for node in tree if node.symbol == 0] == depths
+
+
+def test_a_loop_that_costs_next_to_nothing_is_not_taken():
+    g = grammar.from_text("S -> A [1] | 'a' [1e-11]\nA -> S")
+    assert parse.best_parse(g, [[0]]) == [[(g.start, 0, 0, 1), (0, 1, 0, 1)]]
+
+
+def test_a_forest_past_the_limit_is_refused(monkeypatch):
+    monkeypatch.setattr(trees, "_MAX_PARTS", 100)
+    for answer in parse.best_parse, parse.count_parses:
+        with pytest.raises(grammar.InputError, match="over 100 parts"):
+            answer(grammar.from_text("S -> S S | 'a'"), [[0] * 12])
+
+
 def test_counts_and_distances_against_the_list_of_strings():
     g, rng = AMBIGUOUS, np.random.default_rng(0)
     counts = Counter(x for x, *_ in every_parse(g, g.start))
@@ -75,11 +95,18 @@ def test_an_unambiguous_string_gets_back_the_labels_it_was_made_with():
             np.testing.assert_array_equal(labels, getattr(d, name))
 
 
+def where_nodes_end(g, nodes):
+    """(symbol, end) for the (symbol, depth) nodes of a tree in pre-order."""
+    for i, (a, depth) in enumerate(nodes):
+        after = next((k for k in range(i + 1, len(nodes)) if nodes[k][1] <= depth), len(nodes))
+        yield a, sum(b < g.start for b, _ in nodes[:after])
+
+
 def test_where_symbols_end_given_the_prefix():
     g, weights, totals = AMBIGUOUS, Counter(), Counter()
-    for x, p, rules, _ in every_parse(g, g.start):
+    for x, p, _, nodes in every_parse(g, g.start):
         totals.update({x[: i + 1]: p for i in range(len(x))})
-        weights.update({(x[:end], a): p for a, _, _, end in trees._tree(g, rules)})
+        weights.update({(x[:end], a): p for a, end in where_nodes_end(g, nodes)})
     for x in g.sample(20, np.random.default_rng(0)):
         prefixes = [tuple(x[: i + 1]) for i in range(len(x))]
         expected = [[weights[y, a] / totals[y] for a in range(len(g.symbols))] for y in prefixes]
