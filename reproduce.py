@@ -165,29 +165,12 @@ def _steps_of_brackets(scale: Scale, folder: Path) -> list[_Step]:
     sweeps = [*one_model, "--experiment", "all", *scale.dyck_sweeps.split()]
     steps = []
     for arguments in (one_model, sweeps):
-        config = dyck.DyckConfig(**_all_flags("dyck", arguments))
-        for experiment in config.experiments:
+        flags = _all_flags("dyck", arguments)
+        for experiment in dyck.DyckConfig(**flags).experiments:
             name = "dyck" if experiment == "one" else f"dyck_{experiment}"
-            result = folder / f"{name}.json"
-            reason = runs.out_of_date(folder, name)
-            if reason == runs.NO_RECORD:  # it is of no one run, and holds its settings itself
-                reason = _other_trials(runs.read_json(result), dyck.plan(experiment, config))
-            steps.append(_Step(result, ["dyck", *arguments], reason))
+            reason = dyck.out_of_date(dyck.DyckConfig(**flags | {"experiment": experiment}))
+            steps.append(_Step(folder / f"{name}.json", ["dyck", *arguments], reason))
     return steps
-
-
-def _other_trials(result: dict[str, Any], trials: list[dyck.Trial]) -> str | None:
-    """How a result of dyck.py differs from what these trials would give; None if it does not."""
-    used = {key: {result[key]} for key in ("steps", "sentences", "test_sentences")}
-    if "seeds" not in result:  # it is of one model
-        used |= {"seed": {result["seed"]}, "hidden": {result["hidden"]}}
-    else:
-        sizes = [row["hidden"] for row in result["rows"]] if "rows" in result else result["error"]
-        used |= {"seed": set(result["seeds"]), "hidden": set(map(int, sizes))}
-    for key, values in used.items():
-        if values != {getattr(trial, key) for trial in trials}:
-            return f"it was made with another --{key}"
-    return None
 
 
 # What it will cost
