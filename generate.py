@@ -107,12 +107,12 @@ def _rows_to_keep(ended: Tensor) -> Tensor:
 # Sampling ends here. Each check below refuses what would give a plausible, wrong number.
 
 
+@torch.no_grad()
 def check_model(model: Model, g: Grammar, setup: Setup = Setup(), *, causal: bool = True) -> None:
     """Refuse a model whose logits are not over g's tokens or, if `causal`, that looks ahead."""
     check_vocabulary(model, g)
     ids = _trial_ids(model, g, setup)
-    with torch.no_grad():
-        logits = model(ids)
+    logits = model(ids)
     if not isinstance(logits, Tensor) or logits.dim() != 3 or logits.shape[:2] != ids.shape:
         raise InputError(
             "a model must turn (batch, length) ids into a (batch, length, vocabulary) tensor; "
@@ -122,7 +122,8 @@ def check_model(model: Model, g: Grammar, setup: Setup = Setup(), *, causal: boo
     if not g.eos < logits.size(2) <= g.vocab_size:
         raise InputError(_vocabulary_fault(logits.size(2), g))
     if causal:
-        check_causal(model, g, setup)
+        _refuse_masked_lm(model)
+        _refuse_looking_ahead(model, g, ids, logits)
 
 
 def check_vocabulary(model: object, g: Grammar) -> None:
@@ -142,18 +143,12 @@ def check_vocabulary(model: object, g: Grammar) -> None:
             )
 
 
-@torch.no_grad()
-def check_causal(model: Model, g: Grammar, setup: Setup = Setup()) -> None:
-    """Refuse a model whose output at one position changes with a later token.
-
-    The output need not be logits: any (batch, length, ...) tensor will do.
-    """
-    _refuse_masked_lm(model)
-    ids = _trial_ids(model, g, setup)
+def _refuse_looking_ahead(model: Model, g: Grammar, ids: Tensor, logits: Tensor) -> None:
+    """Change the second half of the ids. The first half of their logits must stay as it is."""
     half = (ids.size(1) + 1) // 2
     changed = ids.clone()
     changed[:, half:] = (ids[:, half:] + 1) % len(g.terminals)
-    before = model(ids)[:, :half]
+    before = logits[:, :half]
     after = model(changed)[:, :half]
     if _differ(before, after, tolerance=1e-5) and _is_repeatable(model, ids):
         raise InputError(
