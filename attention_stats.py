@@ -1,59 +1,153 @@
 """Results 6 to 9: where attention goes (sections 5.1 and 5.2, Appendix D).
 
 A[j, i] is the weight that query j gives to key i. Much of it depends on the distance j - i alone
-(Result 6). Take away the mean at each distance, and the rest, B, favours the ends of
-nonterminals (7), from other ends (8), and most of all from adjacent ones (9). The model is any
-callable from a (batch, length) tensor of ids to a (batch, heads, length, length) for each layer.
+(Result 6). Take away the mean at each distance, and the rest, B, favours the last tokens of
+nonterminals, or NT ends (7), from other NT ends (8), and most of all from adjacent ones (9).
+
+The model is any callable from (batch, length) ids to a list with a (batch, heads, length, length)
+tensor of weights for each layer:
+
+    stats = attention_stats.measure(model.attention_weights, g)
+
+The script measures a run, and draws Figures 8 and 9:
 
     python attention_stats.py runs/cfg3b-rot-laptop-seed0
 """
 
+# ruff: noqa: B008
+from __future__ import annotations
+
 import json
+import logging
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial, reduce
+from dataclasses import asdict, dataclass, field
+from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from tqdm import tqdm
 
-import evaluate
-import machine
-import plots
-import runs
-import trees
-from cli import flag, progress, read_flags, run_script
-from evaluate import Setup
-from grammar import Derivation, Grammar
+from generate import Setup, check_vocabulary
+from grammar import Derivation, Grammar, InputError
 from intervals import Interval
-from linear_probe import probed_levels
-from plots import Grid
+
+if TYPE_CHECKING:
+    from plots import Grid
+
+# The averages as section 5 defines them, for one head. Each walks over all pairs of tokens in a
+# pool of strings, and puts each pair's number into the cells whose condition the pair meets.
+
+Pool = Sequence[tuple[Derivation, np.ndarray]]  # each string's labels, and the head's (T, T) A
+OFFSETS = (-2, -1, 0, 1, 2)  # Result 7's delta
+_PAIR_OFFSETS = (-1, 0, 1)  # Result 8's delta1 and delta2
+
+
+def plain_beyond(pool: Pool) -> dict[int, float]:
+    """Result 6, by distance p: the attention that a query gives to keys at p or further."""
+    cells = defaultdict(list)
+    for _, A in pool:
+        for j, i in _pairs(A):
+            cells[j - i].append(A[j, : i + 1].sum())
+    return _averages(cells)
+
+
+def plain_by_distance(pool: Pool) -> dict[int, float]:
+    """The position bias, by distance p: the average of A[j, i] where j - i = p."""
+    cells = defaultdict(list)
+    for _, A in pool:
+        for j, i in _pairs(A):
+            cells[j - i].append(A[j, i])
+    return _averages(cells)
+
+
+def _without_position_bias(pool: Pool) -> Iterator[tuple[Derivation, int, int, float]]:
+    """Every pair, with B[j, i] = A[j, i] - the average of A at the distance j - i."""
+    bias = plain_by_distance(pool)
+    for d, A in pool:
+        for j, i in _pairs(A):
+            yield d, j, i, A[j, i] - bias[j - i]
+
+
+def plain_to_ends(pool: Pool) -> dict[tuple[int, int], float]:
+    """Result 7, by (l, delta): the average of B[j, i] where b#(i + delta) = l."""
+    cells = defaultdict(list)
+    for d, _, i, B in _without_position_bias(pool):
+        for offset in OFFSETS:
+            level = _deepest_end(d, i + offset)
+            if level is not None:
+                cells[level, offset].append(B)
+    return _averages(cells)
+
+
+def plain_ends_to_ends(pool: Pool) -> dict[tuple[int, int, int], float]:
+    """Result 8, by (l, delta1, delta2): the same where b_l(i + delta1) = b_l(j + delta2) = 1."""
+    cells = defaultdict(list)
+    for d, j, i, B in _without_position_bias(pool):
+        for key_offset, query_offset in product(_PAIR_OFFSETS, _PAIR_OFFSETS):
+            for level in _end_levels(d, i + key_offset):
+                if level in _end_levels(d, j + query_offset):
+                    cells[level, key_offset, query_offset].append(B)
+    return _averages(cells)
+
+
+def plain_adjacent_ends(pool: Pool) -> dict[tuple[int, int, int], float]:
+    """Result 9, by (l', l, r): the same where b#(j) = l', b#(i) = l and p_l(j) - p_l(i) = r.
+
+    p_l(i) numbers the nonterminals of level l from the left, so r is a distance in nonterminals.
+    """
+    cells = defaultdict(list)
+    for d, j, i, B in _without_position_bias(pool):
+        query_level = _deepest_end(d, j)
+        key_level = _deepest_end(d, i)
+        if query_level is not None and key_level is not None:
+            p = d.indices[key_level - 1]
+            cells[query_level, key_level, int(p[j] - p[i])].append(B)
+    return _averages(cells)
+
+
+def _pairs(A: np.ndarray) -> list[tuple[int, int]]:
+    """Each query j, with each key i <= j."""
+    return [(j, i) for j in range(len(A)) for i in range(j + 1)]
+
+
+def _end_levels(d: Derivation, i: int) -> list[int]:
+    """The levels l, from 2 to L - 1, with b_l(i) = 1: token i is the last under its ancestor."""
+    if not 0 <= i < len(d.tokens):
+        return []
+    L = len(d.boundaries)
+    return [level for level in range(2, L) if d.boundaries[level - 1, i]]
+
+
+def _deepest_end(d: Derivation, i: int) -> int | None:
+    """The paper's b#(i): of the levels that end at token i, the nearest to the root."""
+    return min(_end_levels(d, i), default=None)
+
+
+def _averages(cells: dict[Any, list[float]]) -> dict[Any, float]:
+    return {cell: float(np.mean(values)) for cell, values in cells.items()}
+
+
+# The same averages for a model: all layers and heads at once, and one string at a time.
 
 Attention = Callable[[Tensor], Sequence[Tensor]]
-OFFSETS = (-2, -1, 0, 1, 2)  # Result 7's delta; Result 8 takes the middle three
 R_LIMIT = 12  # Result 9's distance r runs below this
-_Sums = list[tuple[Tensor, Tensor]]  # for each field of Stats, a sum and its number of pairs
-_GROUPS, _RESAMPLES = 50, 200  # an interval comes from drawing the groups of strings again
-
-
-@dataclass(frozen=True)
-class AttentionStatsConfig:
-    run: str = flag(..., "a run folder", positional=True)
-    samples: int | None = flag(None, "strings to average over (default: up to 1000, by cost)", 1)
-    seed: int = flag(0, "fixes the strings", 0)
-    device: str = flag("auto", "cpu, cuda, cuda:N or mps")
-    json: bool = flag(False, "print JSON in place of the tables")
+_STRINGS_STREAM = 8  # each use of random numbers has its own stream
+_BOOTSTRAP_STREAM = 11
+_GROUPS = 50
+_RESAMPLES = 200
 
 
 @dataclass(frozen=True)
 class Stats:
-    """Means, each with (layers, heads) first; NaN where no pair counts. Index 0 is level 2."""
+    """Averages, each with (layers, heads) first; NaN where no pair counts. Index 0 is level 2."""
 
-    by_distance: np.ndarray  # (p,): the mean of A at distance p
-    beyond: np.ndarray  # (p,): Result 6, the mass at distance p or further
+    by_distance: np.ndarray  # (p,): the position bias
+    beyond: np.ndarray  # (p,): Result 6
     to_ends: np.ndarray  # (level, offset): Result 7
     ends_to_ends: np.ndarray  # (level, the key's offset, the query's offset): Result 8
     adjacent_ends: np.ndarray  # (the query's level, the key's level, r): Result 9
@@ -62,132 +156,206 @@ class Stats:
 def measure(
     attention: Attention, g: Grammar, samples: int = 1000, seed: int = 0, setup: Setup = Setup()
 ) -> Stats:
-    """The means over so many fresh strings."""
-    return _stats(_grouped_sums(attention, g, samples, seed, setup))
+    """The averages over so many fresh strings."""
+    return _add_up(attention, g, samples, seed, setup).stats()
 
 
-def _grouped_sums(
-    attention: Attention, g: Grammar, samples: int, seed: int, setup: Setup
-) -> list[_Sums]:
+class _Totals:
+    """For each field of Stats, the sum and the number of pairs in each cell.
+
+    The strings are dealt into _GROUPS groups whose totals stay apart, so that _bootstrap can
+    resample them while memory does not grow with the number of strings.
+    """
+
+    def __init__(self, strings: int) -> None:
+        self.groups = range(min(strings, _GROUPS))
+        self.truncated = 0  # strings that overran the context
+        self.sums: dict[tuple[str, int], Any] = defaultdict(float)  # by field and group
+        self.counts: dict[tuple[str, int], Any] = defaultdict(float)
+
+    def add(self, name: str, string: int, sums: Tensor, counts: Tensor) -> None:
+        group = string % _GROUPS
+        self.sums[name, group] += sums.cpu().double().numpy()
+        self.counts[name, group] += counts.cpu().double().numpy()
+
+    def average(self, name: str, groups: Sequence[int]) -> np.ndarray:
+        sums = sum(self.sums[name, group] for group in groups)
+        counts = sum(self.counts[name, group] for group in groups)
+        with np.errstate(invalid="ignore"):  # a cell without pairs is 0 / 0, which is NaN
+            return np.divide(sums, counts)
+
+    def stats(self, groups: Sequence[int] | None = None) -> Stats:
+        """The averages over these groups, or over all."""
+        groups = self.groups if groups is None else groups
+        by_distance = self.average("by_distance", groups)
+        longest = np.isfinite(by_distance[0, 0]).sum()  # no pair is further apart
+        return Stats(
+            by_distance=by_distance[..., :longest],
+            beyond=self.average("beyond", groups)[..., :longest],
+            to_ends=self.average("to_ends", groups),
+            ends_to_ends=self.average("ends_to_ends", groups),
+            adjacent_ends=self.average("adjacent_ends", groups),
+        )
+
+
+def _add_up(attention: Attention, g: Grammar, samples: int, seed: int, setup: Setup) -> _Totals:
     """Two passes over the same strings: one for the position bias, and one for what is left."""
-    probed_levels(g)  # refuses a grammar that has none
-    strings = partial(_patterns, attention, g, samples, seed, setup)
-    bias = _in_groups(_position_sums(a, setup.context) for _, a in strings())
-    by_distance = _means(bias)[0]
-    rest = _in_groups(_boundary_sums(a, by_distance, d) for d, a in strings())
-    return [first + second for first, second in zip(bias, rest, strict=True)]
+    _check_arguments(attention, g, samples, setup)
+    totals = _Totals(samples)
+
+    for n, (d, A) in enumerate(_patterns(attention, g, samples, seed, setup)):
+        T = A.size(-1)
+        if len(d.tokens) > T:
+            totals.truncated += 1
+        at_distance = _sums_by_distance(A, setup.context)  # (layers, heads, p)
+        at_or_beyond = at_distance.flip(-1).cumsum(dim=-1).flip(-1)
+        pairs = (T - torch.arange(setup.context)).clamp(min=0)  # T - p pairs are p apart
+        totals.add("by_distance", n, at_distance, pairs)
+        totals.add("beyond", n, at_or_beyond, pairs)
+    if totals.truncated:
+        logging.getLogger("cfglab").warning(
+            f"warning: {totals.truncated:,} of {samples:,} strings overran the context of "
+            f"{setup.context}; the averages cover the tokens that fit"
+        )
+
+    bias = torch.from_numpy(totals.average("by_distance", totals.groups))
+    bias = bias.float().to(setup.device)  # (layers, heads, p)
+    for n, (d, A) in enumerate(_patterns(attention, g, samples, seed, setup)):
+        position = torch.arange(A.size(-1), device=A.device)
+        distance = position[:, None] - position[None, :]  # (query, key)
+        is_pair = (distance >= 0).float()
+        B = (A - bias[..., distance.abs()]) * is_pair
+        labels = _labels(d, A.device)
+        for name, sums_of in _BOUNDARY_SUMS.items():
+            counts = sums_of(is_pair[None, None], labels)  # a sum of ones counts the pairs
+            totals.add(name, n, sums_of(B, labels), counts)
+    return totals
 
 
 def _patterns(
     attention: Attention, g: Grammar, samples: int, seed: int, setup: Setup
 ) -> Iterator[tuple[Derivation, Tensor]]:
     """Each string with its A, (layers, heads, T, T). BOS is left out, without renormalising."""
-    rng = np.random.default_rng([seed, 8])
-    for _ in progress(range(samples), desc="attention"):
+    rng = np.random.default_rng([seed, _STRINGS_STREAM])
+    for _ in tqdm(range(samples), desc="attention", delay=2, leave=False, mininterval=1):
         (d,) = g.sample_derivations(1, rng)
-        ids = torch.tensor([[g.bos, *d.tokens][: setup.context]], device=setup.device)
+        ids = [g.bos, *d.tokens][: setup.context]
         with torch.no_grad():
-            weights = torch.cat(list(attention(ids)))[..., 1:, 1:].float()
-        yield d, weights
+            by_layer = attention(torch.tensor([ids], device=setup.device))
+            A = torch.cat(list(by_layer))  # the batch of one becomes the axis of layers
+        yield d, A[..., 1:, 1:].float()
 
 
-def _in_groups(strings: Iterator[_Sums]) -> list[_Sums]:
-    """Deal the strings into groups, and add each group up, so that memory does not grow."""
-    groups: dict[int, _Sums] = {}
-    for i, sums in enumerate(strings):
-        sums = [(s.cpu().double(), n.cpu().double()) for s, n in sums]
-        groups[i % _GROUPS] = _added(groups[i % _GROUPS], sums) if i >= _GROUPS else sums
-    return [*groups.values()]
+def _sums_by_distance(A: Tensor, context: int) -> Tensor:
+    """For each p below `context`, the sum over j of A[j, j - p]: a diagonal of A."""
+    T = A.size(-1)
+    sums = [A.diagonal(offset=-p, dim1=-2, dim2=-1).sum(dim=-1) for p in range(T)]
+    return F.pad(torch.stack(sums, dim=-1).cpu().double(), (0, context - T))
 
 
-def _added(a: _Sums, b: _Sums) -> _Sums:
-    return [(s + t, m + n) for (s, m), (t, n) in zip(a, b, strict=True)]
+class _Labels(NamedTuple):
+    """A whole string's labels on levels 2 to L - 1, each (levels, length)."""
+
+    ends: Tensor  # b_l(i) = 1
+    deepest_ends: Tensor  # b#(i) = l
+    indices: Tensor  # p_l(i)
 
 
-def _means(groups: list[_Sums]) -> list[Tensor]:
-    return [total / count for total, count in reduce(_added, groups)]
+def _labels(d: Derivation, device: torch.device) -> _Labels:
+    ends = torch.from_numpy(d.boundaries[1:-1]).to(device)
+    deepest_ends = ends & (ends.cumsum(dim=0) == 1)  # the first level that ends, from the root
+    indices = torch.from_numpy(d.indices[1:-1]).to(device)
+    return _Labels(ends, deepest_ends, indices)
 
 
-def _stats(groups: list[_Sums]) -> Stats:
-    by_distance, beyond, *rest = _means(groups)
-    seen = int(by_distance[0, 0].isfinite().sum())  # the longest string's length
-    return Stats(*(t.numpy() for t in (by_distance[..., :seen], beyond[..., :seen], *rest)))
+# The next three take B as (layers, heads, query j, key i), and return its sum in each cell.
+# In their einsums, x and y are the layer and the head, and k and q the key's and query's offsets.
 
 
-def _position_sums(a: Tensor, context: int) -> _Sums:
-    """The sums over j of A[j, j - p], and of A[j, i] for all i <= j - p."""
-    T = a.size(3)
-    at = torch.stack([a.diagonal(-p, 2, 3).sum(2) for p in range(T)], 2).cpu().double()
-    at, pairs = F.pad(at, (0, context - T)), (T - torch.arange(context)).clamp(min=0)
-    return [(at, pairs), (at.flip(2).cumsum(2).flip(2), pairs)]
+def _to_ends_sums(B: Tensor, labels: _Labels) -> Tensor:
+    near_end = _shifted(labels.deepest_ends, OFFSETS, T=B.size(-1))  # (level, offset, key)
+    by_key = B.sum(dim=-2)  # the condition is on the key alone
+    return torch.einsum("xyi,lki->xylk", by_key, near_end)
 
 
-def _boundary_sums(a: Tensor, by_distance: Tensor, d: Derivation) -> _Sums:
-    T, device = a.size(3), a.device
-    position = torch.arange(T, device=device)
-    distance = position[:, None] - position
-    causal = (distance >= 0).float()
-    b = (a - by_distance.to(a)[..., distance.abs()]) * causal
-    ends = torch.from_numpy(d.boundaries[1:-1]).to(device)  # b_l(i): (levels, length)
-    deepest = ends & (ends.cumsum(0) == 1)  # b#(i) = l
-
-    statistics = [
-        partial(_to_ends, deepest=deepest),
-        partial(_ends_to_ends, ends=ends),
-        partial(
-            _adjacent_ends, deepest=deepest, index=torch.from_numpy(d.indices[1:-1]).to(device)
-        ),
-    ]
-    return [(total(b), total(causal[None, None])) for total in statistics]  # ones count the pairs
+def _ends_to_ends_sums(B: Tensor, labels: _Labels) -> Tensor:
+    near_end = _shifted(labels.ends, _PAIR_OFFSETS, T=B.size(-1))  # (level, offset, position)
+    by_query = torch.einsum("xyji,lki->xyjlk", B, near_end)
+    return torch.einsum("xyjlk,lqj->xylkq", by_query, near_end)
 
 
-# In the next three, b is (layers, heads, query j, key i), and each returns sums of it.
+def _adjacent_ends_sums(B: Tensor, labels: _Labels) -> Tensor:
+    layers, heads, T, _ = B.shape
+    levels = len(labels.ends)
+    level, position = labels.deepest_ends[:, :T].nonzero().T  # of each NT end: (ends,)
+
+    # For all pairs of ends, with the query down and the key across: (ends, ends).
+    j = position[:, None]
+    i = position[None, :]
+    query_level = level[:, None]
+    key_level = level[None, :]
+    r = labels.indices[key_level, j] - labels.indices[key_level, i]
+    cell = (query_level * levels + key_level) * R_LIMIT + r  # [l', l, r], flattened
+
+    query, key = ((j >= i) & (r < R_LIMIT)).nonzero().T  # the pairs that count
+    sums = B.new_zeros(layers, heads, levels * levels * R_LIMIT)
+    sums.index_add_(2, cell[query, key], B[..., position[query], position[key]])
+    return sums.view(layers, heads, levels, levels, R_LIMIT)
 
 
-def _to_ends(b: Tensor, deepest: Tensor) -> Tensor:
-    """Result 7: over the keys with b#(i + offset) = l."""
-    return torch.einsum("abi,lki->ablk", b.sum(2), _shifted(deepest, OFFSETS, b.size(3)))
-
-
-def _ends_to_ends(b: Tensor, ends: Tensor) -> Tensor:
-    """Result 8: over the pairs with b_l(i + the key's offset) = b_l(j + the query's) = 1."""
-    near = _shifted(ends, OFFSETS[1:-1], b.size(3))
-    by_key = (b @ near.flatten(0, 1).T).unflatten(3, near.shape[:2])
-    return torch.einsum("abjlk,lqj->ablkq", by_key, near)
-
-
-def _adjacent_ends(b: Tensor, deepest: Tensor, index: Tensor) -> Tensor:
-    """Result 9: over the pairs of ends with b#(j) = l', b#(i) = l and p_l(j) - p_l(i) = r."""
-    levels, (level, at) = len(deepest), deepest[:, : b.size(3)].nonzero().T
-    r = index[level[None], at[:, None]] - index[level, at]  # (query, key)
-    query, key = ((at[:, None] >= at) & (r < R_LIMIT)).nonzero().T
-    bins = (level[query] * levels + level[key]) * R_LIMIT + r[query, key]
-    sums = b.new_zeros(*b.shape[:2], levels * levels * R_LIMIT)
-    return sums.index_add_(2, bins, b[..., at[query], at[key]]).unflatten(2, (levels, levels, -1))
+_BOUNDARY_SUMS = {
+    "to_ends": _to_ends_sums,
+    "ends_to_ends": _ends_to_ends_sums,
+    "adjacent_ends": _adjacent_ends_sums,
+}
 
 
 def _shifted(marks: Tensor, offsets: Sequence[int], T: int) -> Tensor:
-    """[l, k, i] is marks[l, i + offsets[k]], or 0 outside the string."""
-    padded = F.pad(marks.float(), (2, 2))
-    return torch.stack([padded[:, 2 + k : 2 + k + T] for k in offsets], 1)
+    """[l, k, i] is marks[l, i + offsets[k]] for i < T, and 0 outside the string."""
+    margin = max(abs(offset) for offset in offsets)
+    padded = F.pad(marks.float(), (margin, margin))
+    starts = [margin + offset for offset in offsets]
+    return torch.stack([padded[:, start : start + T] for start in starts], dim=1)
 
 
-def _as_json(stats: Stats) -> dict[str, Any]:
-    """Results 7 to 9 as dicts, averaged over layers and heads; and all of Stats as nested lists."""
-    levels = range(2, 2 + stats.to_ends.shape[2])
+def _check_arguments(attention: Attention, g: Grammar, samples: int, setup: Setup) -> None:
+    """Refuse what would give numbers without a meaning. It tries the model on one string."""
+    if len(g.require_levels()) < 3:
+        raise InputError(f"{g.name} has no level between its root and its terminals")
+    if samples < 1 or setup.context < 2:
+        raise InputError("attention statistics need a string or more, and a context of 2 or more")
+    check_vocabulary(attention, g)
 
-    def nested(values: np.ndarray, keys: Sequence[Sequence[int]] = ()) -> Any:
-        if keys:
-            return {str(k): nested(v, keys[1:]) for k, v in zip(keys[0], values, strict=True)}
-        return np.where(np.isnan(values), None, values.round(8).astype(object)).tolist()  # type: ignore[call-overload]
+    (string,) = g.sample(1, np.random.default_rng(0))
+    ids = torch.tensor([[g.bos, *string][: setup.context]], device=setup.device)
+    T = ids.size(1)
+    try:
+        with torch.no_grad():
+            weights = attention(ids)
+    except IndexError as error:
+        raise InputError(
+            f"the model cannot read {g.name}'s strings ({error}); it needs a vocabulary of "
+            f"{g.vocab_size} and a context of {setup.context}"
+        ) from error
+    by_layer = [] if weights is None else list(weights)
+    if not by_layer:
+        raise InputError("the model gave no attention weights; without attention, try probe.py")
+    shapes = [tuple(getattr(A, "shape", ())) for A in by_layer]
+    if len(set(shapes)) > 1 or shapes[0][:1] != (1,) or shapes[0][2:] != (T, T):
+        raise InputError(
+            f"the model gave the shapes {shapes} for ids of shape {(1, T)}; attention statistics "
+            "need a list of (batch, heads, length, length), with as many heads in every layer"
+        )
+    if not all(A.isfinite().all() for A in by_layer):
+        raise InputError("the model's attention holds NaN or infinity; give it after the softmax")
+    if any(A.triu(diagonal=1).any() for A in by_layer):
+        raise InputError(
+            "the model attends to later tokens, as a masked LM does; attention statistics need "
+            "a causal model"
+        )
 
-    keys: dict[str, list[Sequence[int]]] = {
-        "to_ends": [levels, OFFSETS],
-        "ends_to_ends": [levels, OFFSETS[1:-1], OFFSETS[1:-1]],
-        "adjacent_ends": [levels, levels, range(R_LIMIT)],
-    }
-    means = {name: nested(getattr(stats, name).mean((0, 1)), k) for name, k in keys.items()}
-    return means | {"by_head": {name: nested(values) for name, values in vars(stats).items()}}
+
+# Do the averages peak where the paper's do?
 
 
 class View(NamedTuple):
@@ -202,115 +370,278 @@ class View(NamedTuple):
 
     def peaks(self, table: np.ndarray, among: int = 1) -> tuple[int, int]:
         """How many of a table's rows have that column among their highest, and how many could."""
-        known = table[np.isfinite(table[:, self.peak]) & (np.isfinite(table).sum(1) > 1)]
-        return int(((known > known[:, [self.peak]]).sum(1) < among).sum()), len(known)
+        filled = np.isfinite(table)
+        rows = table[filled[:, self.peak] & (filled.sum(axis=1) > 1)]  # that cell and another
+        higher_cells = (rows > rows[:, [self.peak]]).sum(axis=1)
+        return int((higher_cells < among).sum()), len(rows)
 
 
 def views(stats: Stats) -> dict[str, View]:
-    layers, heads, n = stats.to_ends.shape[:3]
-    levels = [f"NT{level + 2}" for level in range(n)]
-    pairs = [f"{k:+d},{q:+d}" for k in OFFSETS[1:-1] for q in OFFSETS[1:-1]]
-    links = [f"{q}→{k}" for q in levels for k in levels]
-    both = stats.ends_to_ends.reshape(layers, heads, n, 9)
-    near = stats.adjacent_ends.reshape(layers, heads, n * n, R_LIMIT)[..., 1:]
-    return {
-        "7": View(
-            "to_ends", stats.to_ends, levels, OFFSETS, 2, "the offset from the key to an end"
-        ),
-        "8": View("ends_to_ends", both, levels, pairs, 4, "the offsets from key and query to ends"),
-        "9": View("adjacent_ends", near, links, range(1, R_LIMIT), 0, "the ends' distance r"),
-    }
+    """Results 7, 8 and 9, by their numbers."""
+    layers, heads, levels = stats.to_ends.shape[:3]
+    level_names = [f"NT{level}" for level in range(2, 2 + levels)]
+    offset_pairs = list(product(_PAIR_OFFSETS, _PAIR_OFFSETS))
+    to_ends = View(
+        name="to_ends",
+        values=stats.to_ends,
+        rows=level_names,
+        columns=OFFSETS,
+        peak=OFFSETS.index(0),
+        x="the offset from the key to an end",
+    )
+    ends_to_ends = View(
+        name="ends_to_ends",
+        values=stats.ends_to_ends.reshape(layers, heads, levels, len(offset_pairs)),
+        rows=level_names,
+        columns=[f"{key:+d},{query:+d}" for key, query in offset_pairs],
+        peak=offset_pairs.index((0, 0)),
+        x="the offsets from key and query to ends",
+    )
+    # r = 0 only where a token attends to itself, so the adjacent end is at r = 1.
+    adjacent_ends = View(
+        name="adjacent_ends",
+        values=stats.adjacent_ends.reshape(layers, heads, levels * levels, R_LIMIT)[..., 1:],
+        rows=[f"{query}→{key}" for query, key in product(level_names, level_names)],
+        columns=range(1, R_LIMIT),
+        peak=0,
+        x="the ends' distance r",
+    )
+    return {"7": to_ends, "8": ends_to_ends, "9": adjacent_ends}
 
 
 def median_distances(stats: Stats) -> np.ndarray:
-    """For each layer and head, the furthest distance that has over half of the mass beyond it."""
-    return (stats.beyond > stats.beyond[..., :1] / 2).sum(2) - 1
+    """For each layer and head, the furthest distance with over half its attention at or beyond."""
+    half = stats.beyond[..., :1] / 2
+    return (stats.beyond > half).sum(axis=-1) - 1
 
 
 def findings(stats: Stats) -> dict[str, float]:
-    """The results in brief: the heads' reach, and the shares of rows that peak as claimed."""
-    half = median_distances(stats)
+    """The results in brief: how far the heads look, and the shares of rows that peak as claimed."""
+    distances = median_distances(stats)
     found = {
-        "least_median_distance": float(half.min()),
-        "greatest_median_distance": float(half.max()),
+        "least_median_distance": float(distances.min()),
+        "greatest_median_distance": float(distances.max()),
     }
     for view in views(stats).values():
-        hits, rows = view.peaks(view.values.mean((0, 1)))
+        hits, rows = view.peaks(view.values.mean(axis=(0, 1)))
         found[f"{view.name}_peaks"] = hits / rows if rows else 0.0
     return found
 
 
-def _bootstrap(groups: list[_Sums], seed: int) -> dict[str, Interval]:
-    """The 95% interval of each finding. A single string gives none."""
-    if len(groups) < 2:
+def _bootstrap(totals: _Totals, seed: int) -> dict[str, Interval]:
+    """Each finding's 95% interval, from drawing the groups again. A single string gives none."""
+    groups = len(totals.groups)
+    if groups < 2:
         return {}
-    draws = np.random.default_rng([seed, 11]).integers(len(groups), size=(_RESAMPLES, len(groups)))
-    again = [findings(_stats([groups[i] for i in draw])) for draw in draws]
-    ordered, tail = {key: sorted(a[key] for a in again) for key in again[0]}, _RESAMPLES // 40
-    return {key: (values[tail], values[-1 - tail]) for key, values in ordered.items()}
+    rng = np.random.default_rng([seed, _BOOTSTRAP_STREAM])
+    draws = rng.integers(groups, size=(_RESAMPLES, groups)).tolist()
+    resampled = [findings(totals.stats(draw)) for draw in draws]
+    tail = round(0.025 * _RESAMPLES)
+    intervals = {}
+    for name in resampled[0]:
+        values = sorted(found[name] for found in resampled)
+        intervals[name] = (values[tail], values[-1 - tail])
+    return intervals
 
 
-def _report(stats: Stats, folder: Path) -> str:
-    """Draw Figures 8 and 9, also by layer and by head, and return their tables as text."""
-    (layers, heads, longest), half = stats.beyond.shape, median_distances(stats)
-    curves = {
-        f"layer {i}": {
-            f"head {h}": (range(1, longest + 1), mass) for h, mass in enumerate(layer, 1)
-        }
-        for i, layer in enumerate(stats.beyond, 1)
+# The idea ends here. The rest is the script: it measures a run folder, prints and draws.
+
+
+@dataclass(frozen=True)
+class AttentionStatsConfig:
+    run: str = field(metadata={"help": "a run folder", "positional": True})
+    samples: int | None = field(
+        default=None,
+        metadata={"help": "strings to average over (default: up to 1000, by cost)", "least": 1},
+    )
+    seed: int = field(default=0, metadata={"help": "fixes the strings", "least": 0})
+    device: str = field(default="auto", metadata={"help": "cpu, cuda, cuda:N or mps"})
+    json: bool = field(default=False, metadata={"help": "print JSON in place of the tables"})
+    checkpoint: str = field(
+        default="best", metadata={"help": "best, last, or a snapshot such as step100"}
+    )
+    out: str | None = field(
+        default=None, metadata={"help": "the folder for the results (default: in the run's)"}
+    )
+
+
+def _as_json(stats: Stats) -> dict[str, Any]:
+    """Results 7 to 9 as dicts, averaged over layers and heads; and all of Stats as nested lists."""
+
+    def as_lists(values: np.ndarray) -> Any:
+        rounded = np.array(values.round(8), dtype=object)
+        rounded[np.isnan(values)] = None  # JSON has no NaN
+        return rounded.tolist()
+
+    def as_dicts(values: np.ndarray, keys_by_axis: list[Sequence[int]]) -> Any:
+        if not keys_by_axis:
+            return as_lists(values)
+        keys, *other_axes = keys_by_axis
+        return {str(key): as_dicts(values[n], other_axes) for n, key in enumerate(keys)}
+
+    levels = range(2, 2 + stats.to_ends.shape[2])
+    axes: dict[str, list[Sequence[int]]] = {
+        "to_ends": [levels, OFFSETS],
+        "ends_to_ends": [levels, _PAIR_OFFSETS, _PAIR_OFFSETS],
+        "adjacent_ends": [levels, levels, range(R_LIMIT)],
     }
-    title = f"Result 6: the heads' median distances run from {half.min()} to {half.max()} tokens"
-    labels = ("distance p, plus 1", "attention at distance p or further")
-    plots.lines(folder / "attention_result6.png", title, curves, *labels, log_x=True)
-    text = [title, plots.table("head", Grid(half, [*curves], range(1, heads + 1)), "d")]
+    by_head = vars(stats)
+    saved = {name: as_dicts(by_head[name].mean(axis=(0, 1)), axes[name]) for name in axes}
+    saved["by_head"] = {name: as_lists(values) for name, values in by_head.items()}
+    return saved
+
+
+_UNIT = "B × 1000"
+
+
+def _distance_title(stats: Stats) -> str:
+    distances = median_distances(stats)
+    least, greatest = distances.min(), distances.max()
+    return f"Result 6: the heads' median distances run from {least} to {greatest} tokens"
+
+
+def _view_title(number: str, view: View) -> str:
+    hits, rows = view.peaks(view.values.mean(axis=(0, 1)))
+    return (
+        f"Result {number}: the heads' mean B is highest with {view.x} at "
+        f"{view.columns[view.peak]}, in {hits} of {rows} rows"
+    )
+
+
+def _grid(view: View, table: np.ndarray) -> Grid:
+    from plots import Grid
+
+    return Grid(1000 * table, view.rows, view.columns)
+
+
+def _as_text(result: dict[str, Any], stats: Stats) -> str:
+    import plots
+
+    heading = (
+        f"{result['run']}: {result['data']}, step {result['step']:,}, {result['samples']:,} strings"
+    )
+    if result["truncated"]:
+        heading += f"\n{result['truncated']:,} strings overran the context; means cover what fits"
+
+    distances = median_distances(stats)
+    layers, heads = distances.shape
+    layer_names = [f"layer {layer + 1}" for layer in range(layers)]
+    grid = plots.Grid(distances, layer_names, range(1, heads + 1))
+    parts = [heading, _distance_title(stats), plots.table("head", grid, style="d")]
 
     for number, view in views(stats).items():
-        _, values, rows, columns, peak, x = view
-        mean = 1000 * values.mean((0, 1))
-        title = f"Result {number}: the heads' mean B is highest with {x} at {columns[peak]}, "
-        title += "in {} of {} rows".format(*view.peaks(mean))
-        figures = {
-            "": {"all layers and heads": mean},
-            "_by_layer": {f"layer {i + 1}": 1000 * values[i].mean(0) for i in range(layers)},
-            "_by_head": {
-                f"layer {i + 1}, head {h + 1}": 1000 * values[i, h]
-                for i, h in np.ndindex(layers, heads)
-            },
-        }
-        for suffix, panels in figures.items():
-            grids = {name: Grid(v, rows, columns) for name, v in panels.items()}
-            path = folder / f"attention_result{number}{suffix}.png"
-            across = heads if suffix == "_by_head" else 3
-            style = ".1f" if len(grids) * mean.size < 1500 else ""
-            plots.heat_maps(path, title, grids, x, "level", "B × 1000", style, across=across)
-        text += [title, plots.table("B × 1000", Grid(mean, rows, columns), ".2f")]
-    return "\n\n".join(text)
+        grid = _grid(view, view.values.mean(axis=(0, 1)))
+        parts += [_view_title(number, view), plots.table(_UNIT, grid, style=".2f")]
+
+    lines = []
+    for name, (low, high) in result["intervals"].items():
+        value = result["findings"][name]
+        lines.append(f"{name.replace('_', ' ')}: {value:g} (95% interval {low:g} to {high:g})")
+    return "\n\n".join([*parts, "\n".join(lines)])
+
+
+def _draw_distances(stats: Stats, folder: Path) -> None:
+    """The paper's Figure 8: a panel for each layer, with a line for each head."""
+    import plots
+
+    layers, heads, longest = stats.beyond.shape
+    distances = range(1, longest + 1)  # plus 1, since a log axis has no 0
+    panels = {}
+    for layer in range(layers):
+        curves = {f"head {h + 1}": (distances, stats.beyond[layer, h]) for h in range(heads)}
+        panels[f"layer {layer + 1}"] = curves
+    plots.lines(
+        folder / "attention_result6.png",
+        _distance_title(stats),
+        panels,
+        x="distance p, plus 1",
+        y="attention at distance p or further",
+        log_x=True,
+    )
+
+
+def _draw_view(number: str, view: View, folder: Path) -> None:
+    """A part of the paper's Figure 9: over all heads, by layer, and by head."""
+    import plots
+
+    def draw(suffix: str, tables: dict[str, np.ndarray], across: int) -> None:
+        cells = sum(table.size for table in tables.values())
+        plots.heat_maps(
+            folder / f"attention_result{number}{suffix}.png",
+            _view_title(number, view),
+            {name: _grid(view, table) for name, table in tables.items()},
+            x=view.x,
+            y="level",
+            unit=_UNIT,
+            style=".1f" if cells < 1500 else "",  # more numbers than that could not be read
+            across=across,
+        )
+
+    layers, heads = view.values.shape[:2]
+    by_layer = {}
+    by_head = {}
+    for layer in range(layers):
+        by_layer[f"layer {layer + 1}"] = view.values[layer].mean(axis=0)
+        for head in range(heads):
+            by_head[f"layer {layer + 1}, head {head + 1}"] = view.values[layer, head]
+    draw("", {"all layers and heads": view.values.mean(axis=(0, 1))}, across=1)
+    draw("_by_layer", by_layer, across=3)
+    draw("_by_head", by_head, across=heads)
+
+
+def _draw_example(g: Grammar, d: Derivation, A: Tensor, stats: Stats, folder: Path) -> None:
+    """One string's tree, over the attention of the head that most favours NT ends."""
+    import plots
+    import trees
+
+    at_ends = stats.to_ends[..., OFFSETS.index(0)]  # (layers, heads, levels)
+    by_head = np.nansum(at_ends, axis=-1)
+    layer, head = np.unravel_index(by_head.argmax(), by_head.shape)
+    title = f"One string's attention in layer {layer + 1}, head {head + 1}, which most favours ends"
+    nodes = trees.named(g, trees.from_derivation(d))
+    plots.tree(folder / "attention_example.png", title, nodes, A.cpu().numpy()[layer, head])
 
 
 def main() -> None:
+    import machine
+    import runs
+    from cli import read_flags
+    from evaluate import affordable, setup_for
+
     config = AttentionStatsConfig(**read_flags(AttentionStatsConfig, __doc__))
     runs.require_causal(config.run, "attention_stats.py")
     machine.tune_cpu()
-    run = runs.load(config.run, machine.pick_device(config.device))
-    g, weights, setup = run.grammar, run.model.attention_weights, evaluate.setup_for(run.model)
-    samples = config.samples or evaluate.affordable(run.model, 1000)
-    groups = _grouped_sums(weights, g, samples, config.seed, setup)
-    stats, ranges = _stats(groups), _bootstrap(groups, config.seed)
-    result = {"run": config.run, "data": g.name, "step": run.step, "samples": samples}
-    result |= {"findings": (found := findings(stats)), "intervals": ranges} | _as_json(stats)
-    runs.write_json(run.folder / "attention_stats.json", result)
-    text = _report(stats, run.folder) + "\n"
-    for key, (low, high) in ranges.items():
-        text += f"\n{key.replace('_', ' ')}: {found[key]:g} (95% interval {low:g} to {high:g})"
+    device = machine.pick_device(config.device)
+    analysis = runs.open_analysis("attention_stats", config.run, asdict(config), device)
+    g = analysis.run.grammar
+    model = analysis.run.model
+    setup = setup_for(model)
+    samples = config.samples or affordable(model, most=1000)
 
-    d, a = next(_patterns(weights, g, 1, config.seed, setup))
-    layer, head = np.unravel_index(np.nansum(stats.to_ends[..., 2], 2).argmax(), a.shape[:2])
-    title = f"One string's attention in layer {layer + 1}, head {head + 1}, which most favours ends"
-    nodes = trees.named(g, trees.from_derivation(d))
-    plots.tree(run.folder / "attention_example.png", title, nodes, a[layer, head].cpu().numpy())
-    heading = f"{config.run}: {g.name}, step {run.step:,}, {samples:,} strings\n\n"
-    print(json.dumps(result) if config.json else heading + text)
+    totals = _add_up(model.attention_weights, g, samples, config.seed, setup)
+    stats = totals.stats()
+    result = {
+        "run": config.run,
+        "data": g.name,
+        "step": analysis.run.step,
+        "samples": samples,
+        "truncated": totals.truncated,
+        "findings": findings(stats),
+        "intervals": _bootstrap(totals, config.seed),
+        **_as_json(stats),
+    }
+    try:
+        with runs.saving(analysis, result) as folder:
+            _draw_distances(stats, folder)
+            for number, view in views(stats).items():
+                _draw_view(number, view, folder)
+            d, A = next(_patterns(model.attention_weights, g, samples, config.seed, setup))
+            _draw_example(g, d, A, stats, folder)
+    finally:
+        print(json.dumps(result) if config.json else _as_text(result, stats))
 
 
 if __name__ == "__main__":
+    from cli import run_script
+
     run_script(main)

@@ -1,9 +1,11 @@
-"""The probe against equations 4.2 and 4.3, planted features and noise; and probe.py itself."""
+"""The probe against equations 4.2 and 4.3, planted features and noise; and the script."""
 
 import json
 import math
 import shutil
-from dataclasses import replace
+import sys
+from dataclasses import asdict, replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,14 +13,14 @@ import torch
 from conftest import DEVICE, TINY, random_model, refusal, script
 
 import grammar
-import linear_probe
 import parse
 import probe
 import runs
 import trees
-from evaluate import Setup
-from linear_probe import MASKS, Probe, Settings
+from generate import Setup
+from grammar import InputError
 from model import ATTENTION, GPT, ModelConfig
+from probe import MASKS, Probe, Settings
 
 G = grammar.from_text("""
     S -> A B A | B B | B A
@@ -28,25 +30,65 @@ G = grammar.from_text("""
     D -> a y | c x x
 """)
 QUICK = Settings(steps=100, heads=2, dim=8, samples=100)
+BRIEF = Settings(steps=6, heads=2, dim=8, samples=20)
 
 
-@pytest.mark.parametrize("mask_first", [False, True])
-@pytest.mark.parametrize("delta", MASKS.values())
-def test_the_probe_is_the_equation(delta, mask_first):
+def random_probe(delta, mask_first):
     torch.manual_seed(0)
     p = Probe(5, 3, 9, delta, Settings(heads=2, dim=3, mask_first=mask_first))
     for weights in p.parameters():
         torch.nn.init.normal_(weights)
-    states, lengths = torch.randn(2, 7, 5), torch.tensor([7, 4])
-    found = p(states, torch.arange(7) < lengths[:, None])
-    for E, n, answer in zip(states, lengths, found, strict=True):
-        for i in range(n):
-            G_i, near = 0, [k for k in range(n) if abs(i - k) <= delta]
-            for r, P in enumerate(p.positions):
-                total = sum((P[i] @ P[k]).exp() for k in (near if mask_first else range(n)))
-                for k in near:
-                    G_i = G_i + (P[i] @ P[k]).exp() / total * p.f(E[k]).view(2, 3)[r]
-            torch.testing.assert_close(answer[i], G_i)
+    return p
+
+
+def one_hot(ids):
+    return torch.eye(G.vocab_size)[ids]
+
+
+@pytest.mark.parametrize("mask_first", [False, True])
+@pytest.mark.parametrize("delta", MASKS.values())
+def test_the_plain_probe_is_the_equation(delta, mask_first):
+    p = random_probe(delta, mask_first)
+    E = torch.randn(7, 5)
+    found = probe.probe_logits(E, p.f, p.positions, delta, mask_first=mask_first)
+    for i in range(7):
+        G_i = 0
+        near = [k for k in range(7) if abs(i - k) <= delta]
+        for r, P in enumerate(p.positions):
+            total = sum((P[i] @ P[k]).exp() for k in (near if mask_first else range(7)))
+            for k in near:
+                G_i = G_i + (P[i] @ P[k]).exp() / total * p.f(E[k]).view(2, 3)[r]
+        torch.testing.assert_close(found[i], G_i)
+
+
+@pytest.mark.parametrize("mask_first", [False, True])
+@pytest.mark.parametrize("delta", [*MASKS.values(), 3])
+def test_the_batched_probe_and_its_gradients_are_the_plain_ones(delta, mask_first):
+    p = random_probe(delta, mask_first)
+    states = torch.randn(3, 7, 5)
+    lengths = torch.tensor([7, 4, 1])
+    real = torch.arange(7) < lengths[:, None]
+    batched = p(states, real)[real]
+    plain = torch.cat(
+        [
+            probe.probe_logits(E[:n], p.f, p.positions, delta, mask_first=mask_first)
+            for E, n in zip(states, lengths, strict=True)
+        ]
+    )
+    torch.testing.assert_close(batched, plain)
+    gradients = [torch.autograd.grad(x.sin().sum(), list(p.parameters())) for x in (batched, plain)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+def test_a_batch_by_hand():
+    g = grammar.from_text("S -> A B | B\nA -> a a\nB -> b")
+    by_text = {g.decode(d.tokens): d for d in g.sample_derivations(9, np.random.default_rng(0))}
+    batch = probe._label(g, [by_text["a a b"], by_text["b"]], Setup())
+    rows = [g.decode(row.numpy()) for row in batch.ids]
+    assert rows == ["<bos> a a b <eos>", "<bos> b <eos> <bos> a"]
+    assert batch.real.int().tolist() == [[1, 1, 1], [1, 0, 0]]
+    assert batch.boundaries[..., 0].int().tolist() == [[0, 1, 1], [1, 0, 0]]
+    assert batch.ancestors[batch.real][:, 0].tolist() == [0, 0, 1, 1]
 
 
 def planted(ids):
@@ -60,36 +102,55 @@ def planted(ids):
     return [states, states.roll(1, 1)]
 
 
+def worst(scores):
+    return min(rate.value for rates in scores.values() for rate in rates.values())
+
+
 def test_planted_features_are_found_where_the_mask_reaches():
-    here, moved = linear_probe.measure(planted, G, settings=QUICK, setup=Setup(40))
+    in_place, moved = probe.measure(planted, G, settings=QUICK, setup=Setup(40))
     for mask in MASKS:
-        assert min(r.value for rates in here[mask].values() for r in rates.values()) > 0.97
-    assert (
-        moved["diagonal"]["ancestors"][3].value < 0.9 < moved["tridiagonal"]["ancestors"][3].value
-    )
+        assert worst(in_place[mask]) > 0.97
+    assert moved["diagonal"]["ancestors"][3].value < 0.9
+    assert moved["tridiagonal"]["ancestors"][3].value > 0.9
+
+
+def test_planted_features_are_found_in_bfloat16_as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(probe, "_autocast", lambda device: torch.autocast("cpu", torch.bfloat16))
+    masks = {0: ["full", "tridiagonal"], 1: []}
+    in_place, _ = probe.measure(planted, G, masks, QUICK, Setup(40))
+    assert worst(in_place["full"]) > 0.97
+    assert worst(in_place["tridiagonal"]) > 0.97
 
 
 def test_nothing_is_found_in_noise():
     torch.manual_seed(0)
     # Every string has the same shape, so that a position says nothing about its ancestor.
     g = grammar.from_text("S -> A A | A B | B A | B B\nA -> a a\nB -> b b")
-    (found,) = linear_probe.measure(lambda ids: torch.randn(*ids.shape, 8), g, settings=QUICK)
-    guess = linear_probe.majority(g, QUICK)
-    assert 0.5 <= guess["ancestors"][2].value < 0.6 and guess["boundaries"][2].value == 0.5
+    (found,) = probe.measure(lambda ids: torch.randn(*ids.shape, 8), g, settings=QUICK)
+    guess = probe.majority(g, QUICK)
+    assert 0.5 <= guess["ancestors"][2].value < 0.6
+    assert guess["boundaries"][2].value == 0.5
     for mask in MASKS:
-        for metric in ("ancestors", "ancestors_at_ends"):
+        for metric, positions in [("ancestors", 400), ("ancestors_at_ends", 200)]:
             assert found[mask][metric][2].value == pytest.approx(0.5, abs=0.1)
-            assert found[mask][metric][2].positions == {"ancestors": 400}.get(metric, 200)
+            assert found[mask][metric][2].positions == positions
 
 
 def test_precision_and_recall_by_hand():
-    batch = linear_probe._label(G, G.sample_derivations(9, np.random.default_rng(0)), Setup())
+    batch = probe._label(G, G.sample_derivations(9, np.random.default_rng(0)), Setup())
     said = torch.rand(batch.boundaries.shape, generator=torch.manual_seed(0)) < 0.5
-    scores = linear_probe._scores([linear_probe._count(batch, batch.ancestors, said, said)])
-    guess, truth = said[batch.real][:, 1], batch.boundaries[batch.real][:, 1]
+    scores = probe._rates([probe._count(batch, batch.ancestors, batch.ancestors, said)])
+    guess = said[batch.real][:, 1]
+    truth = batch.boundaries[batch.real][:, 1]
     assert scores["boundary_precision"][3].value == pytest.approx(truth[guess].double().mean())
     assert scores["boundary_recall"][3].value == pytest.approx(guess[truth].double().mean())
     assert scores["boundaries"][3].value == pytest.approx((guess == truth).double().mean())
+
+
+def test_strings_that_are_all_right_or_all_wrong_count_as_one_try_each():
+    rate = probe._rate(hits=np.repeat([30, 0], [90, 10]), tries=np.full(100, 30))
+    assert (rate.value, rate.positions) == (0.9, 3000)
+    assert rate.interval == pytest.approx((0.8256, 0.9448), abs=1e-4)  # Wilson's for 90 of 100
 
 
 @pytest.mark.parametrize(
@@ -101,28 +162,10 @@ def test_precision_and_recall_by_hand():
     ],
 )
 def test_the_ceiling(name, percentages):
-    found = linear_probe.ceiling(grammar.load(name), Settings(samples=1500))
+    found = probe.ceiling(grammar.load(name), Settings(samples=1500))
     for level, expected in zip(range(6, 1, -1), percentages, strict=True):
         noise = 4 * math.sqrt(expected * (100 - expected) / found[level].positions)
         assert 100 * found[level].value == pytest.approx(expected, abs=0.06 + noise)
-
-
-def test_an_interrupted_fit_resumes_to_the_same_scores(tmp_path, monkeypatch):
-    model, calls = random_model(vocab_size=G.vocab_size, context=40), []
-    settings, setup = replace(QUICK, steps=20), Setup(40)
-    monkeypatch.setattr(linear_probe, "_SAVE_SECONDS", 0)
-
-    def hidden(ids):
-        calls.append(ids)
-        if len(calls) == 12:
-            raise KeyboardInterrupt
-        return model.cpu().hidden_states(ids)[-1]
-
-    with pytest.raises(KeyboardInterrupt):
-        linear_probe.measure(hidden, G, ["full"], settings, setup, tmp_path / "p.pt")
-    resumed = linear_probe.measure(hidden, G, ["full"], settings, setup, tmp_path / "p.pt")
-    assert len(calls) == 12 + 1 + 10 + 5  # then whitening, the other ten steps, and scoring
-    assert resumed == linear_probe.measure(hidden, G, ["full"], settings, setup)
 
 
 @pytest.mark.parametrize("pos", ATTENTION)
@@ -131,46 +174,221 @@ def test_the_untrained_control_sees_more_than_the_current_token(pos):
     control = probe.untrained(model)
     states = control.hidden_states(torch.tensor([[0, 1], [2, 1]], device=DEVICE))[-1]
     assert not torch.allclose(states[0, 1], states[1, 1], atol=1e-3)
-    # Some strings overrun this context.
-    settings, setup = replace(QUICK, steps=2, samples=5), Setup(12, device=DEVICE)
-    assert len(linear_probe.measure(control.hidden_states, G, ["diagonal"], settings, setup)) == 2
+    setup = Setup(12, device=DEVICE)  # some strings overrun this context
+    settings = replace(BRIEF, steps=2)
+    assert len(probe.measure(control.hidden_states, G, ["diagonal"], settings, setup)) == 2
+
+
+def test_unbalanced_trees_are_probed_and_ambiguous_ones_get_a_warning(caplog):
+    g = grammar.load("cfg9a")
+    settings = replace(BRIEF, steps=30)
+    tokens = torch.eye(g.vocab_size)
+    (found,) = probe.measure(lambda ids: tokens[ids], g, ["diagonal"], settings)
+    guess = probe.majority(g, settings)["ancestors_at_ends"][6]
+    assert found["diagonal"]["ancestors_at_ends"][6].value > guess.value
+    probe._warn_if_ambiguous(g)
+    assert "more than one parse" not in caplog.text
+    probe._warn_if_ambiguous(grammar.load("cfg8c"))
+    assert "% of 100 strings of cfg8c have more than one parse" in caplog.text
+
+
+def test_strings_that_overrun_the_context_are_counted(caplog):
+    g = grammar.from_text("S -> A A\nA -> a b")
+    for context, positions, warned in [(5, 80, False), (4, 60, True)]:
+        (found,) = probe.measure(one_hot, g, ["full"], BRIEF, Setup(context))
+        assert found["full"]["ancestors"][2].positions == positions
+        assert ("20 of 20 strings overran the context" in caplog.text) == warned
+
+
+@pytest.mark.parametrize(
+    "arguments, words",
+    [
+        ({"hidden": random_model(vocab_size=20).hidden_states}, "vocabulary of 20"),
+        ({"hidden": torch.nn.Embedding(3, 4)}, "needs a vocabulary of 8"),
+        ({"hidden": lambda ids: one_hot(ids).transpose(0, 1)}, "batch, length, width"),
+        ({"hidden": lambda ids: one_hot(ids)[:, 1:]}, "batch, length, width"),
+        ({"hidden": lambda ids: []}, "batch, length, width"),
+        ({"hidden": lambda ids: one_hot(ids).log()}, "NaN or infinity"),
+        ({"g": grammar.from_text("S -> a b")}, "no level between"),
+        ({"g": grammar.from_text("S -> a S | b")}, "recursive"),
+        ({"masks": "full"}, "a list out of"),
+        ({"masks": {1: ["full"]}}, "has none for layer 0"),
+        ({"settings": Settings(samples=0)}, "samples is 1 or more"),
+        ({"setup": Setup(context=1)}, "no room"),
+    ],
+)
+def test_what_measure_refuses(arguments, words):
+    with pytest.raises(InputError, match=words):
+        probe.measure(**{"hidden": one_hot, "g": G, "settings": BRIEF} | arguments)
+
+
+class Counted:
+    """A model that counts its calls, and can be interrupted at one of them."""
+
+    def __init__(self, seed=0, interrupt_at=None):
+        self.table = torch.randn(G.vocab_size, 6, generator=torch.Generator().manual_seed(seed))
+        self.interrupt_at = interrupt_at
+        self.calls = 0
+
+    def __call__(self, ids):
+        self.calls += 1
+        if self.calls == self.interrupt_at:
+            raise KeyboardInterrupt
+        return self.table[ids]
+
+
+def fit(model, keep=None, settings=BRIEF, g=G):
+    return probe.measure(model, g, ["full"], settings, Setup(40), keep)
+
+
+def test_an_interrupted_fit_resumes_to_the_same_scores(tmp_path, monkeypatch):
+    monkeypatch.setattr(probe, "_LEAST_SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(probe, "_SHARE_OF_TIME_FOR_SAVING", math.inf)
+    with pytest.raises(KeyboardInterrupt):
+        fit(Counted(interrupt_at=6), tmp_path / "p.pt")  # after the first look and four steps
+    model = Counted()
+    assert fit(model, tmp_path / "p.pt") == fit(Counted())
+    assert model.calls == 1 + 2 + 1  # the first look, the other steps, and scoring
+
+
+@pytest.mark.parametrize("changed", ["model", "settings", "labels", "version"])
+def test_the_progress_of_another_fit_is_not_resumed(changed, tmp_path, caplog):
+    keep = tmp_path / "p.pt"
+    g = grammar.from_text("S -> A B\nA -> a a\nB -> b")
+    fit(Counted(), keep, g=g)
+    model = Counted(seed=1 if changed == "model" else 0)
+    settings = replace(BRIEF, lr=0.01) if changed == "settings" else BRIEF
+    if changed == "labels":  # the same string under another tree
+        g = grammar.from_text("S -> A B\nA -> a\nB -> a b")
+    if changed == "version":  # as 0.1.0 writes it, with nothing that tells the model
+        about = [asdict(settings), [(0, "full")], [6]]
+        runs.write_checkpoint(keep, {"probes": {}, "optimizer": {}, "about": about, "step": 6})
+    fit(model, keep, settings, g)
+    assert model.calls == 1 + 6 + 1
+    assert "fitting afresh" in caplog.text
+
+
+def test_a_file_that_is_not_progress_is_left_alone(tmp_path):
+    keep = tmp_path / "notes.txt"
+    keep.write_text("mine")
+    with pytest.raises(InputError, match="not a probe's progress"):
+        fit(Counted(), keep)
+    assert keep.read_text() == "mine"
+
+
+def test_a_fit_goes_on_where_its_progress_cannot_be_saved(tmp_path, caplog):
+    assert fit(Counted(), tmp_path / "missing" / "p.pt") == fit(Counted())
+    assert "could not write" in caplog.text
+
+
+@pytest.mark.parametrize("seconds, steps", [(0.01, [2, 4, 6, 8, 10, 12]), (2, [2, 7, 12])])
+def test_the_slower_a_save_the_longer_the_wait(seconds, steps, tmp_path, monkeypatch):
+    saved_at = []
+    model = Counted()
+
+    def clock():  # a step takes 21 seconds, and a save takes `seconds`
+        return 21 * model.calls + seconds * len(saved_at)
+
+    monkeypatch.setattr(probe, "time", SimpleNamespace(monotonic=clock))
+    monkeypatch.setattr(torch, "save", lambda state, file: saved_at.append(state["step"]))
+    fit(model, tmp_path / "p.pt", replace(BRIEF, steps=12))
+    assert saved_at == steps
 
 
 def test_the_script_on_a_masked_lm_with_snapshots(tmp_path):
     flags = "--objective masked --steps 6 --snapshots 2 4 99 --out"
     assert "loss on masked tokens" in script("train", TINY, flags, tmp_path).stdout
-    assert runs.snapshots(tmp_path) == [2, 4] and runs.read_log(tmp_path)[0]["kl"] is None
+    assert runs.snapshots(tmp_path) == [2, 4]
+    assert runs.read_log(tmp_path)[0]["kl"] is None
+    name = r"$\oops{ and $"  # matplotlib could not read this as a formula
+    runs.write_json(tmp_path / "grammar.json", asdict(runs.read_grammar(tmp_path)) | {"name": name})
+
     text = script("probe", tmp_path, "--steps 3 --samples 20 --layer 0").stdout
     for words in ("untrained, diagonal", "majority guess", "ceiling", "boundary recall", "step 4"):
         assert words in text
+    assert name in text
+    assert "this masked LM may pass it" in text
     saved = json.loads((tmp_path / "probe.json").read_text())
     for key in ("ancestors_at_ends", "untrained_ancestors_at_ends"):
-        assert {m: [*v] for m, v in saved[key].items()} == dict.fromkeys(MASKS, ["2", "3", "4"])
+        levels = {mask: list(rates) for mask, rates in saved[key].items()}
+        assert levels == dict.fromkeys(MASKS, ["2", "3", "4"])
     low, high = saved["intervals"]["ancestors_at_ends"]["full"]["3"]
     assert 0 <= low <= saved["ancestors_at_ends"]["full"]["3"] <= high <= 1
-    assert ([*saved["layers"]], [*saved["snapshots"]]) == (["0", "1"], ["2", "4", "6"])
-    assert len([*tmp_path.glob("probe_*.png")]) == 5 and not [*tmp_path.glob(".*")]
+    assert list(saved["layers"]) == ["0", "1"]
+    assert list(saved["snapshots"]) == ["2", "4", "6"]
+    assert saved["truncated"] == 0
+    assert len(list(tmp_path.glob("probe_*.png"))) == 5
+    assert not list(tmp_path.glob(".*"))
+
     for name in ("evaluate", "attention_stats"):
         assert "needs a causal model" in refusal(name, tmp_path)
     runs.create(tmp_path, runs.read_config(tmp_path), G)
     assert {path.name for path in tmp_path.iterdir()} == {"config.json", "grammar.json"}
 
 
-def test_what_the_script_refuses(tiny_run, tmp_path):
-    assert "--layer is at most 1" in refusal("probe", tiny_run[0], "--layer 2")
-    folder = shutil.copytree(tiny_run[0], tmp_path / "run")
+@pytest.fixture
+def folder(tiny_run, tmp_path):
+    return shutil.copytree(tiny_run[0], tmp_path / "run")
+
+
+@pytest.fixture
+def main(folder, monkeypatch):
+    """Runs probe.main() on `folder` in this process. Its figures are empty files."""
+    monkeypatch.setattr("machine.tune_cpu", lambda: None)
+    monkeypatch.setattr("plots.heat_maps", lambda path, *args, **options: path.touch())
+
+    def run(*flags):
+        arguments = [folder, "--steps", 1, "--samples", 3, *flags]
+        monkeypatch.setattr(sys, "argv", ["probe.py", *map(str, arguments)])
+        probe.main()
+
+    return run
+
+
+def test_a_result_records_its_source_and_takes_its_old_figures_with_it(main, folder):
+    main()
+    assert (folder / "probe_layers.png").exists()
+    assert runs.out_of_date(folder, "probe", {"steps": 1, "all_layers": True}) is None
+    main("--no-all_layers")
+    assert not (folder / "probe_layers.png").exists()
+    assert "all_layers" in runs.out_of_date(folder, "probe", {"all_layers": True})
+
+
+def test_another_checkpoint_into_another_folder(main, folder, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("evaluate.setup_for", lambda model: Setup(8, device=DEVICE))
+    before = set(folder.iterdir())
+    main("--checkpoint", "last", "--out", tmp_path / "new" / "out")
+    assert set(folder.iterdir()) == before
+    saved = runs.read_json(tmp_path / "new" / "out" / "probe.json")
+    assert saved["record"]["checkpoint"] == "last"
+    assert saved["truncated"] == 3
+    assert "3 strings overran the context" in capsys.readouterr().out
+
+
+def test_a_result_that_cannot_be_saved_is_printed(main, tmp_path, capsys):
+    (tmp_path / "file").touch()
+    with pytest.raises(InputError, match="not saved"):
+        main("--out", tmp_path / "file" / "out")
+    assert "majority guess" in capsys.readouterr().out
+
+
+def test_a_run_replaced_meanwhile_is_not_written_to(main, folder, monkeypatch, capsys):
+    def replace_the_run(g):
+        runs.create(folder, runs.read_config(folder), G)
+
+    monkeypatch.setattr(probe, "_warn_if_ambiguous", replace_the_run)
+    with pytest.raises(InputError, match="replaced"):
+        main()
+    assert "majority guess" in capsys.readouterr().out
+    assert {path.name for path in folder.iterdir()} == {"config.json", "grammar.json"}
+
+
+def test_what_the_script_refuses(main, folder):
+    assert "--layer is at most 1" in refusal("probe", folder, "--layer 2")
+    (folder / "step1.pt").write_text("damaged")
+    with pytest.raises(InputError, match="step1.pt is damaged.*--no-all_snapshots"):
+        main()
     flat = grammar.from_text("S -> A c | b\nA -> a")
-    runs.write_json(folder / "grammar.json", vars(replace(flat)))
-    assert "is not layered" in refusal("probe", folder)
-
-
-def test_unbalanced_trees_are_probed_and_ambiguous_ones_get_a_warning(capsys):
-    g, settings = grammar.load("cfg9a"), replace(QUICK, steps=30, samples=20)
-    tokens = torch.eye(g.vocab_size)
-    (found,) = linear_probe.measure(lambda ids: tokens[ids], g, ["diagonal"], settings)
-    guess = linear_probe.majority(g, settings)["ancestors_at_ends"][6]
-    assert found["diagonal"]["ancestors_at_ends"][6].value > guess.value
-    probe._warn_if_ambiguous(g)
-    assert "warning" not in capsys.readouterr().err
-    probe._warn_if_ambiguous(grammar.load("cfg8c"))
-    assert "% of 100 strings of cfg8c have more than one parse" in capsys.readouterr().err
+    runs.write_json(folder / "grammar.json", asdict(flat))
+    with pytest.raises(InputError, match="is not layered"):
+        main()
