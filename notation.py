@@ -1,27 +1,42 @@
-"""Grammar files to plain rules and back. The notation is told from the content:
+r"""Grammar files to plain rules and back. The notation is recognised from the content:
 
     NP -> Det N [0.7] | 'it' [0.3]      NLTK's, which is also the one that is written
     0.5 S --> NP VP                     unquoted arrows: a symbol without a rule is a terminal
-    <a> ::= "x" <b> | ""                BNF
+    <list> ::= <item> ("," <item>)*     BNF and EBNF
+    root ::= "\"" [a-z]+ "\""           llama.cpp's GBNF
     0.8 <tab> NP <tab> Det N            a course's .gr
     {"all": [[{"id": 22, ...            the JSON of the paper's authors
 
+The first four share one reader, whose steps are the numbered sections of this file. It reads a
+file rightly or refuses it, and warns where it has had to choose between two readings.
 docs/grammars.md has the details, and treebank.py reads bracketed trees.
 """
 
 import codecs
 import io
+import itertools
 import json
 import logging
 import math
 import re
+import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
+from tqdm import tqdm
+
 _log = logging.getLogger("cfglab")
+
+_MAX_CHARACTERS = 50_000_000
+_MAX_RULES = 400_000
+_MAX_NONTERMINALS = 100_000
+_MAX_TERMINALS = 250_000
+_MAX_CLASS = 50_000  # characters in one class
+_MAX_REPEATS = 10_000  # the n of x{m,n}
 
 
 class InputError(ValueError):
@@ -39,29 +54,1126 @@ class PlainRule(NamedTuple):
     weight: float
 
 
+def rules_of(text: str, source: str = "<text>") -> list[PlainRule]:
+    """The rules of a text, with the start symbol's first. Errors begin with `source`."""
+    text = re.sub(r"\r\n?", "\n", text.replace("\ufeff", ""))
+    text = re.sub("[\xa0\u202f]", " ", text)  # non-breaking spaces
+    text = unicodedata.normalize("NFC", text)  # é is one token, however it was typed
+    if text.count("\n") > 3 * _MAX_RULES or text.count("|") > 2 * _MAX_RULES:
+        raise InputError(f"{source}: a grammar may have {_MAX_RULES:,} rules at most")
+
+    first_line = text[_skip_comments(text, 0) :].partition("\n")[0]
+    if not first_line:
+        raise InputError(f"{source}: there are no rules in it")
+    if first_line.startswith("{") and not re.search(_ARROW, first_line):
+        return _read_json(text, source)
+    if re.match(rf"{_NUMBER}\s+\S", first_line) and not _ARROW_HEAD.match(first_line):
+        return _read_columns(text, source)
+    try:
+        return _read_arrows(text, source)
+    except InputError as error:
+        raise InputError(f"{error}{_name_the_notation(text)}") from None
+    except RecursionError:
+        raise InputError(f"{source}: its brackets are nested too deeply") from None
+
+
+def _read_arrows(text: str, source: str) -> list[PlainRule]:
+    """Rules of the form `symbol arrow alternatives`, in any of their styles."""
+    style = _style_of(text, source)
+    statements = _tokenize(text, style)
+    style = replace(style, names=frozenset(statement.head.text for statement in statements))
+
+    # "\"" and "\" are each right in some notation. The wrong reading leaves a quote over.
+    if "\\" in text and _has_stray_quote(statements, style):
+        other_style = replace(style, escapes=not style.escapes)
+        other_statements = _tokenize(text, other_style)
+        if not _has_stray_quote(other_statements, other_style):
+            style, statements = other_style, other_statements
+    alternatives = _alternatives(statements, style)
+
+    # ( ) * + ? are operators where the terminals are quoted. Elsewhere they are terminals.
+    if not _quotes_its_terminals(alternatives, style):
+        style = replace(style, operators=False)
+        alternatives = _alternatives(_tokenize(text, style), style)
+
+    if style.angles or not style.operators:
+        _check_bare_terminals(alternatives, style)
+    rules = _Parser(style).parse(alternatives)
+    gbnf_start = "root" if style.gbnf and style.operators else None
+    return _start_first(rules, _declared_start(text) or gbnf_start, source)
+
+
+# 1. The style of a file, which its first rule and its left-hand sides show.
+
+_ARROW = r"(?:\|?--?>|[→↦⟶]|::=)"
+_NUMBER = r"[-+]?(?:(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf))"
+_BLANK = r"[^\S\n]"  # white space within a line
+_QUOTES = "'\"‘’“”„"
+_ANGLED = r"<[^<>|\n]+>"
+_BARE = rf"\S(?:(?!{_ARROW})[^\s|\[\#])*"
+_SPELT_OUT = r'[TN]"(?:[^"\\\n]|\\.)+"'  # a JSON string after T or N; see write()
+_REST_OF_LINE = re.compile(".*")
+_BLOCK_COMMENT = r"/\*[\s\S]*?\*/ | \(\*[\s\S]*?\*\)"
+_NLTK_HEADER = r"Grammar\ with\ \d+\ productions\ \(start\ state\ =\ (.+)\)"
+_COMMENT_LINES = re.compile(
+    rf"""(?: \s+
+           | \#(?!x[0-9A-F]+\b).*                # but #x20 is a character in W3C's EBNF
+           | (?:;|//|%|--\ )(?!\ *{_ARROW}).*
+           | {_BLOCK_COMMENT}
+           | {_NLTK_HEADER}
+           | (?<=\n){_BLANK}*\{{['"]\w+['"]:.*\}}\s*\Z  # the authors' printout ends with a dict
+         )*""",
+    re.VERBOSE,
+)
+
+
+def _head(name: str, arrow: str) -> re.Pattern[str]:
+    """How a rule begins. Of any numbers before its name, the first is a weight."""
+    numbers = rf"(?:(?P<weight>{_NUMBER}){_BLANK}+(?:{_NUMBER}{_BLANK}+)*)?"
+    return re.compile(rf"{numbers}(?P<name>{_SPELT_OUT}|{_ANGLED}|{name})\s*(?P<arrow>{arrow})")
+
+
+_ARROW_HEAD = _head(rf"(?![|#{_QUOTES}]|;\S|//\S){_BARE}", _ARROW)  # NP -> and PRP$ ->
+_BNF_HEAD = _head(r"\w[^\s|\"(\[]*?", _ARROW)  # <list> ::= and root ::=
+_EQUALS_HEAD = _head(r"\w[\w -]*?", r":?:=|==?>|⇒|=")  # signed number =
+
+
+@dataclass(frozen=True)
+class _Style:
+    source: str  # the file's name, for messages
+    head: re.Pattern[str]  # one of the three above
+    names: frozenset[str]  # the left-hand sides, as they are written
+    angles: bool  # nonterminals stand in angle brackets
+    escapes: bool  # in quotes, a backslash begins an escape
+    operators: bool = True  # ( ) [ ] { } * + ? are EBNF's operators, and not terminals
+
+    @property
+    def arrows(self) -> bool:
+        return self.head is _ARROW_HEAD
+
+    @property
+    def gbnf(self) -> bool:
+        return self.head is _BNF_HEAD and "root" in self.names
+
+    def at(self, line: int) -> str:
+        return f"{self.source}:{line}"
+
+
+def _style_of(text: str, source: str) -> _Style:
+    begin = _skip_comments(text, 0)
+    if first := _ARROW_HEAD.match(text, begin):
+        is_bnf = first["arrow"] == "::=" and _BNF_HEAD.match(text, begin)
+        head = _BNF_HEAD if is_bnf else _ARROW_HEAD
+    elif first := _EQUALS_HEAD.match(text, begin):
+        head = _EQUALS_HEAD
+    else:
+        line = text.count("\n", 0, begin) + 1
+        raise InputError(f"{source}:{line}: expected a rule, such as S -> NP VP")
+    every_head = re.finditer(rf"(?m)(?:^|;){_BLANK}*{head.pattern}", text)
+    names = frozenset(match["name"] for match in every_head)
+    angles = bool(re.fullmatch(_ANGLED, first["name"]))
+
+    if head is _ARROW_HEAD:  # NLTK reads no escapes, though it prints them
+        escapes = bool(re.search(_NLTK_HEADER, text[:begin]))
+    else:  # in BNF, "\times" is LaTeX and holds no tab
+        escapes = not (angles and re.search(r'"\\[bfnrt][a-z]{2}', text))
+    return _Style(source, head, names, angles=angles, escapes=escapes)
+
+
+def _skip_comments(text: str, position: int) -> int:
+    """From the beginning of a line, to the next character that is neither blank nor a comment."""
+    match = _COMMENT_LINES.match(text, position)
+    return match.end() if match else position
+
+
+def _declared_start(text: str) -> str | None:
+    if match := re.search(rf"(?m)^{_BLANK}*%{_BLANK}*start{_BLANK}+<?([^\s<>]+)", text):
+        return match[1]
+    match = re.search(rf"(?m)^{_BLANK}*{_NLTK_HEADER}", text)
+    return match[1] if match else None
+
+
+# 2. The tokenizer: text to statements, each a left-hand side and the tokens after its arrow.
+
+
+class _Token(NamedTuple):
+    kind: str  # the name of a group in _token_pattern
+    text: str
+    line: int
+    spaced: bool  # whether white space stands before it
+
+
+class _Statement(NamedTuple):
+    head: _Token
+    weight: str | None
+    tokens: list[_Token]
+
+
+def _word_pattern(style: _Style) -> str:
+    """A symbol without quotes. The style decides which characters end it."""
+    if style.operators:
+        return rf"[;,] | \d+,\d+ | \S (?: (?!{_ARROW}|//|/\*) [^\s|<\#()\[\]{{}}*+?,;\"“] )*"
+    return r"[^\s|<;]+ | \S" if style.angles else _BARE
+
+
+def _token_pattern(style: _Style) -> re.Pattern[str]:
+    """A group for each kind of token that the style has. The first that matches is taken."""
+    if style.escapes:
+        quoted = r""" '(?:[^'\\\n]|\\.)*' | "(?:[^"\\\n]|\\.)*" """
+    else:
+        quoted = r""" '[^'\n]*' | "[^"\n]*" """
+    operators = style.operators
+    kinds = [  # the kind, whether this style has it, and its pattern
+        ("newline", True, r"\n | \Z"),
+        ("code", operators and not style.arrows, r"\#x[0-9A-F]+\b"),
+        ("comment", True, rf"\#.* | {_BLOCK_COMMENT}"),
+        ("note", operators, r"//.* | \[\s*(?:WFC|VC):.*?\]"),
+        ("mark", True, r"; | // | (?:--|%)(?=\ )"),  # it begins a comment, or else a word
+        ("arrow", True, _ARROW),
+        ("bar", True, r"\|"),
+        ("weight", True, rf"\[\s* (?: {_NUMBER} | [\d.]+ \s* (?:/\s*\d+|%) ) \s*\]"),
+        ("spelt", True, _SPELT_OUT),
+        ("range", operators, r""" (?:'.'|".") (?: \ * (?:\.\.\.?|…) \ * | - ) (?:'.'|".") """),
+        ("quoted", True, quoted + r"| [‘’][^‘’\n]*[‘’] | [“”„][^“”\n]*[“”]"),
+        ("stray", True, r""" ['"] """),
+        ("angled", style.angles, _ANGLED),
+        ("class", operators, r"\[ (?:[^\]\\\n]|\\.)+ \]"),
+        ("any", operators and style.gbnf, r"\."),
+        ("postfix", operators, r"[*+?] | \{\s* (?: \d+ | \d*\s*,\s*\d+ | \d+\s*, ) \s*\}"),
+        ("open", operators, r"[(\[{]"),
+        ("close", operators, r"[)\]}]"),
+        ("comma", operators and style.head is _EQUALS_HEAD, ","),  # ISO's concatenation
+        ("word", True, _word_pattern(style)),
+    ]
+    groups = "|".join(f"(?P<{kind}>{pattern})" for kind, present, pattern in kinds if present)
+    return re.compile(f"{_BLANK}*(?:{groups})", re.VERBOSE)
+
+
+def _tokenize(text: str, style: _Style) -> list[_Statement]:
+    """The statements of a text, without its comments."""
+    scanner = _Scanner(text, style)
+    statements: list[_Statement] = []
+    with tqdm(total=len(text), desc="reading rules", delay=2, leave=False, mininterval=1) as bar:
+        while scanner.skip_comments():
+            statement = scanner.head()
+            tokens = scanner.rest_of_line()
+            if statement is not None:
+                statements.append(statement)
+            elif tokens and not _continues(statements[-1].tokens, tokens[0], style):
+                raise InputError(f"{style.at(tokens[0].line)}: expected a rule, such as S -> NP VP")
+            elif tokens:
+                _drop_ending(statements[-1].tokens, "\\")
+            statements[-1].tokens.extend(tokens)
+            bar.update(scanner.position - bar.n)
+    return statements
+
+
+def _continues(before: list[_Token], first: _Token, style: _Style) -> bool:
+    """Whether a line that has no left-hand side may carry on the rule before it."""
+    if style.angles or (style.operators and not style.arrows) or first.kind == "bar":
+        return True
+    return bool(before) and before[-1].text.endswith(("|", "\\"))
+
+
+def _drop_ending(tokens: list[_Token], ending: str) -> None:
+    """Remove a closing mark, which stands alone or at the end of a word."""
+    if tokens and tokens[-1].text.endswith(ending):
+        last = tokens.pop()
+        if last.text != ending:
+            tokens.append(last._replace(text=last.text.removesuffix(ending)))
+
+
+class _Scanner:
+    """A position in a text, which moves on as tokens are taken."""
+
+    def __init__(self, text: str, style: _Style) -> None:
+        self.text = text
+        self.style = style
+        self.position = 0
+        self.line = 1
+        self.warned = False
+        self.comment_marks = set(re.findall(r"(?m)(?:^|(?<=;)) *(;|//|--|%)", text))  # beyond doubt
+        self.token = _token_pattern(style)
+        self.word = re.compile(_word_pattern(style), re.VERBOSE)
+        # A left-hand side may hold what would otherwise end a word, as NP+VP and `odd digit` do.
+        self.odd_names = {name for name in style.names if not re.fullmatch(r"[\w-]+", name)}
+        with_spaces = sorted((name for name in self.odd_names if " " in name), reverse=True)
+        self.name = re.compile("|".join([*(rf"{re.escape(n)}\b" for n in with_spaces), _BARE]))
+
+    def move_to(self, position: int) -> None:
+        self.line += self.text.count("\n", self.position, position)
+        self.position = position
+
+    def skip_comments(self) -> bool:
+        """Move to the next line that holds something, and say whether there is one."""
+        self.move_to(_skip_comments(self.text, self.position))
+        return self.position < len(self.text)
+
+    def head(self) -> _Statement | None:
+        """A new statement, if a left-hand side and its arrow stand here."""
+        match = self.style.head.match(self.text, self.position)
+        if match is None:
+            return None
+        kind = "spelt" if re.fullmatch(_SPELT_OUT, match["name"]) else "head"
+        head = _Token(kind, match["name"], self.line, spaced=True)
+        self.move_to(match.end())
+        return _Statement(head, match["weight"], [])
+
+    def rest_of_line(self) -> list[_Token]:
+        """The tokens up to the end of the line, or up to a ; that another rule follows."""
+        tokens: list[_Token] = []
+        while True:
+            kind, start, end = self.peek()
+            token = _Token(kind, self.text[start:end], self.line, spaced=start > self.position)
+            self.move_to(end)
+            if kind == "newline":
+                return tokens
+            if kind not in ("comment", "note"):
+                tokens.append(token)
+            if kind == "word" and token.text.endswith(";") and self.rule_follows(end):
+                return tokens
+
+    def peek(self) -> tuple[str, int, int]:
+        """The next token's kind, start and end. The pattern cannot settle these three cases."""
+        match = self.token.match(self.text, self.position)
+        assert match and match.lastgroup  # "word" takes any character
+        kind = match.lastgroup
+        start, end = match.span(kind)
+        if self.odd_names and kind not in ("spelt", "angled"):
+            name = self.name.match(self.text, start)
+            if name and name[0] in self.odd_names:
+                return "word", start, name.end()
+        if kind == "class" and self.opens_an_option(match[kind], start):
+            return "open", start, start + 1
+        if kind == "mark":
+            rest = _REST_OF_LINE.match(self.text, end)
+            word = self.word.match(self.text, start)
+            assert rest and word  # both always match
+            if not self.rule_follows(end) and self.is_comment(match[kind], rest[0]):
+                return "comment", start, rest.end()
+            return "word", start, word.end()
+        return kind, start, end
+
+    def rule_follows(self, position: int) -> bool:
+        """Whether a new rule begins on the same line, after a ; that ends at `position`."""
+        blanks = re.compile(f"(?<=;){_BLANK}*").match(self.text, position)
+        return bool(blanks and self.style.head.match(self.text, blanks.end()))
+
+    def opens_an_option(self, brackets: str, start: int) -> bool:
+        """["-"], [<sign>], [ sign ] and [sign] are optional parts; [a-z] and ["'] are classes."""
+        first_symbol = r""" "[^"\]\n]+" | '[^'\]\n]+' | "\]" | [“‘]\w | <\w[^<>\n]*> """
+        if re.compile(rf"[\[({{\s]+ (?:{first_symbol})", re.VERBOSE).match(self.text, start):
+            return True
+        name = re.match(r"[\[({\s]+([\w-]+)", brackets)
+        if name and name[1] in self.style.names:
+            return len(name[1]) > 1 or not self.style.gbnf
+        return bool(re.fullmatch(r"\[ +[^\W\d]\w.* \]", brackets))
+
+    def is_comment(self, mark: str, rest: str) -> bool:
+        """Whether the `rest` of the line after a mark such as ; is prose, and not more symbols."""
+        if re.match(rf"\s*(?:\(\*|/\*|//|#|{_NUMBER}\s*(?:$|[|;#/]))", rest):
+            return False  # a comment with a mark of its own, or a weight
+        words = re.findall(r"\b[^\W\d][\w-]*", re.sub(r"""<.*?>|".*?"|'.*?'""", "", rest))
+        unknown = [word for word in words if word not in self.style.names]
+        if self.style.operators:
+            return bool(unknown)
+
+        # Where terminals are bare, `x ; y` may be three symbols, so more is asked of a comment.
+        if 2 * len(unknown) <= len(words) or re.search("[|<]", rest):
+            return False
+        if mark in self.comment_marks:
+            return True
+        prose = r"\s*(\w+ +)?\w\w" if mark == "//" else r"\s*(?!end|else|done)(\w+ +\w\w|\w{3})"
+        if not re.match(prose, rest):
+            return False
+        if not self.warned:
+            _log.warning(f"warning: {self.style.at(self.line)}: read `{mark}{rest}` as a comment")
+            self.warned = True
+        return True
+
+
+def _is_bare(token: _Token, style: _Style) -> bool:
+    """Whether the token is a word that has no rule, and so can only be a terminal."""
+    return token.kind == "word" and token.text not in style.names
+
+
+def _has_stray_quote(statements: list[_Statement], style: _Style) -> bool:
+    return any(
+        token.kind == "stray" or (_is_bare(token, style) and re.search("['\"]", token.text))
+        for statement in statements
+        for token in statement.tokens
+    )
+
+
+# 3. Alternatives: statements lose their terminators, are cut at each |, and give up their weights.
+
+
+@dataclass
+class _Alternative:
+    head: _Token
+    tokens: list[_Token]
+    weight: str | None
+
+
+def _alternatives(statements: list[_Statement], style: _Style) -> list[_Alternative]:
+    _drop_terminators(statements, style)
+    by_symbol = defaultdict(list)
+    alternatives = []
+    for head, weight, tokens in statements:
+        for part in _cut_at_bars(tokens):
+            alternatives.append(_Alternative(head, part, weight))
+            by_symbol[head.text].append(alternatives[-1])
+    for own in by_symbol.values():
+        _take_bracketed_weights(own, style)
+    if all(alternative.weight is None for alternative in alternatives):
+        _take_trailing_weights(list(by_symbol.values()), style)
+    return alternatives
+
+
+def _drop_terminators(statements: list[_Statement], style: _Style) -> None:
+    """A ; or a full stop ends a rule if it ends the others too. Otherwise it is a terminal."""
+    for mark in ";.":
+        ending = [
+            tokens
+            for _, _, tokens in statements
+            if tokens and tokens[-1].text.endswith(mark) and tokens[-1].text not in style.names
+        ]
+        every = len(ending) == len(statements)
+        most = 2 * len(ending) > len(statements)
+        if mark == ";":
+            terminates = style.operators or every or (style.angles and most)
+        else:
+            terminates = every and (len(statements) > 1 or (style.operators and not style.gbnf))
+        if ending and terminates:
+            if not style.operators and (mark == "." or not every):
+                _log.warning(f"warning: {style.source}: read a final {mark} as the end of a rule")
+            for tokens in ending:
+                _drop_ending(tokens, mark)
+            return
+
+
+def _cut_at_bars(tokens: list[_Token]) -> list[list[_Token]]:
+    """The parts between those bars that no bracket encloses."""
+    parts: list[list[_Token]] = [[]]
+    depth = 0
+    for token in tokens:
+        if token.kind == "open":
+            depth += 1
+        elif token.kind == "close":
+            depth -= 1
+        if token.kind == "bar" and depth == 0:
+            parts.append([])
+        else:
+            parts[-1].append(token)
+    return parts
+
+
+def _take_bracketed_weights(own: list[_Alternative], style: _Style) -> None:
+    """Move each final [0.7] of one symbol's alternatives to the alternative's weight."""
+    finals = [a.tokens[-1].text for a in own if a.tokens and a.tokens[-1].kind == "weight"]
+    # In EBNF, [12] may be a class of digits. Weights stand on every alternative, of two or more.
+    ambiguous = style.operators and not style.arrows and all(map(_may_be_a_class, finals))
+    padded = any(re.match(r"\[0\d", text) for text in finals)
+    if ambiguous and (padded or len(finals) < max(len(own), 2)):
+        return
+    for alternative in own:
+        if alternative.tokens and alternative.tokens[-1].kind == "weight":
+            alternative.weight = alternative.tokens.pop().text[1:-1].strip()
+
+
+def _may_be_a_class(weight: str) -> bool:
+    return bool(re.fullmatch(r"\[(?:0|[-+]?\d\d+|[-+]\d|\d,\d)\]", weight))
+
+
+def _take_trailing_weights(by_symbol: list[list[_Alternative]], style: _Style) -> None:
+    """`owls 0.7`, `owls ; 0.7` and `owls (0.7)` have weights, where every rule ends that way."""
+    found = [[_trailing_number(a.tokens, style) for a in own] for own in by_symbol]
+    every_rule = all(number for numbers in found for number, _ in numbers)
+    if every_rule and all(size == 1 and n.isdigit() for numbers in found for n, size in numbers):
+        # Whole numbers may well be terminals, as in `S -> 0 S 1 | 0 1`.
+        before = [a.tokens[:-1] for own in by_symbol for a in own]
+        if not all(before) or any(token.text.isdigit() for tokens in before for token in tokens):
+            return
+        if not style.operators:
+            _log.warning(f"warning: {style.source}: read the number after each rule as its weight")
+    if all(len(a.tokens) <= 1 for own in by_symbol for a in own):
+        return  # C -> 0.25 | 0.75
+    for own, numbers in zip(by_symbol, found, strict=True):
+        if not all(number for number, _ in numbers):
+            continue
+        total = sum(float(number.replace(",", ".")) for number, _ in numbers)
+        sums_to_one = len(own) > 1 and abs(total - 1) < 0.011 and "." in numbers[0][0]
+        if every_rule or (sums_to_one and all(len(a.tokens) > 1 for a in own)):
+            for alternative, (number, size) in zip(own, numbers, strict=True):
+                alternative.weight = number
+                del alternative.tokens[-size:]
+
+
+def _trailing_number(tokens: list[_Token], style: _Style) -> tuple[str, int]:
+    """The number that ends the tokens, or "", and how many of them it takes with its marks."""
+    if not tokens or not re.search(r"\d\)?$|^\)$", tokens[-1].text):
+        return "", 0
+    for size in (3, 2, 1):
+        tail = tokens[-size:]
+        if len(tail) < size or any(token.text in style.names for token in tail):
+            continue
+        text = "".join(" " * token.spaced + token.text for token in tail)
+        match = re.fullmatch(rf"(?: ?[;:,@] ?| )({_NUMBER})| \( ?({_NUMBER}) ?\)", text)
+        if match:
+            return match[1] or match[2], size
+    return "", 0
+
+
+def _quotes_its_terminals(alternatives: list[_Alternative], style: _Style) -> bool:
+    """Whether EBNF's operators can be told from the terminals."""
+    tokens = [token for alternative in alternatives for token in alternative.tokens]
+    bare = any(_is_bare(token, style) and token.text not in _EMPTY for token in tokens)
+    if not any(_is_quoted(token, style) for token in tokens):
+        has_class = any(re.match(r"\[(\^|0\d|.*\w-\w)", token.text) for token in tokens)
+        iso = style.head is _EQUALS_HEAD and not style.angles
+        return iso or (not bare and (has_class or style.gbnf))
+    if not style.angles:
+        return True
+
+    # BNF may mix quoted terminals with bare ones, as in `<e> ::= <e> + <e> | ( <e> ) | " "`.
+    longer = [alternative.tokens for alternative in alternatives if len(alternative.tokens) > 1]
+    if any(_is_bare(t, style) and t.text not in _EMPTY for tokens in longer for t in tokens):
+        return False
+    if bare and not any(_is_quoted(token, style) for tokens in longer for token in tokens):
+        return False
+    # It is EBNF unless all its operators stand as arithmetic's do.
+    outline = "|".join("".join(map(_outline, tokens)) for tokens in longer)
+    arithmetic = r"\(n+\)(?![*+?{])|(?<=[n)]) ?[*+](?=n)|\(\|\)|\[\|\]|\{\|\}"
+    rest, count = re.subn(arithmetic, "n", outline)
+    return count == 0 or bool(re.search("[^nq|]", rest))
+
+
+def _is_quoted(token: _Token, style: _Style) -> bool:
+    """Whether the token is a quoted terminal. In BNF, even a file that quotes none writes ""."""
+    if token.kind == "quoted":
+        return len(token.text) > 2 or not style.angles
+    return token.kind == "range" or (token.kind == "spelt" and token.text[0] == "T")
+
+
+def _outline(token: _Token) -> str:
+    """An operator as itself, a nonterminal as n, and a terminal as q."""
+    if token.kind in ("open", "close", "bar", "postfix"):
+        return token.text[0]
+    return "n" if token.kind == "angled" else "q"
+
+
+# 4. The parser: alternatives to plain rules. An operator becomes an auxiliary nonterminal X:
+#
+#       (a | b)   X -> a | b          a?  [a]   X -> a | ε          a+   X -> X a | a
+#       [a-c]     X -> a | b | c      a*  {a}   X -> X a | ε
+
+_AUXILIARY = re.compile(r"<aux\d+>$")
+_EMPTY = {"ε", "ϵ", "ɛ", "𝜀", "λ", "Λ", "eps", "epsilon", "Epsilon", "EPSILON", r"\epsilon"}
+_EMPTY |= {"<empty>", "<epsilon>", "<ε>", "%empty"}
+_CLOSER = {"(": ")", "[": "]", "{": "}"}
+_ESCAPE = r"\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4}|.)"
+_CONTROLS = {"n": "\n", "t": "\t", "r": "\r", "f": "\f", "v": "\v", "b": "\b", "0": "\0"}
+_PRINTABLE_ASCII = [chr(code) for code in range(32, 127)]
+_Symbols = tuple[Symbol, ...]
+
+
 class _Written(NamedTuple):
-    """A rule as its line has it. A symbol that is not marked as a terminal may yet be one."""
+    """A rule with its line, and with a weight only if the file gives one."""
 
     line: int
     lhs: str
-    rhs: list[Symbol]
+    rhs: _Symbols
     weight: float | None
 
 
-_MAX_BYTES, _MAX_RULES, _MAX_NONTERMINALS, _MAX_TERMINALS = 50_000_000, 100_000, 2_000, 20_000
-_ARROW = r"(?:\|?--?>|[→↦⟶]|::=)"
-_NUMBER = r"[-+]?(?:(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf))"
-_WEIGHT = rf"\[\s*(?P<weight>{_NUMBER})\s*\]"
-_MARKS = rf"""(?P<comment>\#.*) | (?P<arrow>{_ARROW}) | (?P<bar>\|) | {_WEIGHT}
-    | (?P<escaped>[TN]"(?:[^"\\]|\\.)+")
-    | (?P<quoted>'[^']*'|"[^"]*"|[‘’][^‘’]*[‘’]|[“”„][^“”]*[“”])"""
-_TOKENS = {
-    "arrows": rf"""{_MARKS} | (?P<stray>['"]) | (?P<bare>\S(?:(?!{_ARROW})[^\s|\[\#])*)""",
-    "bnf": rf"""(?P<note>(?<=;)\s*//.*) | {_MARKS}
-        | <(?P<name>[^<>|]+)> | (?P<stray>['"]) | (?P<word>[^\s|<;]+|\S)""",
+class _Parser:
+    """Recursive descent over the tokens of each alternative."""
+
+    def __init__(self, style: _Style) -> None:
+        self.style = style
+        self.defined: set[str] = set()
+        self.lhs = ""  # of the rule that is being read
+        self.line = 0
+        self.auxiliary_rules: list[_Written] = []
+        self.auxiliaries = 0
+        self.classes: dict[str, _Symbols] = {}  # a class that is written twice is one symbol
+        self.warned: set[str] = set()
+
+    def parse(self, alternatives: list[_Alternative]) -> list[PlainRule]:
+        self.defined = {self.name(alternative.head) for alternative in alternatives}
+        written = []
+        for alternative in alternatives:
+            self.lhs = self.name(alternative.head)
+            self.line = alternative.head.line
+            rhs, weight = self.alternative(alternative)
+            written.append(_Written(self.line, self.lhs, rhs, weight))
+        return _with_weights(written + self.auxiliary_rules, self.style.source)
+
+    def alternative(self, alternative: _Alternative) -> tuple[_Symbols, float | None]:
+        """A sequence of operands, each with any number of postfix operators; and its weight."""
+        tokens = [token for token in alternative.tokens if token.kind != "comma"]
+        weight = None
+        if alternative.weight is not None:
+            weight = _weight(alternative.weight, self.style.at(self.line))
+        if len(tokens) == 1 and self.means_empty(tokens[0]):
+            return (), weight
+        if len(tokens) == 1 and tokens[0].kind == "postfix" and self.style.angles:
+            return (Symbol(tokens[0].text, terminal=True),), weight  # <mark> ::= "!" | ?
+
+        rhs: list[Symbol] = []
+        i = 0
+        while i < len(tokens):
+            self.line = tokens[i].line
+            if tokens[i].kind == "open":
+                operand, i = self.group(tokens, i)
+            else:
+                operand = self.operand(tokens[i], tokens[i + 1 : i + 2])
+                i += 1
+            while i < len(tokens) and tokens[i].kind == "postfix":
+                self.check_postfix(tokens, i)
+                operand = self.repeat(operand, *_counts(tokens[i].text))
+                i += 1
+            rhs += operand
+        return tuple(rhs), weight
+
+    def group(self, tokens: list[_Token], opening: int) -> tuple[_Symbols, int]:
+        """What stands between a bracket and its partner, and the position after the partner."""
+        bracket = tokens[opening].text
+        depth = 0
+        for closing in range(opening, len(tokens)):
+            depth += (tokens[closing].kind == "open") - (tokens[closing].kind == "close")
+            if depth == 0:
+                break
+        if depth != 0 or tokens[closing].text != _CLOSER[bracket]:
+            raise self.error(f"{bracket} is never closed; quote it if it is a terminal")
+
+        parts = _cut_at_bars(tokens[opening + 1 : closing])
+        inner = [_Alternative(tokens[opening], part, None) for part in parts]
+        _take_bracketed_weights(inner, self.style)
+        sides = [self.alternative(alternative) for alternative in inner]
+        operand = sides[0][0] if len(sides) == 1 else self.choice(sides)
+        after = closing + 1
+        if bracket == "[":
+            return self.repeat(operand, 0, 1), after
+        if bracket == "{":
+            return self.repeat(operand, 0, None), after
+        repeated = after < len(tokens) and tokens[after].kind == "postfix"
+        if self.style.arrows and len(sides) == 1 and not repeated:
+            raise self.error("these ( ) group nothing; quote them, or write ( )? for an option")
+        return operand, after
+
+    def check_postfix(self, tokens: list[_Token], i: int) -> None:
+        before, operator = tokens[i - 1], tokens[i]
+        if before.text == "}" and operator.text == "+":
+            raise self.error("{ }+ has two readings; write ( )+ or ( )*")
+        infix = operator.spaced and before.kind != "close" and i + 1 < len(tokens)
+        if infix and not self.style.gbnf:
+            raise self.error(
+                f"{operator.text} stands between two symbols; quote it if it is a terminal, "
+                "or write it directly after what it repeats"
+            )
+
+    def operand(self, token: _Token, following: list[_Token]) -> _Symbols:
+        """What one token stands for: as a rule, one symbol."""
+        kind, text = token.kind, token.text
+        if text in ("ε", "ϵ") and text not in self.style.names:
+            return ()
+        if kind == "word" and text not in self.style.names:
+            if self.style.angles or not self.style.operators:
+                return (Symbol(text, terminal=True),)
+            if not re.search(r"\w", text):
+                raise self.error(f"did not expect {text} here; quote it if it is a terminal")
+        if kind == "quoted":
+            word = self.unescape(text[1:-1])
+            return (Symbol(word, terminal=True),) if word else ()
+        if kind == "spelt" and text[0] == "T":
+            return (Symbol(self.name(token), terminal=True),)
+        if kind in ("word", "angled", "spelt"):
+            features = [
+                t.text
+                for t in following
+                if t.text[0] == "[" and t.kind != "weight" and not t.spaced
+            ]
+            if features and self.style.arrows:
+                raise self.error(f"did not expect {features[0]} directly after {text}")
+            name = self.name(token)
+            if name not in self.defined:
+                raise self.error(f"{name} is used but has no rule; quote it if it is a word")
+            return (Symbol(name, terminal=False),)
+        digits = kind == "weight" and self.style.operators and not self.style.arrows
+        if kind in ("class", "range", "code", "any") or (digits and not re.search("[./%]", text)):
+            return self.character_class(token)
+        if kind == "weight" and following:
+            raise self.error(f"did not expect {following[0].text} after a weight")
+        raise self.error(f"did not expect {text} here")
+
+    def name(self, token: _Token) -> str:
+        if token.kind == "spelt":
+            try:
+                return json.loads(token.text[1:]).encode().decode()
+            except ValueError:
+                raise InputError(
+                    f"{self.style.at(token.line)}: did not expect {token.text} here"
+                ) from None
+        if not self.style.arrows and re.fullmatch(_ANGLED, token.text):
+            return token.text[1:-1]
+        return token.text
+
+    def means_empty(self, token: _Token) -> bool:
+        if token.text not in _EMPTY or token.text in self.style.names:
+            return False
+        if not self.style.operators and token.text not in "εϵ":
+            self.warn(f"read {token.text} as the empty string")
+        return True
+
+    def repeat(self, operand: _Symbols, least: int, most: int | None) -> _Symbols:
+        """From `least` to `most` copies. Without a `most`, each further copy has the chance 1/2."""
+        if max(least, most or 0) > _MAX_REPEATS or (most is not None and most < least):
+            raise self.error(f"a count {{m,n}} needs m <= n <= {_MAX_REPEATS:,}")
+        if len(operand) > 1 and max(least, most or 0) > 1:
+            operand = self.choice([(operand, None)])
+        if most is None:
+            loop = self.new_auxiliary()
+            first = operand if least else ()
+            self.define(loop, [((loop, *operand), None), (first, None)])
+            return operand * (least - 1) + (loop,)
+        optional: _Symbols = ()  # up to `room` copies, with each number of them as likely
+        for room in range(1, most - least + 1):
+            optional = self.choice([(operand + optional, room / (room + 1)), ((), 1 / (room + 1))])
+        return operand * least + optional
+
+    def character_class(self, token: _Token) -> _Symbols:
+        if token.text not in self.classes:
+            characters = self.characters(token)
+            if not characters:
+                raise self.error(f"{token.text} holds no printable ASCII character")
+            sides = [((Symbol(character, terminal=True),), None) for character in characters]
+            self.classes[token.text] = self.choice(sides)
+        return self.classes[token.text]
+
+    def characters(self, token: _Token) -> list[str]:
+        text = token.text
+        if token.kind == "range":
+            return self.span(text[1], text[-2])
+        if token.kind == "code":
+            return [self.character(text)]
+        negated = token.kind == "any" or (text.startswith("[^") and text != "[^]")
+        inside = text[2:-1] if negated else text[1:-1]
+        one = rf"({_ESCAPE}|#x[0-9A-Fa-f]+|.)"
+        items = re.findall(rf"{one}(?:(?:-|\.\.){one})?", inside)
+        found = [
+            character
+            for low, high in items
+            for character in self.span(self.character(low), self.character(high or low))
+        ]
+        if negated:
+            self.warn("a negated class ranges over printable ASCII")
+            return [character for character in _PRINTABLE_ASCII if character not in found]
+        if not any(high for _, high in items) and not self.style.gbnf:
+            if self.style.arrows and re.search(r"\d", text):
+                _weight(text, self.style.at(self.line))  # it was meant as one, and is refused
+            is_word = inside.isalpha() and len(inside) > 2 and found != sorted(found)
+            if len(found) == 1 or "|" in inside or is_word:
+                self.warn(f"read {text} as a class of characters, and not as an optional part")
+        return list(dict.fromkeys(found))
+
+    def character(self, spelling: str) -> str:
+        """One item of a class: a character, an escape, or #x20."""
+        if spelling.startswith("#x"):
+            return chr(min(int(spelling[2:], 16), 0x10FFFF))
+        character = re.sub(_ESCAPE, _unescaped, spelling)
+        if len(character) > 1 and character[1].isalnum():
+            raise self.error(f"{spelling} is not read; list its characters, as in [0-9a-f]")
+        return character[-1]
+
+    def span(self, low: str, high: str) -> list[str]:
+        if not 0 <= ord(high) - ord(low) < _MAX_CLASS:
+            raise self.error(f"a range must rise, by less than {_MAX_CLASS:,}: {low!r} to {high!r}")
+        surrogates = range(0xD800, 0xE000)
+        return [chr(code) for code in range(ord(low), ord(high) + 1) if code not in surrogates]
+
+    def unescape(self, quoted: str) -> str:
+        if "\\" not in quoted:
+            return quoted
+        word = re.sub(_ESCAPE, _unescaped, quoted)
+        if not self.style.escapes:
+            if word != quoted:
+                self.warn(r'a backslash in quotes is read as it stands; T"\n" is a newline')
+            return quoted
+        word = word.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # joins pairs
+        return unicodedata.normalize("NFC", word)
+
+    def choice(self, sides: Sequence[tuple[_Symbols, float | None]]) -> _Symbols:
+        symbol = self.new_auxiliary()
+        self.define(symbol, sides)
+        return (symbol,)
+
+    def new_auxiliary(self) -> Symbol:
+        self.auxiliaries += 1
+        name = f"{self.lhs}<aux{self.auxiliaries}>"
+        return self.new_auxiliary() if name in self.defined else Symbol(name, terminal=False)
+
+    def define(self, symbol: Symbol, sides: Sequence[tuple[_Symbols, float | None]]) -> None:
+        self.auxiliary_rules += [_Written(self.line, symbol.name, *side) for side in sides]
+        if len(self.auxiliary_rules) > _MAX_RULES:
+            raise self.error(f"the operators make more than {_MAX_RULES:,} rules")
+
+    def error(self, cause: str) -> InputError:
+        return InputError(f"{self.style.at(self.line)}: {cause}")
+
+    def warn(self, doubt: str) -> None:
+        if doubt not in self.warned:
+            self.warned.add(doubt)
+            _log.warning(f"warning: {self.style.at(self.line)}: {doubt}")
+
+
+def _counts(operator: str) -> tuple[int, int | None]:
+    """The least and the most copies that a postfix operator allows."""
+    if operator in "?*+":
+        return {"?": (0, 1), "*": (0, None), "+": (1, None)}[operator]
+    least, comma, most = (part.strip()[:9] for part in operator[1:-1].partition(","))
+    if not comma:
+        return int(least), int(least)
+    return int(least or 0), int(most) if most else None
+
+
+def _unescaped(escape: re.Match[str]) -> str:
+    """The character that an escape stands for. One that is not known keeps its backslash."""
+    code = escape[0][1:]
+    if len(code) > 1:
+        return chr(int(code[1:], 16))
+    return code if code in "\\\"'[]/" else _CONTROLS.get(code, escape[0])
+
+
+def _weight(text: str, where: str) -> float:
+    weight = float(text.replace(",", ".")) if re.fullmatch(_NUMBER, text) else math.nan
+    if not 0 <= weight < 1e300:
+        raise InputError(f"{where}: a weight is a number, 0 or more, not {text}")
+    return weight
+
+
+def _with_weights(written: list[_Written], source: str) -> list[PlainRule]:
+    """A symbol's rules all have weights, or else each gets the weight 1."""
+    weighted: dict[str, bool] = {}
+    sums: dict[str, float] = defaultdict(float)
+    rules = []
+    for line, lhs, rhs, weight in written:
+        if weighted.setdefault(lhs, weight is not None) != (weight is not None):
+            raise InputError(f"{source}:{line}: give a weight to all of {lhs}'s rules, or to none")
+        rules.append(PlainRule(lhs, rhs, 1.0 if weight is None else weight))
+        sums[lhs] += rules[-1].weight
+    far = [lhs for lhs, total in sums.items() if weighted[lhs] and total and abs(total - 1) > 0.05]
+    if far:
+        _log.warning(f"{source}: normalised the weights of {_listed(far)}, which did not sum to 1")
+    return rules
+
+
+def _start_first(rules: list[PlainRule], start: str | None, source: str) -> list[PlainRule]:
+    if start is not None and all(rule.lhs != start for rule in rules):
+        raise InputError(f"{source}: the start symbol {start} has no rule")
+    return sorted(rules, key=lambda rule: rule.lhs != start)
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if names[5:] else "")
+
+
+# 5. The guard. Syntax that the steps above do not know ends up as bare terminals, so each of those
+# is looked at: what cannot be a word is refused, and what may be one gets a warning.
+
+_NEVER_A_WORD = re.compile(
+    r"""^GE_[A-Z_]+:         # PonyGE's macros
+      | ^\[.*(?:\w-\w|\w=)   # a class, or features
+    """,
+    re.VERBOSE,
+)
+_LOOKS_LIKE_SYNTAX = re.compile(
+    rf"""[{_QUOTES}`«»]                                  # a quote
+       | .; | ;. | // | /\* | \*/ | \(\* | \*\) | ^--    # a comment mark
+       | [^\W\d].*\d\.\d | \d%$                          # a weight
+       | [\w)\]}}][*+?]$ | ^[(\[{{]\w+[)\]}}]?$          # an operator
+       | [^\W\d],$                                       # a separator
+       | ^\w(?:-|\.\.)\w$                                # a range
+       | ^(?:empty|lambda|nil|null|∅)$                   # the empty string
+    """,
+    re.VERBOSE,
+)
+
+
+def _check_bare_terminals(alternatives: list[_Alternative], style: _Style) -> None:
+    tokens = [token for alternative in alternatives for token in alternative.tokens]
+    quotes = any(_is_quoted(t, style) or re.search('".+"', t.text) for t in tokens)
+    spaces = any(len(alternative.tokens) > 1 for alternative in alternatives)
+    doubtful: dict[str, int] = {}  # each word, and its first line
+    for i, alternative in enumerate(alternatives):
+        in_a_list = any(
+            following.head is alternative.head for following in alternatives[i + 1 : i + 2]
+        )
+        for token in alternative.tokens:
+            if not _is_bare(token, style) or token.text in _EMPTY:
+                continue
+            fault = _fault(token, alternative, style, quotes=quotes, spaces=spaces)
+            if in_a_list and len(alternative.tokens) == 1 and token.text in ("..", "...", "…"):
+                fault = "stands for alternatives that are not there; list them, or quote it"
+            if fault:
+                raise InputError(f"{style.at(token.line)}: {token.text} {fault}")
+            if _is_doubtful(token, alternative, style, quotes=quotes):
+                doubtful.setdefault(token.text, token.line)
+    if doubtful:
+        _log.warning(
+            f"warning: {style.at(min(doubtful.values()))}: read as terminals, though they look "
+            f"like syntax: {_listed([*doubtful])}; quote every terminal to be sure"
+        )
+
+
+def _fault(token: _Token, rule: _Alternative, style: _Style, quotes: bool, spaces: bool) -> str:
+    """Why a word is no terminal, if it is none. The flags say what else the file has."""
+    word = token.text
+    if _NEVER_A_WORD.search(word) or (quotes and _ends_like_an_operator(token, rule)):
+        return "looks like syntax; operators and classes are read only if every terminal is quoted"
+    if re.fullmatch(r"\[.*\d.*\]", word):
+        _weight(word, style.at(token.line))  # it was meant as one, and is refused
+    rest = None if style.angles else _between_names(word, style.names)
+    if rest is not None:
+        # aSb, (E) and E+T are several symbols. The tag NNS and the word So may be what they seem.
+        plain = word.isalpha() and (word.isupper() or word.istitle())
+        single_symbols = all(len(part) <= 1 or not re.search(r"\w", part) for part in rest)
+        if not spaces or (single_symbols and not plain):
+            return "holds a nonterminal's name; put spaces between symbols, or quote every terminal"
+    return ""
+
+
+def _is_doubtful(token: _Token, rule: _Alternative, style: _Style, quotes: bool) -> bool:
+    word = token.text
+    if style.angles:  # the angle brackets may have been forgotten
+        holds_a_name = f"<{word}>" in style.names and f"<{word}>" != rule.head.text
+    else:
+        proper_noun = word.isalpha() and word.istitle() and len(word) > 2  # Sam is not S am
+        holds_a_name = not proper_noun and _between_names(word, style.names) is not None
+    if holds_a_name or _LOOKS_LIKE_SYNTAX.search(word):
+        return True
+    if len(rule.tokens) == 1:
+        return False
+    like_a_weight = re.search(r"\.\d|\d[,/]\d", word)
+    like_an_option = style.angles and word in ("[", "{")
+    like_an_operator = like_an_option or _ends_like_an_operator(token, rule)
+    return bool(quotes or word == ";" or like_a_weight or like_an_operator)
+
+
+def _ends_like_an_operator(token: _Token, rule: _Alternative) -> bool:
+    """As the last words of `<digit>+` and `x ("," x)*` do."""
+    if token is not rule.tokens[-1] or len(rule.tokens) == 1:
+        return False
+    attached = token.text in ("*", "+", "?") and not token.spaced
+    return attached or bool(re.search(r"""[)\]}"'][*+?]$""", token.text))
+
+
+def _between_names(word: str, names: frozenset[str]) -> list[str] | None:
+    """What is left of a word around the nonterminals in it, if it has any: aSb leaves a and b."""
+    if (word.isalpha() and word.islower()) or re.fullmatch(_NUMBER, word):
+        return None
+    pieces = re.findall(r"[^\W\dA-Z_]+|\d+|.", word[:100])  # small letters and digits go in runs
+    rest = [""]
+    i = 0
+    while i < len(pieces):
+        ends = [j for j in range(i + 1, len(pieces) + 1) if "".join(pieces[i:j]) in names]
+        if ends:
+            rest.append("")
+            i = ends[-1]
+        else:
+            rest[-1] += pieces[i]
+            i += 1
+    return rest if len(rest) > 1 else None
+
+
+_OTHER_NOTATIONS = {
+    "a feature grammar": r"\w\[[^\]\n]*\w *=|^\w+\[.*\] *->",
+    "JSGF": r"^#JSGF|^public +<",
+    "ANTLR": r"^(?:lexer |parser )?grammar +\w+ *;",
+    "yacc": r"^%%|^%token",
+    "nearley": r"\{%|^@builtin|\S:[*+?]",
+    "a Prolog DCG": r"--> *(?:\[.*\]|.*\w, *\w.*)\.$",
+    "Lark, yacc or ANTLR": r"^[ \t]*[?!]?\w+(?:\.\d+)?\s*:(?![:=])",
+    "a PEG": r"^\w+ *(?:<-|←)|^\w+ *= *[_@$]?\{.* ~ ",
+    "ABNF or a PEG": r"^[\w-]+ *=(?:/|.*(?: / |%[xdb]\d| \d*\*\d*[\w(]))",
+    "a PonyGE grammar with macros": r"\bGE_[A-Z_]+:",
+    "a treebank without a tag on each word": r"\A\s*\(\w",
 }
-_HEADER = re.compile(r"^\s*(\*x\*|#|%).*$", re.MULTILINE)
-_Token = tuple[str, str]  # its kind, and its text
+
+
+def _name_the_notation(text: str) -> str:
+    """For a file that has been refused, what else it seems to be."""
+    code = re.sub(r"""".*?"|'.*?'|#(?!JSGF).*""", '""', text[:100_000])
+    for name, signature in _OTHER_NOTATIONS.items():
+        if re.search(signature, code, re.MULTILINE):
+            return f" (the file looks like {name}, which cfglab does not read)"
+    return ""
+
+
+# The two notations that have no arrows.
+
+
+def _read_columns(text: str, source: str) -> list[PlainRule]:
+    """The rules of a .gr file. A # begins a comment, unless it begins a right-hand side."""
+    rows = []
+    for line, content in enumerate(text.split("\n"), 1):
+        if re.match(r"\s*(?:$|[#%;]|//|/\*.*\*/\s*$)", content):
+            continue
+        match = re.fullmatch(r"(\S+)\s+(\S+)\s*(.*)", content.strip())
+        if match is None:
+            raise InputError(f"{source}:{line}: expected a weight, a symbol and what it gives")
+        weight, lhs, rest = match.groups()
+        columns = re.split(r"\s#", rest)[0].strip().split("\t")
+        rows.append((line, weight, lhs, columns))
+
+    # If spaces separate the symbols, a tab ends them. Otherwise tabs separate symbols too.
+    if any(" " in columns[0].strip() for *_, columns in rows):
+        odd = [line for line, *_, columns in rows if columns[1:] and not columns[-1].isdigit()]
+        if odd:
+            _log.warning(f"warning: {source}:{odd[0]}: a fourth column is not part of the rule")
+        rows = [(line, weight, lhs, columns[:1]) for line, weight, lhs, columns in rows]
+
+    defined = {lhs for _, _, lhs, _ in rows}
+    written = []
+    for line, weight, lhs, columns in rows:
+        words = [word for word in " ".join(columns).split() if word not in ("ε", "ϵ")]
+        if len(words) == 1 and words[0] in _EMPTY and words[0] not in defined:
+            _log.warning(f"warning: {source}:{line}: read {words.pop()} as the empty string")
+        if re.search(r" (?://|/\*|\(\*|; [a-z]+ ) ?[a-z]{2}", " ".join(words)):
+            _log.warning(f"warning: {source}:{line}: after a rule, only # begins a comment")
+        rhs = tuple(Symbol(word, terminal=word not in defined) for word in words)
+        written.append(_Written(line, lhs, rhs, _weight(weight, f"{source}:{line}")))
+    start = _declared_start(text) or ("ROOT" if "ROOT" in defined else None)
+    return _start_first(_with_weights(written, source), start, source)
+
+
+def _read_json(text: str, source: str) -> list[PlainRule]:
+    """Each level lists its symbols, whose `children` are places in the next level's list."""
+    rules = []
+    try:
+        levels = json.loads(text)["all"]
+        for upper, lower in itertools.pairwise(levels):
+            terminal = lower is levels[-1]
+            below = {i: Symbol(str(entry["id"]), terminal) for i, entry in enumerate(lower)}
+            for entry in upper:
+                for places in entry["children"]:
+                    rhs = tuple(below[i] for i in places)
+                    rules.append(PlainRule(str(entry["id"]), rhs, 1.0))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{source}:{error.lineno}: this is not valid JSON") from None
+    except (LookupError, TypeError, RecursionError):
+        rules = []
+    if not rules:
+        raise InputError(f'{source}: expected "all": levels of symbols with "id" and "children"')
+    return rules
+
+
+# Plain rules, from whichever notation: which of them can be used.
+
+
+def tidied(plain: list[PlainRule], name: str) -> dict[str, dict[tuple[Symbol, ...], float]]:
+    """Each usable symbol's weights, with repeated rules added up. A hopeless grammar is refused."""
+    weights: dict[str, dict[tuple[Symbol, ...], float]] = {rule.lhs: {} for rule in plain}
+    for lhs, rhs, weight in plain:
+        if weight > 0:
+            weights[lhs][rhs] = weights[lhs].get(rhs, 0.0) + weight
+    terminals = {symbol for rule in plain for symbol in rule.rhs if symbol.terminal}
+    for count, most, what in [
+        (len(plain), _MAX_RULES, "rules"),
+        (len(weights), _MAX_NONTERMINALS, "nonterminals"),
+        (len(terminals), _MAX_TERMINALS, "terminals"),
+    ]:
+        if count > most:
+            raise InputError(f"{name}: it has {count:,} {what}, and the limit is {most:,}")
+
+    start = plain[0].lhs
+    used = [PlainRule(lhs, rhs, w) for lhs, sides in weights.items() for rhs, w in sides.items()]
+    reached = reachable(used) if weights[start] else {start}
+    without_rules = sorted(lhs for lhs in reached if not weights.get(lhs))
+    if without_rules:
+        raise InputError(f"{name}: {without_rules[0]} has no rule with a weight above 0")
+    endless = reached - productive(used)
+    if endless:
+        fault = f"{name}: no derivation from {_listed(_users_own(endless))} ever ends"
+        if start in endless:
+            raise InputError(f"{fault}; add a rule that leads to terminals alone")
+        _log.warning(f"warning: {fault}")
+    unused = _users_own(weights.keys() - reached)
+    if unused:
+        _log.warning(f"warning: {name}: the start symbol {start} never leads to {_listed(unused)}")
+    return {lhs: sides for lhs, sides in weights.items() if lhs in reached}
+
+
+def _users_own(names: Iterable[str]) -> list[str]:
+    return sorted(name for name in names if not _AUXILIARY.search(name))
+
+
+def productive(rules: list[PlainRule]) -> set[str]:
+    """The nonterminals that derive some string."""
+    missing = [0] * len(rules)  # how many of a rule's symbols are not yet known to derive one
+    used_in = defaultdict(list)
+    for number, rule in enumerate(rules):
+        for symbol in rule.rhs:
+            if not symbol.terminal:
+                missing[number] += 1
+                used_in[symbol.name].append(number)
+    found: set[str] = set()
+    pending = [rule.lhs for rule, count in zip(rules, missing, strict=True) if count == 0]
+    while pending:
+        name = pending.pop()
+        found.add(name)
+        for number in used_in.pop(name, []):
+            missing[number] -= 1
+            if missing[number] == 0:
+                pending.append(rules[number].lhs)
+    return found
+
+
+def reachable(rules: list[PlainRule]) -> set[str]:
+    """The nonterminals to which the first rule's symbol leads."""
+    uses: dict[str, list[str]] = defaultdict(list)
+    for lhs, rhs, _ in rules:
+        uses[lhs] += [symbol.name for symbol in rhs if not symbol.terminal]
+    found: set[str] = set()
+    pending = [rules[0].lhs]
+    while pending:
+        name = pending.pop()
+        found.add(name)
+        pending += uses.pop(name, [])
+    return found
+
+
+# Writing.
+
+
+def write(rules: list[PlainRule]) -> str:
+    """The rules as text in NLTK's notation, a line for each symbol."""
+    alternatives = defaultdict(list)
+    for lhs, rhs, weight in rules:
+        digits = format(Decimal(repr(weight)), "f")  # NLTK reads no exponents
+        alternatives[lhs].append(" ".join([*map(_spelt, rhs), f"[{digits}]"]))
+    return "".join(
+        f"{_spelt(Symbol(lhs, terminal=False))} -> {' | '.join(sides)}\n"
+        for lhs, sides in alternatives.items()
+    )
+
+
+def _spelt(symbol: Symbol) -> str:
+    """A name that neither quotes nor bare spelling would keep is a JSON string after T or N."""
+    name = symbol.name
+    is_text = name.isprintable() and unicodedata.is_normalized("NFC", name)
+    if is_text and symbol.terminal:
+        for quote in "'\"":
+            if quote not in name:
+                return quote + name + quote
+    elif is_text:
+        misread = rf"^(?:[#%;|<{{(\[{_QUOTES}]|[TN]\"|/[/*]|--|\.\.|…|{_ARROW})|\\$|^[εϵ]$"
+        if re.fullmatch(_BARE, name) and not re.search(misread, name):
+            return name
+    return ("T" if symbol.terminal else "N") + json.dumps(name, ensure_ascii=not is_text)
+
+
+# Files.
 
 
 def open_text(file: str | Path | int) -> TextIO:
@@ -82,246 +1194,18 @@ codecs.register_error("cfglab-windows", _as_windows_1252)
 def read_text(path: Path) -> str:
     """The whole text of a grammar file or a treebank."""
     with open_text(path) as file:
-        text = file.read(_MAX_BYTES + 1)
-    if len(text) > _MAX_BYTES:
-        raise InputError(f"{path}: a grammar file may hold {_MAX_BYTES // 10**6} MB at most")
+        text = file.read(_MAX_CHARACTERS + 1)
+    if len(text) > _MAX_CHARACTERS:
+        raise InputError(f"{path}: a grammar file may hold {_MAX_CHARACTERS // 10**6} MB at most")
     if re.search("[\0-\x08\x0e-\x19]", text):
         raise InputError(f"{path}: this is a binary file, and not text")
     return text.rstrip("\x1a")  # the end-of-file mark of DOS
 
 
+_TREEBANK_HEADER = re.compile(r"^[^\S\n]*(\*x\*|[#%;]).*$", re.MULTILINE)
+
+
 def is_treebank(text: str) -> bool:
-    return bool(re.match(r"\s*\(\s*(\w[^\s()]*\s*)?\(", _HEADER.sub("", text[:10_000])))
-
-
-def rules_of(text: str, source: str = "<text>") -> list[PlainRule]:
-    """The rules of a text, with the start symbol's first. Errors begin with `source`."""
-    lines = re.split(r"\r\n?|\n", re.sub("[\xa0\u202f]", " ", text.replace("\ufeff", "")))
-    first = next((line.strip() for line in lines if line.strip()[:1] not in ("", "#", "%")), "")
-    start = next(
-        (m[1] for line in lines if (m := re.match(r"\s*%\s*start\s+<?([^\s<>]+)", line))), None
-    )
-    if len(lines) > 3 * _MAX_RULES or text.count("|") > 2 * _MAX_RULES:
-        raise InputError(f"{source}: a grammar may have {_MAX_RULES:,} rules at most")
-    if first.startswith("{") and not re.search(_ARROW, first):
-        return _from_json(text, source)
-    if re.match(rf"{_NUMBER}\s+\S", first) and not re.match(
-        rf"({_NUMBER}\s+)*\S+?\s*{_ARROW}", first
-    ):
-        written = list(_columns(lines, source))
-        start = start or next((rule.lhs for rule in written if rule.lhs == "ROOT"), None)
-        return _resolve(written, start, False, source)
-    kind = "bnf" if re.match(r"<[^<>]+>\s*(::=|$)", first) else "arrows"
-    written = [r for rule in _statements(lines, kind, source) for r in _alternatives(*rule, source)]
-    marked = kind == "bnf" or any(symbol.terminal for rule in written for symbol in rule.rhs)
-    return _resolve(written, start, marked, source)
-
-
-def _statements(lines: list[str], kind: str, source: str) -> list[tuple[int, list[_Token]]]:
-    """The tokens of each rule, which may run over several lines, and the line where it begins."""
-    found: list[tuple[int, list[_Token]]] = []
-    pattern, goes_on = re.compile(_TOKENS[kind], re.VERBOSE), False
-    for number, line in enumerate(lines, 1):
-        if re.match(r"\s*(%\s*start\s|\{['\"].*\}\s*$)", line):  # the authors' ends with a dict
-            continue
-        tokens = [(m.lastgroup or "", m[m.lastgroup or 0]) for m in pattern.finditer(line)]
-        if not (tokens := [token for token in tokens if token[0] not in ("comment", "note")]):
-            continue
-        more = kind == "bnf" and not (tokens[0][0] == "name" and "arrow" in dict(tokens[:2]))
-        if found and (goes_on or more or tokens[0][0] == "bar"):
-            found[-1][1].extend(tokens)
-        else:
-            found.append((number, tokens))
-        if goes_on := tokens[-1][0] != "quoted" and tokens[-1][1].endswith("\\"):
-            last = found[-1][1].pop()
-            found[-1][1].extend([(last[0], last[1][:-1])] if last[1][:-1] else [])
-    return found
-
-
-def _alternatives(line: int, tokens: list[_Token], source: str) -> list[_Written]:
-    where, kinds = f"{source}:{line}", [kind for kind, _ in tokens]
-    arrow = kinds.index("arrow") if "arrow" in kinds else 0
-    numbers = [text for _, text in tokens[: max(arrow - 1, 0)]]
-    head = _symbol(tokens[arrow - 1], where) if arrow else None
-    if (
-        not head
-        or kinds[arrow - 1] == "quoted"
-        or not all(re.fullmatch(_NUMBER, n) for n in numbers)
-    ):
-        raise InputError(f"{where}: expected a rule, such as S -> NP VP")
-    leading = _weight(numbers[0], where) if numbers else None
-    found, closed = [_Written(line, head.name, [], leading)], False
-    for kind, text in tokens[arrow + 1 : -1 if tokens[-1] == ("word", ";") else None]:
-        if kind == "bar":
-            found.append(_Written(line, head.name, [], leading))
-            closed = False
-        elif closed:
-            raise InputError(f"{where}: did not expect {text} after a weight")
-        elif kind == "weight":
-            found[-1], closed = found[-1]._replace(weight=_weight(text, where)), True
-        elif kind in ("bare", "word") and re.fullmatch(r"\[.*\d.*\]", text):
-            _weight(text, where)  # it was meant as one, and is refused
-        elif text != "ε":
-            found[-1].rhs.append(_symbol((kind, text), where))
-    return found
-
-
-def _symbol(token: _Token, where: str) -> Symbol:
-    kind, text = token
-    if kind in ("bare", "name", "word"):
-        return Symbol(text, kind == "word")
-    if kind == "quoted":
-        return Symbol(text[1:-1], True)
-    try:
-        if kind == "escaped":
-            return Symbol(json.loads(text[1:]).encode().decode(), text[0] == "T")
-    except ValueError:
-        pass
-    raise InputError(f"{where}: did not expect {text} here")
-
-
-def _weight(text: str, where: str) -> float:
-    weight = float(text.replace(",", ".")) if re.fullmatch(_NUMBER, text) else math.nan
-    if not 0 <= weight < 1e300:
-        raise InputError(f"{where}: a weight is a number, 0 or more, not {text}")
-    return weight
-
-
-def _columns(lines: list[str], source: str) -> Iterator[_Written]:
-    """The rules of a .gr file. A # begins a comment, unless it begins a right-hand side."""
-    rows = {}
-    for number, line in enumerate(lines, 1):
-        if line.strip()[:1] not in ("", "#", "%"):
-            if not (m := re.fullmatch(r"(\S+)\s+(\S+)\s*(.*)", line.strip())):
-                raise InputError(
-                    f"{source}:{number}: expected a weight, a symbol and what it gives"
-                )
-            rows[number] = m[1], m[2], re.split(r"\s#", m[3])[0].strip().split("\t")
-    spaced = any(" " in rest[0].strip() for _, _, rest in rows.values())  # or tabs part symbols too
-    if odd := [
-        n for n, (_, _, rest) in rows.items() if spaced and rest[1:] and not rest[-1].isdigit()
-    ]:
-        _log.warning(f"warning: {source}:{odd[0]}: a fourth column is not part of the rule")
-    for number, (weight, lhs, rest) in rows.items():
-        rhs = [Symbol(w, False) for w in " ".join(rest[:1] if spaced else rest).split() if w != "ε"]
-        yield _Written(number, lhs, rhs, _weight(weight, f"{source}:{number}"))
-
-
-def _from_json(text: str, source: str) -> list[PlainRule]:
-    """Each level lists its symbols, whose `children` are places in the next level's list."""
-    try:
-        levels = json.loads(text)["all"]
-        rules = []
-        for upper, lower in zip(levels, levels[1:], strict=False):
-            below = {i: Symbol(str(b["id"]), lower is levels[-1]) for i, b in enumerate(lower)}
-            for a in upper:
-                rules += [
-                    PlainRule(str(a["id"]), tuple(below[i] for i in rhs), 1.0)
-                    for rhs in a["children"]
-                ]
-        return [rules[0], *rules[1:]]  # an IndexError if there are none
-    except json.JSONDecodeError as error:
-        raise InputError(f"{source}:{error.lineno}: this is not valid JSON") from None
-    except (LookupError, TypeError, RecursionError):
-        raise InputError(
-            f'{source}: expected "all": levels of symbols with "id" and "children"'
-        ) from None
-
-
-def _resolve(
-    written: list[_Written], start: str | None, marked: bool, source: str
-) -> list[PlainRule]:
-    """Check the rules. Unless terminals are `marked`, they are the symbols that have no rule."""
-    if not written:
-        raise InputError(f"{source}: there are no rules in it")
-    weighted = {rule.lhs: rule.weight is not None for rule in reversed(written)}
-    rules, sums = [], defaultdict[str, float](float)
-    for line, lhs, rhs, weight in written:
-        if weighted[lhs] != (weight is not None):
-            raise InputError(f"{source}:{line}: give a weight to all of {lhs}'s rules, or to none")
-        for name, terminal in rhs:
-            if marked and not terminal and name not in weighted:
-                raise InputError(
-                    f"{source}:{line}: {name} is used but has no rule; quote it if it is a word"
-                )
-        symbols = tuple(Symbol(n, t or n not in weighted) for n, t in rhs if n)
-        rules.append(PlainRule(lhs, symbols, 1.0 if weight is None else weight))
-        sums[lhs] += rules[-1].weight
-    if start is not None and start not in weighted:
-        raise InputError(f"{source}: the start symbol {start} has no rule")
-    if far := [a for a, total in sums.items() if weighted[a] and total and abs(total - 1) > 0.05]:
-        _log.warning(f"{source}: normalised the weights of {_listed(far)}, which did not sum to 1")
-    return sorted(rules, key=lambda rule: rule.lhs != start)
-
-
-def tidied(plain: list[PlainRule], name: str) -> dict[str, dict[tuple[Symbol, ...], float]]:
-    """Each usable symbol's weights, with repeated rules added up. A hopeless grammar is refused."""
-    weights: dict[str, dict[tuple[Symbol, ...], float]] = {rule.lhs: {} for rule in plain}
-    for lhs, rhs, weight in plain:
-        if weight > 0:
-            weights[lhs][rhs] = weights[lhs].get(rhs, 0.0) + weight
-    for count, most, what in [
-        (len(plain), _MAX_RULES, "rules"),
-        (len(weights), _MAX_NONTERMINALS, "nonterminals"),
-        (len({s for rule in plain for s in rule.rhs if s.terminal}), _MAX_TERMINALS, "terminals"),
-    ]:
-        if count > most:
-            raise InputError(f"{name}: it has {count:,} {what}, and the limit is {most:,}")
-    start = plain[0].lhs
-    used = [PlainRule(lhs, rhs, w) for lhs, sides in weights.items() for rhs, w in sides.items()]
-    reached = reachable(used) if weights[start] else {start}
-    if idle := sorted(lhs for lhs in reached if not weights.get(lhs)):
-        raise InputError(f"{name}: {idle[0]} has no rule with a weight above 0")
-    if endless := sorted(reached - productive(used)):
-        fault = f"{name}: no derivation from {_listed(endless)} ever ends"
-        if start in endless:
-            raise InputError(f"{fault}; add a rule that leads to terminals alone")
-        _log.warning(f"warning: {fault}")
-    if unused := sorted(weights.keys() - reached):
-        _log.warning(f"warning: {name}: the start symbol {start} never leads to {_listed(unused)}")
-    return {lhs: sides for lhs, sides in weights.items() if lhs in reached}
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if names[5:] else "")
-
-
-def productive(rules: list[PlainRule]) -> set[str]:
-    """The nonterminals that derive some string."""
-    found: set[str] = set()
-    while new := {a for a, rhs, _ in rules if all(t or b in found for b, t in rhs)} - found:
-        found |= new
-    return found
-
-
-def reachable(rules: list[PlainRule]) -> set[str]:
-    """The nonterminals to which the first rule's symbol leads."""
-    found = {rules[0].lhs}
-    while new := {b for a, rhs, _ in rules if a in found for b, t in rhs if not t} - found:
-        found |= new
-    return found
-
-
-def write(rules: list[PlainRule]) -> str:
-    """The rules as text, a line for each symbol."""
-    lines: dict[str, list[str]] = {}
-    for lhs, rhs, weight in rules:
-        digits = format(Decimal(repr(weight)), "f")  # NLTK reads no exponents
-        lines.setdefault(lhs, []).append(" ".join([*map(_spelt, rhs), f"[{digits}]"]))
-    return "".join(f"{_spelt(Symbol(a, False))} -> {' | '.join(o)}\n" for a, o in lines.items())
-
-
-def _spelt(symbol: Symbol) -> str:
-    """A name that neither quotes nor bare spelling would keep is a JSON string after T or N."""
-    name, terminal = symbol
-    plain = (f'"{name}"' if "'" in name else f"'{name}'") if terminal else name
-    token = re.match(_TOKENS["arrows"], plain, re.VERBOSE)
-    misread = not terminal and re.search(r"^[%{<(\[‘’“”„]|\\$|^ε$", name)
-    if (
-        token
-        and token["quoted" if terminal else "bare"] == plain
-        and name.isprintable()
-        and not misread
-    ):
-        return plain
-    return "NT"[terminal] + json.dumps(name, ensure_ascii=not name.isprintable())
+    """Whether the text begins with a bracketed tree, which is for treebank.py to read."""
+    beginning = _TREEBANK_HEADER.sub("", text[:10_000])
+    return bool(re.match(r"\s*\(\s*(\w[^\s()]*\s*)?\(", beginning))

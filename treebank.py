@@ -1,52 +1,58 @@
 """A grammar from bracketed trees, as Appendix G.1 derives one from the Penn Treebank.
 
-Tags are the terminals. Function tags and traces are dropped, each rule weighs as often as it is
-seen, and rare rules are cut.
+Tags are the terminals. Function tags, traces and bookkeeping nodes are dropped, each rule weighs as
+often as it is seen, and rare rules are cut. So one tree gives three rules:
+
+    ( (S (NP-SBJ (DT The) (NN cat)) (VP (VBD sat) (NP (-NONE- *)))) )
+
+    S -> NP VP        NP -> 'DT' 'NN'        VP -> 'VBD'        (and ROOT -> S)
 
     python grammar.py --data treebank/ --min_count 50 > treebank.cfg
 """
 
 import logging
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tqdm import tqdm
 
 import notation
-from notation import _HEADER, InputError, PlainRule, Symbol, is_treebank
+from notation import _TREEBANK_HEADER, InputError, PlainRule, Symbol, is_treebank
 
 _log = logging.getLogger("cfglab")
 
-_UNTAGGED = re.compile(r"\([^\s()]+\s+[^\s()]+\s+[^\s)]")  # (NP the dog)
+_PAPERS_MIN_COUNT = 50
+_TREES_PER_COUNT = 75  # a small treebank keeps the rules that are seen once in so many trees
+_BOOKKEEPING = {"ID", "CODE", "METADATA"}
+_TRACE = re.compile(r"\*[\w?]+\*(-\d+)?|\*-\d+")  # *pro*, *T*-1, *-2
+_PHRASE = re.compile(r"S|SBAR|[CI]P|W?(NP|VP|PP|ADJP|ADVP)")
 _Rule = tuple[str, tuple[Symbol, ...]]
+
+
+class _Untagged(InputError):
+    """A word stands directly under a phrase."""
 
 
 def read(path: Path, min_count: int | None = None) -> list[PlainRule]:
     """The rules of a file, or of a folder's treebank files. The paper's `min_count` is 50."""
-    counts, trees, untagged = Counter[_Rule](), 0, 0
-    texts = _texts_in(path) if path.is_dir() else [(path, notation.read_text(path))]
-    for file, text in texts:
-        if _UNTAGGED.search(_HEADER.sub("", text)):
-            untagged += 1
-            continue
-        for rules in _trees(text, str(file)):
-            counts.update(rules)
-            trees += 1
+    trees, counts = _count_folder(path) if path.is_dir() else _count_file(path)
     if not trees:
         raise InputError(f"{path}: there are no bracketed trees in it, with a tag on each word")
-    if untagged:
-        _log.warning(f"{path}: left out {untagged:,} files whose words have no tags")
-    least = min_count or min(50, max(1, trees // 75))
-    kept = [PlainRule(lhs, rhs, n) for (lhs, rhs), n in counts.items() if n >= least]
-    usable = notation.productive(kept)  # cutting may leave a symbol with no way to end
-    kept = [r for r in kept if all(b.terminal or b.name in usable for b in r.rhs)]
+    least = min_count or min(_PAPERS_MIN_COUNT, max(1, trees // _TREES_PER_COUNT))
+    kept = [PlainRule(lhs, rhs, count) for (lhs, rhs), count in counts.items() if count >= least]
+
+    # Cutting may leave a symbol with no way to end, or with no way to be reached.
+    usable = notation.productive(kept)
     if "ROOT" not in usable:
         raise InputError(
             f"{path}: no sentence is made of rules seen {least} times; lower --min_count"
         )
-    kept.sort(key=lambda r: (r.lhs != "ROOT", r.lhs, -r.weight, r.rhs))
+    kept = [rule for rule in kept if all(b.terminal or b.name in usable for b in rule.rhs)]
+    kept.sort(key=lambda rule: (rule.lhs != "ROOT", rule.lhs, -rule.weight, rule.rhs))
     reached = notation.reachable(kept)
     kept = [rule for rule in kept if rule.lhs in reached]
     _log.warning(
@@ -55,33 +61,72 @@ def read(path: Path, min_count: int | None = None) -> list[PlainRule]:
     return kept
 
 
-def _texts_in(folder: Path) -> Iterator[tuple[Path, str]]:
+def _count_folder(folder: Path) -> tuple[int, Counter[_Rule]]:
+    """A treebank's folder also holds manuals, and copies of the trees without their tags."""
+    trees = 0
+    counts = Counter[_Rule]()
+    untagged = []
     files = sorted(folder.rglob("*"))
     for file in tqdm(files, desc="reading trees", delay=2, leave=False, mininterval=1):
         hidden = any(part.startswith(".") for part in file.relative_to(folder).parts)
-        if file.is_file() and not hidden:
-            with file.open("rb") as raw:  # look before reading, since it may be anything
-                start = raw.read(10_000).decode("ascii", "ignore").replace("\0", "")
-            if is_treebank(start):
-                yield file, notation.read_text(file)
+        if hidden or not file.is_file():
+            continue
+        with notation.open_text(file) as text:
+            if not is_treebank(text.read(10_000)):
+                continue
+        try:
+            more_trees, more_counts = _count_file(file)
+        except _Untagged as error:
+            untagged.append(error)
+            continue
+        trees += more_trees
+        counts.update(more_counts)
+    if untagged and trees:
+        _log.warning(f"{folder}: left out {len(untagged):,} files, as for {untagged[0]}")
+    return trees, counts
+
+
+def _count_file(file: Path) -> tuple[int, Counter[_Rule]]:
+    """How many trees the file has, and how often each rule occurs in them."""
+    text = unicodedata.normalize("NFC", notation.read_text(file))
+    trees = list(_trees(text, str(file)))
+    return len(trees), Counter(rule for rules in trees for rule in rules)
+
+
+@dataclass
+class _Bracket:
+    label: str = ""
+    words: list[str] = field(default_factory=list)
+    has_brackets: bool = False
+    children: list[Symbol] = field(default_factory=list)  # what those brackets have left
 
 
 def _trees(text: str, source: str) -> Iterator[list[_Rule]]:
-    """The rules of each tree. The stack holds each open bracket's label, words and children."""
-    stack: list[tuple[list[str], list[Symbol]]] = []
+    """The rules of each tree."""
+    stack: list[_Bracket] = []
     rules: list[_Rule] = []
     for number, line in enumerate(text.splitlines(), 1):
-        for token in re.findall(r"[()]|[^\s()]+", line if stack else _HEADER.sub("", line)):
+        if not stack:
+            line = _TREEBANK_HEADER.sub("", line)
+        for token in re.findall(r"[()]|[^\s()]+", line):
             if token == "(":
-                stack.append(([], []))
+                if stack:
+                    stack[-1].has_brackets = True
+                stack.append(_Bracket())
             elif not stack:
                 raise InputError(f"{source}:{number}: did not expect {token} outside a tree")
             elif token != ")":
-                stack[-1][0].append(token)
+                if stack[-1].label or stack[-1].has_brackets:
+                    stack[-1].words.append(token)
+                else:
+                    stack[-1].label = token
             else:
-                symbols = _close(*stack.pop(), rules)
+                bracket = stack.pop()
+                if _is_bookkeeping(bracket, stack):
+                    continue
+                symbols = _close(bracket, rules, f"{source}:{number}")
                 if stack:
-                    stack[-1][1].extend(symbols)
+                    stack[-1].children += symbols
                 elif symbols:
                     yield [*rules, ("ROOT", tuple(symbols))]
                     rules = []
@@ -89,12 +134,26 @@ def _trees(text: str, source: str) -> Iterator[list[_Rule]]:
         raise InputError(f"{source}: the file ends inside a tree")
 
 
-def _close(words: list[str], children: list[Symbol], rules: list[_Rule]) -> list[Symbol]:
+def _is_bookkeeping(bracket: _Bracket, above: list[_Bracket]) -> bool:
+    """(CODE ...) may stand anywhere. (ID ...) stands beside the sentence; inside, ID is a tag."""
+    beside_the_sentence = all(outer.label in ("", "ROOT", "TOP") for outer in above)
+    return bracket.label == "CODE" or (bracket.label in _BOOKKEEPING and beside_the_sentence)
+
+
+def _close(bracket: _Bracket, rules: list[_Rule], where: str) -> list[Symbol]:
     """What a bracket leaves for its parent. Its own rule, if it has one, joins `rules`."""
-    label = re.sub(r"(?<=\w)[-=|].+", "", words[0]) if words else "ROOT"  # NP-SBJ=2, but not -LRB-
-    if len(words) > 1:
-        return [] if label == "-NONE-" else [Symbol(label, True)]
-    if label in ("ROOT", "TOP") or children in ([], [Symbol(label, False)]):
-        return children
-    rules.append((label, tuple(children)))
-    return [Symbol(label, False)]
+    label = re.sub(r"(?<=\w)[-=|].+", "", bracket.label)  # NP-SBJ=2 is NP, but -LRB- stays
+    words = bracket.words
+    if words:
+        is_phrase = bool(_PHRASE.fullmatch(label))
+        empty = words[0] in ("*", "0") and (is_phrase or label == "C")  # but (CD 0) is a word
+        if bracket.has_brackets or (is_phrase and len(words) > 1):
+            raise _Untagged(f"{where}: {words[0]} has no tag; write each word as (TAG word)")
+        if label == "-NONE-" or empty or _TRACE.fullmatch(words[0]):
+            return []
+        return [Symbol(label, terminal=True)]
+    phrase = Symbol(label, terminal=False)
+    if label in ("", "ROOT", "TOP") or bracket.children in ([], [phrase]):
+        return bracket.children
+    rules.append((label, tuple(bracket.children)))
+    return [phrase]

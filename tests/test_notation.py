@@ -1,6 +1,8 @@
 """Every notation, saved in every way, gives the grammar that it means, or one clear line."""
 
+import itertools
 import json
+import re
 
 import numpy as np
 import pytest
@@ -11,8 +13,7 @@ from hypothesis import strategies as st
 import grammar
 import notation
 import parse
-from cli import InputError
-from notation import PlainRule, Symbol
+from notation import InputError, PlainRule, Symbol
 
 MEANING = {"café runs": 0.25, "the dog runs": 0.75}
 NOTATIONS = {
@@ -68,8 +69,260 @@ def test_what_is_a_terminal():
     assert grammar.from_text('<a> ::= " "|;|!;').terminals == (" ", "!", ";")
 
 
+def strings_up_to(g, longest):
+    """The language's short strings, each with its tokens joined by dots, by a fixed point."""
+    found = [{(word,)} for word in g.terminals] + [set() for _ in g.nonterminals]
+    size = -1
+    while size < sum(map(len, found)):
+        size = sum(map(len, found))
+        for lhs, rhs, _ in g.rules:
+            strings = {()}
+            for symbol in rhs:
+                strings = {x + y for x in strings for y in found[symbol] if len(x + y) <= longest}
+            found[lhs] |= strings
+    return {"·".join(x) for x in found[g.start]}
+
+
+# A file; its strings of up to three tokens; and a part of the warning, if it gets one.
+READ = [
+    # operators
+    ('<n> ::= "-"? <d>+\n<d> ::= "1"', ["1", "1·1", "1·1·1", "-·1", "-·1·1"], ""),
+    ('<n> ::= [<s>] "1" {"0"}\n<s> ::= "+"', ["1", "1·0", "1·0·0", "+·1", "+·1·0"], ""),
+    ('<l> ::= <i> ("," <i>)*\n<i> ::= a', ["a", "a·,·a"], ""),
+    ('<l> ::= "a"\n   {"," "a"}', ["a", "a·,·a"], ""),
+    ("<d> ::= [x-z]", ["x", "y", "z"], ""),
+    ('<d> ::= "1".."3" | "a"-"b"', ["1", "2", "3", "a", "b"], ""),
+    ('<d> ::= [-] "1"', ["-·1"], "not as an optional part"),
+    ("S -> D? N\nD -> 'a'\nN -> ('x' | 'y')", ["x", "y", "a·x", "a·y"], ""),
+    ("E' -> 'a' T'*\nT' -> 'b' 'b'", ["a", "a·b·b"], ""),
+    ("S -> A+B PRP$\nA+B -> 'a'\nPRP$ -> ,\n, -> ','", ["a·,"], ""),
+    # ISO, Wirth and W3C
+    ('(* ISO *)\nn = ["-"], odd digit, { odd digit } ;\nodd digit = "1" ; (* so\nfar *)',
+     ["1", "1·1", "1·1·1", "-·1", "-·1·1"], ""),
+    ('a = b, [ b ]; b = "x"\n  | "y", "y";', ["x", "x·x", "y·y", "x·y·y", "y·y·x"], ""),
+    ('sum = one {"+" one} .\none = "1" | "=".', ["1", "=", "1·+·1", "1·+·=", "=·+·1", "=·+·="], ""),
+    ("Doc ::= Gap? 'x' /* note */ [ WFC: Match ]\nGap\n  ::= #x20 | [#x41-#x42]",
+     ["x", " ·x", "A·x", "B·x"], ""),
+    ('f ::= [sign] "1"\nsign ::= "+"', ["1", "+·1"], ""),
+    # GBNF
+    ('side ::= "a"\nroot ::= side "->" side', ["a·->·a"], ""),
+    ('root ::= (\n  "a" | # one\n  ("->" "b")\n)', ["a", "->·b"], ""),
+    ('root ::= "a"{2,3} | "b"{2} | "c"{3,} | "d"{,1}',
+     ["a·a", "a·a·a", "b·b", "c·c·c", "", "d"], ""),
+    ('root ::= [0] | [1-2] [05]', ["0", "1·0", "1·5", "2·0", "2·5"], ""),
+    ('root ::= "a" [12]', ["a·1", "a·2"], ""),
+    ("root ::= [01]", ["0", "1"], ""),
+    ('root ::= [e] e\ne ::= "x"', ["e·x"], ""),
+    (r'root ::= "\\" (["\\/] | "u") | [\]#]', ['\\·"', "\\·\\", "\\·/", "\\·u", "]", "#"], ""),
+    (r'root ::= "\"" | "\n" | "\x41\u00e9" | [ \t] | [+-]',
+     ['"', "\n", "Aé", " ", "\t", "+", "-"], ""),
+    ("root ::= [^ -{]", ["|", "}", "~"], "printable ASCII"),
+    ('root ::= | "a" ws-1\nws-1 ::= " "?', ["", "a", "a· "], ""),
+    # where nothing or not everything is quoted, these characters are terminals
+    ("<e> ::= (<v>) | <v>+<v>\n<v> ::= x", ["(·x·)", "x·+·x"], ""),
+    ("<e> ::= [ <v> ]\n<v> ::= x", ["[·x·]"], "look like syntax: ["),
+    ('<s> ::= (<s>) | ""', ["", "(·)"], ""),
+    ('<e> ::= <v> * <v> | ( <v> )\n<v> ::= "x"', ["x·*·x", "(·x·)"], "look like syntax"),
+    ('<c> ::= " "|!|?|(|)', [" ", "!", "?", "(", ")"], ""),
+    ("E ::= T * T | ( T )\nT ::= x", ["x·*·x", "(·x·)"], ""),
+    ("<e> -> <d> | (<d>)\n<d> -> 0", ["0", "(·0·)"], ""),
+    ("<n> ::= <d>+\n<d> ::= 0", ["0·+"], "look like syntax: +"),
+    ("<s> ::= x ; <t>\n<t> ::= y ;\n<t> ::= z", ["x·;·z"], "look like syntax: ;"),
+    # escapes
+    (r'<s> ::= "\"" | "a\tb"', ['"', "a\tb"], ""),
+    (r'<s> ::= "\" | "/"', ["\\", "/"], ""),
+    (r'<s> ::= "\times"', [r"\times"], "as it stands"),
+    (r"S -> '\' | '\alpha'", ["\\", r"\alpha"], ""),
+    (r"S -> 'it\'s'", ["it's"], ""),
+    (r"S -> '\n'", [r"\n"], "as it stands"),
+    ("Grammar with 2 productions (start state = S)\n    A -> '\\\\'\n    S -> A A", ["\\·\\"], ""),
+    # comments and terminators
+    ("; a note\n<s> ::= 'a' <t> ; it's <t>\n;<t> ::= 'x'\n<t> ::= 'b';", ["a·b"], ""),
+    ("// S -> x\nS -> a B // the top\n/* B -> y\n */\n(* z *) B -> b", ["a·b"], ""),
+    ("% note\n-- note\nS -> a ; the top rule", ["a"], "as a comment"),
+    ("S -> 'a' B -- a note\n  | B |\n  'c'\nB -> 'b' % a note", ["a·b", "b", "c"], ""),
+    ("S -> a B; B -> b;", ["a·b"], ""),
+    ("S -> a B.\nB -> b.", ["a·b"], "the end of a rule"),
+    ("S -> W .\nW -> hi", ["hi·."], ""),
+    ("S -> x // B\nB -> y", ["x·//·y"], "look like syntax: //"),
+    ("S -> x ; end", ["x·;·end"], "look like syntax: ;"),
+    ("<s> ::= a b; // x\n<s> ::= c;", ["a·b", "c"], ""),
+    ("S -> a <0.3> | b 1/3", ["a·<0.3>", "b·1/3"], "look like syntax: <0.3>, 1/3"),
+    ("1 S a // note", ["a·//·note"], "only # begins a comment"),
+    # the empty string
+    ("S -> a | ϵ", ["a", ""], ""),
+    ("S -> a | λ", ["a", ""], "read λ as the empty string"),
+    ("S -> λ x | y", ["λ·x", "y"], ""),
+    ("S -> 'epsilon' | epsilon", ["epsilon", ""], ""),
+    ('<s> ::= "a" | <empty>', ["a", ""], ""),
+    ("S -> a | lambda", ["a", "lambda"], "look like syntax: lambda"),
+    ("1 S a\n1 S epsilon", ["a", ""], "as the empty string"),
+    # words that hold a nonterminal's name, or a quote
+    ("S -> N V\nN -> Sam | is\nV -> don't", ["Sam·don't", "is·don't"], "look like syntax: don't;"),
+    ("S -> NP VBD\nNP -> NNP", ["NNP·VBD"], "look like syntax: NNP;"),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("text, strings, warning", READ, ids=range(len(READ)))
+def test_a_file_is_read_as_it_is_meant(text, strings, warning, caplog):
+    g = grammar.from_text(text)
+    assert strings_up_to(g, 3) == set(strings)
+    said = "".join(message for message in caplog.messages if message.startswith("warning"))
+    assert warning in said and bool(warning) == bool(said)
+    assert grammar.from_text(g.to_text()).digest == g.digest
+
+
+@pytest.mark.parametrize(
+    "text, cause",
+    [
+        ("S -> aSb | ab", "aSb holds a nonterminal's name; put spaces"),
+        ("S -> AB\nA -> a\nB -> b", "AB holds a nonterminal's name"),
+        ("E -> E + E | (E) | x", "(E) holds a nonterminal's name"),
+        ("S -> A* b\nA -> a", "A* holds a nonterminal's name"),
+        ("S -> D x\nD -> [0-9]", "only if every terminal is quoted"),
+        ('<l> ::= x ("," x)*', "only if every terminal is quoted"),
+        ("<d> ::= 0 | 1 | ... | 9", "list them"),
+        ('d = "0" | ... | "9" ;', "did not expect ..."),
+        ("E -> E + E | 'x'", "+ stands between two symbols"),
+        ("NP -> (D) 'dog'\nD -> 'a'", "write ( )? for an option"),
+        ("S -> A , A\nA -> 'a'", "did not expect ,"),
+        ("S -> A ; A\nA -> 'a'", "did not expect ;"),
+        ("S -> 'a'\nS 'b'", ":2: expected a rule"),
+        ('root ::= ("a" | "b"', "( is never closed"),
+        ('root ::= "a")', "did not expect )"),
+        ('<s> ::= ["a")', "[ is never closed"),
+        ('root ::= "a"\n  b', ":2: b is used but has no rule"),
+        ('n = [ sing ], "1" ;', "sing is used but has no rule"),
+        ('n = {"1"}+ ;', "two readings"),
+        ('a = b - "x" ;\nb = "x" | "y" ;', "did not expect -"),
+        (r"root ::= [\d]", r"\d is not read"),
+        ("root ::= [z-a]", "a range must rise"),
+        (r"root ::= [\x20-\uffff]", "by less than 50,000"),
+        ('root ::= "a"{3,2}', "needs m <= n"),
+        ('root ::= "a"{99999999999}', "needs m <= n"),
+        ("root ::= " + "(" * 600 + '"a"' + ")" * 600, "nested too deeply"),
+        ("S -> 'a' [50%] | 'b' [50%]", "a weight is a number"),
+        ("S -> 'a' [p=0.5]", "a weight is a number"),
+        ("S -> NP[CASE=nom]\nNP -> 'I'", "a feature grammar"),
+        ("S -> NP[+WH]\nNP -> 'who'", "did not expect [+WH] directly after NP"),
+        ("S -> NP[CASE=nom] runs\nNP -> I", "a feature grammar"),
+        ('?start: item+ -> items\nitem: "a"', "Lark"),
+        ("%token NUM\n%%\nexp : NUM | exp '+' exp ;", "looks like yacc"),
+        ("grammar Expr;\nexpr : INT ;", "looks like ANTLR"),
+        ("Sum <- Num ('+' Num)* / Num", "PEG"),
+        ('greeting = "hi" / "ho"', "ABNF"),
+        ("number = 1*digit\ndigit = %x30-39", "ABNF"),
+        ('list = { "a" ~ "b" }', "PEG"),
+        ("#JSGF V1.0;\ngrammar hello;\npublic <a> = hi;", "JSGF"),
+        ('main -> "a":+ {% id %}', "nearley"),
+        ("s --> np, vp.\nnp --> [it].\nvp --> [is].", "Prolog"),
+        ("<i> ::= GE_RANGE:dataset_n_vars", "PonyGE"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_file_is_refused_with_its_cause(text, cause):
+    with pytest.raises(InputError) as caught:
+        grammar.from_text(text)
+    assert cause in str(caught.value) and "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize("mark", ["{}", "; {}", "({})", ": {}", "[{}]", "{} ;", "{} // a note"])
+@pytest.mark.parametrize("rule", ["{} -> {}", "{} -> '{}'", "<{}> ::= {}", "{} ::= '{}'"])
+@pytest.mark.parametrize("weights", [("0.75", "0.25"), ("3", "1"), ("0,75", "0,25")], ids=str)
+def test_a_weight_after_each_rule(rule, mark, weights):
+    lines = [
+        f"{rule.format('S', word)} {mark.format(weight)}"
+        for word, weight in zip(["cats", "dogs"], weights, strict=True)
+    ]
+    assert meaning(grammar.from_text("\n".join(lines))) == {"cats": 0.75, "dogs": 0.25}
+
+
+@pytest.mark.parametrize(
+    "text, expected",
+    [
+        ("D -> 0 | 1", {"0": 0.5, "1": 0.5}),
+        ("C -> 0.25 | 0.75", {"0.25": 0.5, "0.75": 0.5}),
+        ("7 -> 1 2 | 2 1", {"1 2": 0.5, "2 1": 0.5}),
+        ("S -> N x\nN -> a 0.75 | b 0.25", {"a x": 0.75, "b x": 0.25}),
+        ("S -> ('a' [0.75] | 'b' [0.25])?", {"a": 0.375, "b": 0.125, "": 0.5}),
+        ('root ::= "a"{1,3}', {"a": 1 / 3, "a a": 1 / 3, "a a a": 1 / 3}),
+        ('root ::= [a-c] | "x"', {"a": 1 / 6, "b": 1 / 6, "c": 1 / 6, "x": 0.5}),
+    ],
+)
+def test_probabilities(text, expected):
+    assert meaning(grammar.from_text(text)) == pytest.approx(expected)
+
+
+def test_each_further_copy_has_the_chance_one_half():
+    g = grammar.from_text('root ::= "a"+ "b"*')
+    strings = [g.encode(text) for text in ["a", "aa", "ab", "aabb"]]
+    assert np.exp(parse.log_prob(g, strings)) == pytest.approx([1 / 4, 1 / 8, 1 / 8, 1 / 32])
+
+
+def _with_operator(parts):
+    (gbnf, regex), operator = parts
+    return f"({gbnf}){operator}", f"(?:{regex}){operator}"
+
+
+EXPRESSIONS = st.recursive(  # each in GBNF, and as a regular expression
+    st.sampled_from([('"a"', "a"), ('"b"', "b"), ("[a-b]", "[ab]"), ('""', "")]),
+    lambda inner: (
+        st.tuples(inner, st.sampled_from(["*", "+", "?", "{2}", "{0,2}", "{2,}"])).map(
+            _with_operator
+        )
+        | st.tuples(inner, inner).map(lambda p: (f"{p[0][0]} {p[1][0]}", p[0][1] + p[1][1]))
+        | st.tuples(inner, inner).map(lambda p: (f"{p[0][0]} | {p[1][0]}", f"{p[0][1]}|{p[1][1]}"))
+    ),
+    max_leaves=6,
+)
+
+
+@given(EXPRESSIONS)
+def test_operators_mean_what_they_do_in_regular_expressions(expression):
+    gbnf, regex = expression
+    candidates = [x for n in range(5) for x in itertools.product("ab", repeat=n)]
+    expected = {"·".join(x) for x in candidates if re.fullmatch(regex, "".join(x))}
+    assert strings_up_to(grammar.from_text(f"root ::= {gbnf}"), 4) == expected
+
+
+def test_only_the_operators_symbols_are_auxiliary():
+    g = grammar.from_text('list ::= aux1 ("," aux1)*\naux1 ::= [a-b]')
+    for copy in (g, grammar.from_text(g.to_text())):
+        own = [name for a, name in enumerate(copy.symbols) if not copy.is_auxiliary(a)]
+        assert own == [",", "a", "b", "list", "aux1"] and len(copy.symbols) == 7
+
+
+def test_nltk_reads_the_rules_of_operators():
+    nltk = pytest.importorskip("nltk")
+    g = grammar.from_text('root ::= "a"+ [x-y]?')
+    assert len(nltk.PCFG.fromstring(g.to_text()).productions()) == len(g.rules)
+
+
 NAMES = st.text(min_size=1, max_size=4) | st.sampled_from(
-    ["'s", "#", "|", "->", "(", "$x$", "ไทย", "'\"", "ε", "[1]", "\\", "%start", "1", 'T"x"', "‘"]
+    [
+        "'s",
+        "#",
+        "|",
+        "->",
+        "(",
+        "$x$",
+        "ไทย",
+        "'\"",
+        "ε",
+        "[1]",
+        "\\",
+        "%start",
+        "1",
+        'T"x"',
+        "‘",
+        ";",
+        "//",
+        "a.",
+        "λ",
+        "e\u0301",
+        "*",
+        "0.5",
+    ]
 )
 
 
@@ -107,6 +360,15 @@ def test_a_treebank(tmp_path):
     assert "a.mrg: the file ends inside a tree" in refusal("grammar", "--data", path)
 
 
+def test_bookkeeping_and_traces_are_dropped_and_a_leaf_may_have_several_words(tmp_path):
+    (path := tmp_path / "a.psd").write_text(
+        "( (CODE <page 1>) )\n"
+        "( (IP (NP-SBJ *con*) (C 0) (NP *) (NP *T*-1) (NPR New York) (ID it) (NUM 0) (SYM *))\n"
+        "  (ID TALE,1.2) )"
+    )
+    assert meaning(grammar.load(path)) == {"NPR ID NUM SYM": 1}
+
+
 @pytest.mark.parametrize(
     "content, message",
     [
@@ -128,11 +390,9 @@ def test_a_treebank(tmp_path):
         (b"%start T\nS -> a", ": the start symbol T has no rule"),
         (b'{"all": [[]]}', ': expected "all"'),
         (b'{\n"all": ', ":2: this is not valid JSON"),
-        (b"S -> " + b"a|" * 300_000, ": a grammar may have 100,000 rules"),
-        (
-            b"".join(b"A%d -> A%d\n" % (i, i + 1) for i in range(2001)),
-            ": it has 2,001 nonterminals",
-        ),
+        (b"S -> " + b"a|" * 900_000, ": a grammar may have 400,000 rules"),
+        (b"(S (NP the dog) (V barks))", ":1: the has no tag"),
+        (b"(S (N a))\n(S (N a) and (N b))", ":2: and has no tag"),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -150,11 +410,31 @@ def test_notices(caplog):
     assert "no derivation from B ever ends" in said
 
 
-WORDS = [*"SAa'|[#ε1\t\n(){\\;", "'a'", "''", "->", "[1]", "[0]", "%start", "<S>", "::=", "\nA ->"]
+WORDS = [
+    *"SAa'|[#ε1\t\n(){\\;",
+    "'a'",
+    "''",
+    "->",
+    "[1]",
+    "[0]",
+    "%start",
+    "<S>",
+    "::=",
+    "\nA ->",
+    *'*+?]}=,."',
+    "[a-c]",
+    "{2}",
+    "0.5",
+    "/*",
+    "//",
+]
 
 
 @settings(max_examples=500)
-@given(st.sampled_from(["S ->", "<S> ::=", "1\tS", "(S (", ""]), st.lists(st.sampled_from(WORDS)))
+@given(
+    st.sampled_from(["S ->", "<S> ::=", "root ::=", "S =", "1\tS", "(S (", ""]),
+    st.lists(st.sampled_from(WORDS)),
+)
 def test_any_text_gives_a_grammar_or_a_clean_error(tmp_path_factory, head, words):
     (path := tmp_path_factory.getbasetemp() / "fuzz").write_text(" ".join([head, *words]), "utf-8")
     try:
