@@ -1,90 +1,140 @@
-"""A grammar as a branching process: how large its derivations grow, and whether they end.
+"""A grammar as a branching process: whether its derivations end, and how to make them shorter.
 
 Symbols are numbered as in grammar.py: `terminals` of them, then the start symbol, then the rest.
 The partition function Z[a] adds up all finished derivations from a, each weighed by z for each of
-its tokens. At z = 1 it is the chance that a ends, and at z = 0 that it derives the empty string.
+its tokens. So Z is z for a terminal, and for a nonterminal it is the least solution of
+
+    Z[a] = the sum, over the rules a -> b c ..., of prob * Z[b] * Z[c] * ...
+
+At z = 1 it is the chance that a ends, and at z = 0 the chance that it derives the empty string.
+For S -> S S [0.6] | 'a' [0.4] at z = 1, Z = 0.6 Z² + 0.4, whose least solution is 2/3.
+
+    python grammar.py --data english --mean_length 30
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 
 import numpy as np
+from tqdm import tqdm
 
-from grammar import Rule, _flat, mean_counts
+from grammar import Rule, _by_lhs, _geometric_series, _recursive_groups, mean_counts
 
-
-@np.errstate(all="ignore")
-def partition(rules: Sequence[Rule], terminals: int, symbols: int, z: float) -> np.ndarray | None:
-    """The least solution of Z[a] = the sum over a's rules of p Z[b] Z[c] ...; None if infinite."""
-    lhs, prob, owner, child = _flat(rules)
-    total = np.where(np.arange(symbols) < terminals, z, 0.0)
-
-    def weights() -> tuple[np.ndarray, np.ndarray]:  # each rule's term, and each symbol's sum
-        terms = prob * np.exp(np.bincount(owner, np.log(total[child]), len(rules)))
-        return terms, np.bincount(lhs, terms, symbols)[terminals:]
-
-    while np.count_nonzero(grown := weights()[1]) > np.count_nonzero(total[terminals:]):
-        total[terminals:] = grown
-    inner = child >= terminals
-
-    def slopes(terms: np.ndarray) -> np.ndarray:  # [a, b]: a's terms, once for each b in them
-        found = np.zeros((symbols - terminals,) * 2)
-        np.add.at(
-            found, (lhs[owner[inner]] - terminals, child[inner] - terminals), terms[owner[inner]]
-        )
-        return found
-
-    unknown = total[terminals:] > 0
-    if z == 1:  # Newton's method is at its worst where a grammar only just ends, so settle those
-        certain = _surely_end(slopes(prob), unknown)
-        total[terminals:][certain], unknown = 1, unknown & ~certain
-    for _ in range(200):  # Newton's method, on the relative change, since Z spans many magnitudes
-        (terms, sums), old = weights(), total[terminals:][unknown]
-        if abs(gap := sums[unknown] / old - 1).max(initial=0) < 1e-14:
-            break
-        change = np.array([np.nan])
-        with suppress(np.linalg.LinAlgError):
-            jacobian = slopes(terms)[unknown][:, unknown] / old[:, None]
-            change = np.linalg.solve(np.eye(len(old)) - jacobian, gap)
-        if not (change > -1e-6).all() or not np.isfinite(change).all():  # Z may only rise
-            return None if z > 1 else total  # up to z = 1 it is finite, and this is rounding
-        total[terminals:][unknown] *= 1 + change
-    return total
-
-
-def _surely_end(children: np.ndarray, can_end: np.ndarray) -> np.ndarray:
-    """The symbols that lead to no dead end, and to no recursion that grows on average."""
-    reach = (children > 0) | np.eye(len(children), dtype=bool)
-    while ((further := reach.astype(np.float32) @ reach > 0) != reach).any():
-        reach = further
-    bad = ~can_end
-    for group in np.unique(reach & reach.T, axis=0):
-        bad[group] |= abs(np.linalg.eigvals(children[group][:, group])).max() > 1 + 1e-9
-    return reach[:, bad].sum(1) == 0
+_LOG_Z_RANGE = (-8.0, 8.0)
+_BISECTIONS = 45
+_NEWTON_STEPS = 200
 
 
 def tilted(rules: Sequence[Rule], total: np.ndarray) -> tuple[Rule, ...]:
-    """The rules under which a derivation is as likely as its share of Z[start]. All of them end."""
+    """The rules under which a derivation is as likely as its share of Z[start]. All of them end.
+
+    `total` is Z. A rule's new probability is prob * Z[b] * Z[c] * ... / Z[a].
+    """
     z = total.tolist()
-    weighed = [Rule(a, rhs, p * math.prod(z[b] for b in rhs)) for a, rhs, p in rules]
-    sums = np.bincount([r.lhs for r in weighed], [r.prob for r in weighed]).tolist()
-    return tuple(Rule(a, rhs, weight / sums[a]) for a, rhs, weight in weighed if weight > 0)
+    terms = [Rule(lhs, rhs, prob * math.prod(z[b] for b in rhs)) for lhs, rhs, prob in rules]
+    sums: dict[int, float] = defaultdict(float)  # Z again, but free of the solver's error
+    for lhs, _, term in terms:
+        sums[lhs] += term
+    return tuple(Rule(lhs, rhs, term / sums[lhs]) for lhs, rhs, term in terms if term > 0)
 
 
 def with_mean_length(
     rules: Sequence[Rule], terminals: int, symbols: int, wanted: float
 ) -> tuple[Rule, ...] | None:
     """The tilted rules whose mean length is nearest the wanted one, by bisection on log z."""
-    low, high, found = -8.0, 8.0, None
-    for _ in range(45):
-        middle, mean = (low + high) / 2, math.inf
-        if (total := partition(rules, terminals, symbols, math.exp(middle))) is not None:
-            mean = 0.0  # if Z has underflowed
-            if total[terminals]:
-                found = tilted(rules, total)
-                mean = mean_counts(found, terminals, symbols)[:terminals].sum()
+    low, high = _LOG_Z_RANGE
+    found = None
+    for _ in tqdm(range(_BISECTIONS), desc="re-weighting", delay=2, leave=False, mininterval=1):
+        middle = (low + high) / 2
+        total = partition(rules, terminals, symbols, z=math.exp(middle))
+        if total is None:
+            mean = math.inf
+        elif total[terminals] == 0:  # the start symbol's Z has underflowed
+            mean = 0.0
+        else:
+            found = tilted(rules, total)
+            mean = mean_counts(found, terminals, symbols)[:terminals].sum()
         if abs(mean / wanted - 1) < 1e-4:
             break
-        low, high = (middle, high) if mean < wanted else (low, middle)
+        if mean < wanted:
+            low = middle
+        else:
+            high = middle
     return found
+
+
+def partition(rules: Sequence[Rule], terminals: int, symbols: int, z: float) -> np.ndarray | None:
+    """Z for every symbol, or None if it is infinite. It is found group by group, from below."""
+    rules_of = _by_lhs(rules, symbols)
+    total = [float(z)] * terminals + [0.0] * (symbols - terminals)
+    for group in _recursive_groups(rules_of, terminals):
+        # The group's own equations: its symbols are renumbered, and the known Z join the weights.
+        place = {symbol: i for i, symbol in enumerate(group)}
+        equations = []
+        others_end = z == 1
+        for symbol in group:
+            for _, rhs, prob in rules_of[symbol]:
+                known = [total[b] for b in rhs if b not in place]
+                unknown = tuple(place[b] for b in rhs if b in place)
+                equations.append(Rule(place[symbol], unknown, prob * math.prod(known)))
+                others_end = others_end and min(known, default=1) == 1
+
+        if others_end and _surely_ends(equations, len(group)):
+            solution = [1.0] * len(group)
+        elif any(equation.rhs for equation in equations):
+            solution = _least_solution(equations, len(group), may_diverge=z > 1).tolist()
+        else:
+            solution = [sum(equation.prob for equation in equations)]
+        if not math.isfinite(sum(solution)):
+            return None
+        for symbol, value in zip(group, solution, strict=True):
+            total[symbol] = value
+    return np.array(total)
+
+
+def _surely_ends(equations: list[Rule], size: int) -> bool:
+    """Whether some rule leaves the group, and its recursion does not grow on average.
+
+    Newton's method is at its worst where a group only just ends, so this settles that case exactly.
+    """
+    if all(equation.rhs for equation in equations):
+        return False
+    shrink = 1 - 1e-8  # so that the series converges at a growth of exactly 1
+    children = [(lhs, b, prob * shrink) for lhs, rhs, prob in equations for b in rhs]
+    return not children or _geometric_series(np.array(children), np.ones(size)) is not None
+
+
+@np.errstate(all="ignore")
+def _least_solution(equations: list[Rule], size: int, may_diverge: bool) -> np.ndarray:
+    """Solve Z = f(Z) by Newton's method, which rises towards the least solution. It may be inf."""
+    lhs = np.array([equation.lhs for equation in equations])
+    weight = np.array([equation.prob for equation in equations])
+    # For each symbol on a right-hand side: that symbol, and the number of its equation.
+    child = np.array([b for equation in equations for b in equation.rhs])
+    owner = np.arange(len(equations)).repeat([len(equation.rhs) for equation in equations])
+
+    def terms_at(total: np.ndarray) -> np.ndarray:
+        """Each equation's weight * Z[b] * Z[c] * ..."""
+        return weight * np.exp(np.bincount(owner, np.log(total[child]), len(equations)))
+
+    # Begin with Z = f(f(... f(0))), as soon as every symbol that can end has a Z above 0.
+    total: np.ndarray = np.zeros(size)
+    while True:
+        grown = np.bincount(lhs, terms_at(total), size)
+        if np.count_nonzero(grown) <= np.count_nonzero(total):
+            break
+        total = grown
+
+    # Z spans many magnitudes, so each step solves for its relative change.
+    for _ in range(_NEWTON_STEPS):
+        shares = np.where(total[lhs] > 0, terms_at(total) / total[lhs], 0)
+        gap = (np.bincount(lhs, shares, size) - 1).clip(min=0)  # f(Z) / Z - 1
+        if gap.max() < 1e-14:
+            break
+        jacobian = np.column_stack([lhs[owner], child, shares[owner]])
+        change = _geometric_series(jacobian, gap)
+        if change is None:  # up to z = 1, Z is finite, and the cause is rounding
+            return np.full(size, np.inf) if may_diverge else total
+        total = total * (1 + change)
+    return total

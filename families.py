@@ -30,68 +30,88 @@ class Shape:
 _DEGREES = {"a": (2,), "b": (2,), "c": (2, 3), "d": (3,), "e": (3, 4)}
 _CFG9_SEEDS = {"a": 0, "b": 0, "c": 5, "d": 53, "e": 118}  # the first whose parses are 95% unique
 _CFG0_WIDEST = {"a": 4, "b": 4, "c": 6, "d": 11, "e": 11}
+
+
+def _cfg8(letter: str) -> Shape:
+    terminals = 4 if letter in "de" else 3
+    sizes = (1, 3, 3, 3, 3, 3, terminals)
+    return Shape(sizes, _DEGREES[letter], lengths=(1, 2, 3), distinct=letter == "a")
+
+
+def _cfg9(letter: str) -> Shape:
+    sizes = (1, 4, 4, 4, 4, 4, 4)
+    seed = _CFG9_SEEDS[letter]
+    return Shape(sizes, _DEGREES[letter], seed=seed, distinct=letter == "a", one_unary=True)
+
+
+def _cfg0(letter: str) -> Shape:
+    sizes = tuple(min(level, _CFG0_WIDEST[letter]) for level in range(1, 12))
+    return Shape(sizes, _DEGREES[letter], lengths=(1, 2), distinct=letter == "a")
+
+
 SHAPES = {
-    "cfg3e1": Shape((1, 3, 9, 27, 81, 27, 9), (3,)),
-    "cfg3e2": Shape((1, 3, 9, 27, 27, 9, 4), (3,)),
-    **{
-        f"cfg8{x}": Shape((1, 3, 3, 3, 3, 3, 4 if x in "de" else 3), d, (1, 2, 3), 0, x == "a")
-        for x, d in _DEGREES.items()
-    },
-    **{
-        f"cfg9{x}": Shape((1, 4, 4, 4, 4, 4, 4), d, (2, 3), _CFG9_SEEDS[x], x == "a", True)
-        for x, d in _DEGREES.items()
-    },
-    **{
-        f"cfg0{x}": Shape(
-            tuple(min(n, _CFG0_WIDEST[x]) for n in range(1, 12)), d, (1, 2), 0, x == "a"
-        )
-        for x, d in _DEGREES.items()
-    },
+    "cfg3e1": Shape((1, 3, 9, 27, 81, 27, 9), degrees=(3,)),
+    "cfg3e2": Shape((1, 3, 9, 27, 27, 9, 4), degrees=(3,)),
+    **{f"cfg8{letter}": _cfg8(letter) for letter in "abcde"},
+    **{f"cfg9{letter}": _cfg9(letter) for letter in "abcde"},
+    **{f"cfg0{letter}": _cfg0(letter) for letter in "abcde"},
 }
+_MAX_SIZE = 100_000  # symbols on all right-hand sides together
+_ATTEMPTS = 20
 
 
 def draw(shape: Shape) -> list[PlainRule]:
     """Uniform rules that use every symbol, with no right-hand side twice on a level."""
     if len(shape.sizes) < 2 or shape.sizes[0] != 1:
         raise InputError("--sizes begins with 1, for the root, and ends with the terminals")
-    if sum(shape.sizes) * max(shape.degrees) * max(shape.lengths) > 100_000:
+    if sum(shape.sizes) * max(shape.degrees) * max(shape.lengths) > _MAX_SIZE:
         raise InputError("that grammar would be too large; lower --sizes, --degrees or --lengths")
-    rng, numbers = random.Random(shape.seed), itertools.count(1)
-    levels = [  # numbered from the terminals up, as the paper's are
-        [Symbol(str(next(numbers)), height == 0) for _ in range(size)]
-        for height, size in enumerate(reversed(shape.sizes))
-    ][::-1]
+
+    # Symbols are numbered from the terminals up, as the paper's are.
+    numbers = itertools.count(1)
+    levels: list[list[Symbol]] = []
+    for size in reversed(shape.sizes):
+        terminal = not levels
+        levels.insert(0, [Symbol(str(next(numbers)), terminal) for _ in range(size)])
+
+    rng = random.Random(shape.seed)
     rules = []
-    for number, (upper, lower) in enumerate(itertools.pairwise(levels), 1):
-        for _ in range(20):
-            heads = [a.name for a in upper for _ in range(_pick(shape.degrees, rng))]
-            if sides := _sides(shape, len(heads), lower, rng):
-                rules += [PlainRule(a, rhs, 1.0) for a, rhs in zip(heads, sides, strict=True)]
+    for level, (upper, lower) in enumerate(itertools.pairwise(levels), start=1):
+        for _ in range(_ATTEMPTS):
+            heads = [symbol.name for symbol in upper for _ in range(_pick(shape.degrees, rng))]
+            sides = _right_hand_sides(shape, len(heads), lower, rng)
+            if sides is not None:
                 break
         else:
             raise InputError(
-                f"found no different rules for level {number} that use all of level {number + 1}; "
+                f"found no different rules for level {level} that use all of level {level + 1}; "
                 "change --sizes, --degrees or --lengths"
             )
+        rules += [PlainRule(lhs, rhs, 1.0) for lhs, rhs in zip(heads, sides, strict=True)]
     return rules
 
 
-def _sides(
+def _right_hand_sides(
     shape: Shape, count: int, symbols: list[Symbol], rng: random.Random
 ) -> list[tuple[Symbol, ...]] | None:
-    sides: dict[tuple[Symbol, ...], None] = {}
-    unused = sorted(symbols, key=lambda _: rng.random())  # these are dealt out first
-    for _ in range(20 * count + 100):
+    """`count` different sequences that use all of `symbols`; None if this attempt finds none."""
+    sides: dict[tuple[Symbol, ...], None] = {}  # a set that keeps its order
+    unused = _shuffled(symbols, rng)  # these are dealt out first
+    for _ in range(_ATTEMPTS * count + 100):
         length = 1 if shape.one_unary and not sides else _pick(shape.lengths, rng)
         rhs = tuple(unused.pop() if unused else _pick(symbols, rng) for _ in range(length))
         if shape.distinct and any(a == b for a, b in itertools.pairwise(rhs)):
             continue
         sides[rhs] = None
         if len(sides) == count:
-            complete = len({b for rhs in sides for b in rhs}) == len(symbols)
-            return sorted(sides, key=lambda _: rng.random()) if complete else None
+            used = {symbol for rhs in sides for symbol in rhs}
+            return _shuffled(list(sides), rng) if len(used) == len(symbols) else None
     return None
 
 
 def _pick(options: Sequence[_T], rng: random.Random) -> _T:
     return options[int(rng.random() * len(options))]
+
+
+def _shuffled(items: Sequence[_T], rng: random.Random) -> list[_T]:
+    return sorted(items, key=lambda _: rng.random())

@@ -1,8 +1,19 @@
-"""What a grammar is, and how to sample its strings with their hidden structure (section 2).
+"""What a grammar is, and how to sample its strings with their hidden structure (section 2.1).
 
-A grammar is a list of weighted rules. The paper's are layered: every rule leads from one level to
-the next, from the root on level 1 to the terminals on level L. Each token of a string then has an
-ancestor on every level.
+A grammar is a list of weighted rules. To sample a string, begin with the start symbol, and replace
+every nonterminal by one of its right-hand sides, again and again, until only terminals are left.
+
+The paper's grammars are layered: every rule leads from one level to the next, from the root on
+level 1 to the terminals on level L. So each token has one ancestor on every level. With the rules
+S -> A B A, A -> x y and B -> y x x:
+
+    level 1    S--------------------
+    level 2    A---  B------  A-----
+    level 3    x  y  y  x  x  x  y       the string
+
+    ancestors  A  A  B  B  B  A  A       s_2(i): the symbol above token i on level 2
+    indices    0  0  1  1  1  2  2       p_2(i) - 1: which of that level's symbols it is
+    boundaries 0  1  0  0  1  0  1       b_2(i): token i is the last one under it
 
     python grammar.py --data cfg3f
     python grammar.py --data english --samples 5
@@ -12,11 +23,14 @@ ancestor on every level.
 
 import graphlib
 import hashlib
+import itertools
 import json
 import logging
 import math
 import re
 import sys
+import unicodedata
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -30,16 +44,11 @@ import notation
 from notation import InputError, PlainRule, Symbol
 
 _log = logging.getLogger("cfglab")
-_FOLDER = Path(__file__).parent / "grammars"
-_CUTS = {"demo": 15, "demo3f": 15, "mini": 6, "english": 4} | {f"cfg3{x}": 50 for x in "bihgf"}
-_DRAWN = {"cfg3e1": 50, "cfg3e2": 50} | {f"cfg{n}{x}": 20 for n in "890" for x in "abcde"}
-_CUTS |= _DRAWN
-BUILT_IN = tuple(_CUTS)
-_MAX_MEAN_LENGTH = 20_000
-_AUXILIARY = re.compile(r"<aux\d+>$")
 
 
 class Rule(NamedTuple):
+    """lhs -> rhs, with its probability among the rules of lhs. Symbols are numbers."""
+
     lhs: int
     rhs: tuple[int, ...]
     prob: float
@@ -55,6 +64,67 @@ class Derivation:
     boundaries: np.ndarray  # b_l(i): token i is the last one under that ancestor
 
 
+# The sampler in plain form. Grammar.sample and Grammar.sample_derivations give the same results
+# from the same seed, but work on whole arrays.
+
+
+def plain_sample(g: "Grammar", n: int, rng: np.random.Generator) -> list[list[int]]:
+    """n strings, by steps 1 to 3 of section 2.1. The mean length must be finite; see g.finite."""
+    strings = [[g.start] for _ in range(n)]
+    while any(
+        symbol >= g.start for string in strings for symbol in string
+    ):  # a nonterminal is left
+        strings = [_rewrite(g, string, rng)[0] for string in strings]
+    return strings
+
+
+def _rewrite(
+    g: "Grammar", symbols: list[int], rng: np.random.Generator
+) -> tuple[list[int], list[int]]:
+    """The next level; and for each of its symbols, the place of its parent in `symbols`."""
+    children: list[int] = []
+    parents: list[int] = []
+    for place, symbol in enumerate(symbols):
+        is_terminal = symbol < g.start
+        rhs = (symbol,) if is_terminal else _draw(g.rules_of[symbol], rng).rhs
+        children += rhs
+        parents += [place] * len(rhs)
+    return children, parents
+
+
+def _draw(rules: list[Rule], rng: np.random.Generator) -> Rule:
+    """One of a symbol's rules. Each owns a part of [0, 1) that is as long as its probability."""
+    point = rng.random()
+    for rule in rules:
+        point -= rule.prob
+        if point < 0:
+            return rule
+    return rules[-1]  # rounding has left a gap at the end
+
+
+def plain_derivation(g: "Grammar", rng: np.random.Generator) -> Derivation:
+    """One string of a layered grammar with its labels, by steps 4 and 5 and Definition 2.1."""
+    levels = [[g.start]]
+    parents = []
+    for _ in g.require_levels()[1:]:
+        children, their_parents = _rewrite(g, levels[-1], rng)
+        levels.append(children)
+        parents.append(np.array(their_parents))
+    tokens = np.array(levels[-1])
+
+    # p_L(i) = i, and p_l(i) is the parent of p_{l+1}(i).
+    indices = [np.arange(len(tokens))]
+    for parent in reversed(parents):
+        indices.insert(0, parent[indices[0]])
+
+    # s_l(i) is the symbol at place p_l(i) of level l.
+    ancestors = [np.array(level)[p] for level, p in zip(levels, indices, strict=True)]
+
+    # b_l(i) holds where p_l(i) differs from p_l(i + 1), and at the last token.
+    boundaries = [np.append(p[:-1] != p[1:], True) for p in indices]
+    return Derivation(tokens, np.array(ancestors), np.array(indices), np.array(boundaries))
+
+
 @dataclass(frozen=True)
 class Grammar:
     """A weighted grammar. Symbols are numbered: the terminals, the start symbol, then the rest."""
@@ -65,15 +135,33 @@ class Grammar:
     rules: tuple[Rule, ...]  # sorted by lhs; each symbol's probabilities sum to 1
     cut: int = 0  # the length of the prompts in the completion test
 
-    @property
+    @cached_property
     def symbols(self) -> tuple[str, ...]:
         return self.terminals + self.nonterminals
 
     @property
     def start(self) -> int:
+        """The start symbol. Every symbol with a lower number is a terminal."""
         return len(self.terminals)
 
+    @cached_property
+    def rules_of(self) -> list[list[Rule]]:
+        """Each symbol's rules. A terminal has none."""
+        return _by_lhs(self.rules, len(self.symbols))
+
+    def is_auxiliary(self, symbol: int) -> bool:
+        """Whether the symbol stands for an operator of the grammar file, such as * or ( | )."""
+        return symbol > self.start and bool(notation._AUXILIARY.search(self.symbols[symbol]))
+
+    @cached_property
+    def digest(self) -> str:
+        """A short hash of the symbols and the rules. The name and the cut are not part of it."""
+        rules = [(lhs, rhs, f"{prob:.12g}") for lhs, rhs, prob in self.rules]  # ignores rounding
+        content = json.dumps([self.terminals, self.nonterminals, rules], default=int)
+        return hashlib.sha256(content.encode()).hexdigest()[:12]
+
     # A model's vocabulary is the terminals, then EOS, BOS and MASK.
+
     @property
     def eos(self) -> int:
         return len(self.terminals)
@@ -90,35 +178,32 @@ class Grammar:
     def vocab_size(self) -> int:
         return len(self.terminals) + 3
 
-    def is_auxiliary(self, symbol: int) -> bool:
-        """Whether the symbol stands for an operator of the grammar file, such as * or ( | )."""
-        return symbol > self.start and bool(
-            _AUXILIARY.search(self.nonterminals[symbol - self.start])
-        )
+    # Sampling.
+
+    def sample(self, n: int, rng: np.random.Generator) -> list[np.ndarray]:
+        """n strings, as arrays of token ids."""
+        return _fast_sample(self.finite, n, rng)
+
+    def sample_derivations(self, n: int, rng: np.random.Generator) -> list[Derivation]:
+        """The strings that sample() would give, with every level's labels."""
+        self.require_levels()
+        return _fast_derivations(self, n, rng)
 
     @cached_property
-    def digest(self) -> str:
-        """A short hash of the symbols and the rules. The name and the cut are not part of it."""
-        rules = [(lhs, rhs, f"{prob:.12g}") for lhs, rhs, prob in self.rules]  # less their rounding
-        content = json.dumps([self.terminals, self.nonterminals, rules], default=int)
-        return hashlib.sha256(content.encode()).hexdigest()[:12]
+    def _rule_arrays(self) -> "_RuleArrays":
+        return _as_arrays(self)
 
-    @cached_property
-    def rules_of(self) -> list[list[Rule]]:
-        """Each symbol's rules. A terminal has none."""
-        table: list[list[Rule]] = [[] for _ in self.symbols]
-        for rule in self.rules:
-            table[rule.lhs].append(rule)
-        return table
+    # Levels.
 
     @cached_property
     def bottom_up(self) -> list[int] | None:
         """The nonterminals, each after all that it uses; None if the grammar is recursive."""
-        uses = {a: [b for rule in rules for b in rule.rhs] for a, rules in enumerate(self.rules_of)}
+        uses = dict(enumerate(_uses(self.rules_of)))
         try:
-            return [a for a in graphlib.TopologicalSorter(uses).static_order() if a >= self.start]
+            order = list(graphlib.TopologicalSorter(uses).static_order())
         except graphlib.CycleError:
             return None
+        return [symbol for symbol in order if symbol >= self.start]
 
     @cached_property
     def levels(self) -> list[list[int]] | None:
@@ -126,15 +211,19 @@ class Grammar:
         if self.bottom_up is None or not all(rule.rhs for rule in self.rules):
             return None
         levels = [[self.start]]
-        while min(levels[-1]) >= self.start:
-            levels.append(sorted({b for a in levels[-1] for r in self.rules_of[a] for b in r.rhs}))
-        return levels if max(levels[-1]) < self.start else None
+        while min(levels[-1]) >= self.start:  # until a level holds a terminal
+            rules = [rule for symbol in levels[-1] for rule in self.rules_of[symbol]]
+            levels.append(sorted({child for rule in rules for child in rule.rhs}))
+        only_terminals = max(levels[-1]) < self.start
+        return levels if only_terminals else None
 
     def require_levels(self) -> list[list[int]]:
         if self.levels is None:
             why = "recursive" if self.bottom_up is None else "not layered"
             raise InputError(f"{self.name} is {why}, so its tokens have no ancestors by level")
         return self.levels
+
+    # How large derivations are, and how to change that.
 
     @cached_property
     def mean_counts(self) -> np.ndarray:
@@ -148,25 +237,18 @@ class Grammar:
     @property
     def derivation_entropy(self) -> float:
         """In bits. It exceeds the entropy of the strings by however ambiguous they are."""
-        return float(sum(-self.mean_counts[a] * p * np.log2(p) for a, _, p in self.rules if p < 1))
+        choices = [rule for rule in self.rules if rule.prob < 1]
+        return float(sum(-self.mean_counts[lhs] * p * math.log2(p) for lhs, _, p in choices))
 
     def with_mean_length(self, length: float) -> "Grammar":
         """The same language, with each string's probability times z^len for a suitable z."""
         import branching
 
         rules = branching.with_mean_length(self.rules, self.start, len(self.symbols), length)
-        g = replace(self._with_rules(rules or self.rules), cut=min(self.cut, round(length / 4)))
+        g = self._with_rules(rules or self.rules)
         if not abs(g.mean_length / length - 1) < 0.01:
             raise InputError(f"no weights give {self.name} a mean length of {length:g}")
-        return g
-
-    def _with_rules(self, rules: Sequence[Rule]) -> "Grammar":
-        """Other rules over the same symbols, of which those that are left with none are dropped."""
-        kept = [*range(self.start), *sorted({rule.lhs for rule in rules})]
-        new = {old: i for i, old in enumerate(kept)}
-        rules = tuple(Rule(new[a], tuple(new[b] for b in rhs), p) for a, rhs, p in rules)
-        names = tuple(self.symbols[a] for a in kept[self.start :])
-        return replace(self, nonterminals=names, rules=rules)
+        return replace(g, cut=min(self.cut, round(length / 4)))
 
     @cached_property
     def finite(self) -> "Grammar":
@@ -180,148 +262,147 @@ class Grammar:
                 g = self.with_mean_length(length)
                 _log.warning(f"{self.name}'s mean length is infinite; re-weighted it to {length}")
                 return g
-        total = branching.partition(self.rules, self.start, len(self.symbols), 1.0)  # or shorter
-        g = self if total is None else self._with_rules(branching.tilted(self.rules, total))
-        if not np.isfinite(g.mean_counts).all():
-            raise InputError(
-                f"{self.name}'s mean length is infinite; choose one with --mean_length"
-            )
-        return g
 
-    def sample(self, n: int, rng: np.random.Generator) -> list[np.ndarray]:
-        """n strings, as arrays of token ids."""
-        rounds, sizes = [], np.zeros(0, int)
-        for children, widths in reversed(list(self.finite._expand(n, rng))):  # sizes, upwards
-            own = np.ones(len(children), int)
-            own[children >= self.start] = sizes
-            ends = np.append(0, own.cumsum())
-            edges = ends[np.append(0, widths.cumsum())]
-            rounds.append((children, widths, ends[:-1] - edges[:-1].repeat(widths)))
-            sizes = np.diff(edges)
-        edges = np.append(0, sizes.cumsum())
-        tokens, at = np.empty(edges[-1], int), edges[:-1]
-        for children, widths, offsets in reversed(rounds):  # and places, downwards
-            at, leaf = at.repeat(widths) + offsets, children < self.start
-            tokens[at[leaf]], at = children[leaf], at[~leaf]
-        return [tokens[a:b] for a, b in zip(edges[:-1], edges[1:], strict=True)]
+        # Or they are all shorter, and it is enough to leave out the derivations that never end.
+        chance_to_end = branching.partition(self.rules, self.start, len(self.symbols), z=1.0)
+        if chance_to_end is not None:
+            g = self._with_rules(branching.tilted(self.rules, chance_to_end))
+            if np.isfinite(g.mean_counts).all():
+                return g
+        raise InputError(f"{self.name}'s mean length is infinite; choose one with --mean_length")
 
-    def sample_derivations(self, n: int, rng: np.random.Generator) -> list[Derivation]:
-        """The strings that sample() would give, with every level's labels."""
-        self.require_levels()
-        rows = [np.full(n, self.start)]  # each level's symbols, all strings end to end
-        nodes = np.arange(n)[None]  # (levels, tokens): where in its row each ancestor stands
-        for children, widths in self._expand(n, rng):
-            rows.append(children)
-            nodes = np.vstack([nodes.repeat(widths, axis=1), np.arange(len(children))])
-        ancestors = np.stack([row[node] for row, node in zip(rows, nodes, strict=True)])
-        boundaries = np.diff(nodes, append=-1) != 0
-        edges = np.searchsorted(nodes[0], np.arange(n + 1))
-        return [
-            Derivation(
-                rows[-1][a:b], ancestors[:, a:b], nodes[:, a:b] - nodes[:, [a]], boundaries[:, a:b]
-            )
-            for a, b in zip(edges[:-1], edges[1:], strict=True)
-        ]
+    def _with_rules(self, rules: Sequence[Rule]) -> "Grammar":
+        """Other rules over the same symbols, of which those that are left with none are dropped."""
+        kept = [*range(self.start), *sorted({rule.lhs for rule in rules})]
+        number = {old: new for new, old in enumerate(kept)}
+        renumbered = [Rule(number[a], tuple(number[b] for b in rhs), p) for a, rhs, p in rules]
+        names = [self.symbols[old] for old in kept[self.start :]]
+        return replace(self, nonterminals=tuple(names), rules=tuple(renumbered))
 
-    def _expand(self, n: int, rng: np.random.Generator) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Rewrite all nonterminals of n strings at once, again and again, until none is left.
-
-        Each round yields their children, and how many each of them had.
-        """
-        if self.mean_length > _MAX_MEAN_LENGTH or self.mean_counts.sum() > 20 * _MAX_MEAN_LENGTH:
-            raise InputError(
-                f"{self.name}'s derivations are too large to sample: the mean length is "
-                f"{self.mean_length:.3g}, and the limit {_MAX_MEAN_LENGTH:,}; try --mean_length"
-            )
-        thresholds, sizes, ends, flat = self._sampling_tables
-        symbols = np.full(n, self.start)
-        while len(symbols := symbols[symbols >= self.start]):
-            chosen = np.searchsorted(thresholds, symbols + rng.random(len(symbols)), "right") - 1
-            widths = sizes[chosen]
-            # Lay the chosen right-hand sides end to end: each one is a slice of `flat`.
-            shift = (ends[chosen] - widths.cumsum()).repeat(widths)
-            symbols = flat[shift + np.arange(len(shift))]
-            yield symbols, widths
-
-    @cached_property
-    def _sampling_tables(self) -> tuple[np.ndarray, ...]:
-        """Symbol a's rules share out the interval [a, a + 1)."""
-        thresholds, sides = [], []
-        for a, rules in enumerate(self.rules_of):
-            thresholds += list(a + np.cumsum([0] + [rule.prob for rule in rules])[:-1])
-            sides += [rule.rhs for rule in rules]
-        sizes = np.array([len(rhs) for rhs in sides])
-        flat = np.array([b for rhs in sides for b in rhs], dtype=int)
-        return np.array(thresholds), sizes, sizes.cumsum(), flat
-
-    @cached_property
-    def _words(self) -> dict[str, int]:
-        return {_visible(word): i for i, word in enumerate(self.terminals)}
+    # Text.
 
     def split(self, text: str) -> list[str]:
         """Tokens stand between spaces, which may be left out if every terminal is one character."""
-        single = all(len(word) == 1 for word in self.terminals)
-        return list("".join(text.split())) if single else text.split()
+        if not self._one_character_each:
+            return text.split()
+        tokens = []
+        for word in text.split():
+            if word in self._spellings[self.eos :]:  # <eos> is not five characters
+                tokens.append(word)
+            elif word.isascii() or all(character in self._ids for character in word):
+                tokens += word
+            else:
+                tokens += unicodedata.normalize("NFC", word)
+        return tokens
 
     def encode(self, text: str) -> np.ndarray:
         """Text to token ids, with -1 for a token that the grammar lacks."""
-        return np.array([self._words.get(word, -1) for word in self.split(text)], dtype=int)
+        ids = self._ids
+        tokens = [
+            ids[word] if word in ids else ids.get(unicodedata.normalize("NFC", word), -1)
+            for word in self.split(text)
+        ]
+        return np.array(tokens, dtype=int)
 
     def decode(self, tokens: Sequence[int] | np.ndarray) -> str:
-        """Token ids to text. The special tokens have names too, since a model may emit them."""
-        words = [*self.terminals, "<eos>", "<bos>", "<mask>"]
-        return " ".join(_visible(words[token]) for token in tokens)
+        """Token ids to text. A model may emit the special tokens, so they have names, as -1 has."""
+        words = []
+        for element in tokens.tolist() if hasattr(tokens, "tolist") else tokens:
+            token = element.item() if hasattr(element, "item") else element  # numpy's or torch's
+            if not isinstance(token, int) or not -1 <= token < self.vocab_size:
+                raise InputError(
+                    f"{token!r} is not a token id of {self.name}: "
+                    f"those are whole numbers from 0 to {self.vocab_size - 1}"
+                )
+            words.append(self._spellings[token])
+        return " ".join(words)
 
     def to_text(self) -> str:
         """The rules, in the notation that load() reads."""
-        named = [Symbol(name, a < self.start) for a, name in enumerate(self.symbols)]
+        named = [Symbol(name, terminal=a < self.start) for a, name in enumerate(self.symbols)]
         return notation.write(
             [PlainRule(named[a].name, tuple(named[b] for b in rhs), p) for a, rhs, p in self.rules]
         )
 
+    @cached_property
+    def _spellings(self) -> list[str]:
+        """How each token id is written, with -1 last. No two are written alike."""
+        taken = set(self.terminals)
+        spellings = []
+        for token, word in enumerate([*self.terminals, "<eos>", "<bos>", "<mask>", "<unk>"]):
+            spelling = re.sub(r"\s", _visible, word)
+            if spelling != word or token >= self.eos:
+                while spelling in taken:  # the grammar has a word <unk> of its own, say
+                    spelling = f"<{spelling}>"
+                taken.add(spelling)
+            spellings.append(spelling)
+        return spellings
 
-def mean_counts(rules: Sequence[Rule], terminals: int, symbols: int) -> np.ndarray:
-    """How often each symbol occurs in a derivation, on average; inf if there is no bound."""
-    lhs, prob, owner, child = _flat(rules)
-    children = np.zeros((symbols - terminals, symbols))
-    np.add.at(children, (lhs[owner] - terminals, child), prob[owner])
-    try:  # 1 + G + G^2 + ..., which is this inverse if it converges, and then has no negative row
-        descendants = np.linalg.inv(np.eye(len(children)) - children[:, terminals:])
-    except np.linalg.LinAlgError:
-        return np.full(symbols, np.inf)
-    if descendants.sum(1).min() < 0.5 or descendants.diagonal().max() > 1e9:
-        return np.full(symbols, np.inf)
-    return np.concatenate([descendants[0] @ children[:, :terminals], descendants[0]])
+    @cached_property
+    def _ids(self) -> dict[str, int]:
+        """Each terminal's id, by its spelling and by the composed form of that."""
+        exact = {word: token for token, word in enumerate(self._spellings[: self.eos])}
+        composed = {unicodedata.normalize("NFC", word): token for word, token in exact.items()}
+        return composed | exact
+
+    @cached_property
+    def _one_character_each(self) -> bool:
+        return all(len(word) == 1 for word in self._spellings[: self.eos])
 
 
-def _flat(rules: Sequence[Rule]) -> tuple[np.ndarray, ...]:
-    """Each rule's lhs and probability; and for each symbol on a right side, its rule and itself."""
-    lhs, sides, prob = zip(*rules, strict=True)
-    owner = np.arange(len(rules)).repeat([len(rhs) for rhs in sides])
-    return np.array(lhs), np.array(prob), owner, np.array([b for rhs in sides for b in rhs], int)
+def _visible(space: re.Match[str]) -> str:
+    """A sign for a white-space character, which would otherwise be taken for a separator."""
+    signs = {" ": "␣", "\t": "⇥", "\n": "↵", "\r": "␍", "\v": "␋", "\f": "␌"}
+    return signs.get(space[0], f"\\u{ord(space[0]):04x}")
+
+
+def _by_lhs(rules: Sequence[Rule], symbols: int) -> list[list[Rule]]:
+    rules_of: list[list[Rule]] = [[] for _ in range(symbols)]
+    for rule in rules:
+        rules_of[rule.lhs].append(rule)
+    return rules_of
+
+
+def _uses(rules_of: list[list[Rule]]) -> list[list[int]]:
+    """For each symbol, the symbols on the right-hand sides of its rules."""
+    return [[child for rule in rules for child in rule.rhs] for rules in rules_of]
+
+
+# Loading. notation.py reads the files.
+
+_FOLDER = Path(__file__).parent / "grammars"
+# The built-in grammars and their prompt cuts. These are files in _FOLDER ...
+_FILES = {"demo": 15, "demo3f": 15, "mini": 6, "english": 4} | {f"cfg3{x}": 50 for x in "bihgf"}
+# ... and families.py draws these.
+_DRAWN = {"cfg3e1": 50, "cfg3e2": 50} | {f"cfg{n}{x}": 20 for n in "890" for x in "abcde"}
+BUILT_IN = (*_FILES, *_DRAWN)
+_LONGEST_CUT = 50
+_TREEBANK_CUT = 10
 
 
 def load(source: str | Path, min_count: int | None = None) -> Grammar:
     """A built-in grammar by its name; or by its path a grammar file, or a treebank's grammar."""
-    if isinstance(source, str) and source in _CUTS:
-        if source in _DRAWN:
-            import families
+    if isinstance(source, str) and source in _FILES:
+        g = from_text(notation.read_text(_FOLDER / f"{source}.cfg"), source)
+        return replace(g, cut=_FILES[source])
+    if isinstance(source, str) and source in _DRAWN:
+        import families
 
-            g = from_rules(families.draw(families.SHAPES[source]), source)
-        else:
-            g = from_text(notation.read_text(_FOLDER / f"{source}.cfg"), source)
-        return replace(g, cut=_CUTS[source])
-    if not source or not (path := Path(source)).exists():
+        g = from_rules(families.draw(families.SHAPES[source]), source)
+        return replace(g, cut=_DRAWN[source])
+
+    path = Path(source)
+    if not source or not path.exists():
         raise InputError(
             f"{source} is neither a file nor a built-in grammar ({', '.join(BUILT_IN)})"
         )
-    if path.is_dir() or notation.is_treebank(text := notation.read_text(path)):
+    text = "" if path.is_dir() else notation.read_text(path)
+    if path.is_dir() or notation.is_treebank(text):
         import treebank
 
-        g = replace(from_rules(treebank.read(path, min_count), str(path)), cut=10)
-    else:
-        g = from_text(text, str(path))
-    return replace(g, name=path.absolute().stem)
+        g = from_rules(treebank.read(path, min_count), str(path))
+        return replace(g, name=path.absolute().stem, cut=_TREEBANK_CUT)
+    return replace(from_text(text, str(path)), name=path.absolute().stem)
 
 
 def from_text(text: str, name: str = "grammar") -> Grammar:
@@ -330,24 +411,27 @@ def from_text(text: str, name: str = "grammar") -> Grammar:
 
 
 def from_rules(plain: list[PlainRule], name: str) -> Grammar:
-    """Number the symbols, and normalise the weights. The first rule's is the start."""
-    weights = notation.tidied(plain, name)
-    words = {s.name for sides in weights.values() for rhs in sides for s in rhs if s.terminal}
-    terminals, nonterminals = sorted(words, key=_natural), [*weights]
-    symbols = [Symbol(t, True) for t in terminals] + [Symbol(a, False) for a in nonterminals]
+    """Number the symbols, and normalise the weights. The first rule's symbol is the start."""
+    weights = notation.tidied(plain, name)  # weights[lhs][rhs]
+    used = {symbol for sides in weights.values() for rhs in sides for symbol in rhs}
+    terminals = sorted((symbol.name for symbol in used if symbol.terminal), key=_natural)
+    nonterminals = list(weights)
+    symbols = [Symbol(word, terminal=True) for word in terminals]
+    symbols += [Symbol(lhs, terminal=False) for lhs in nonterminals]
     number = {symbol: i for i, symbol in enumerate(symbols)}
+
     rules = []
-    for lhs in nonterminals:
-        total = sum(weights[lhs].values())
-        for rhs, weight in weights[lhs].items():
-            if prob := weight / total:
-                rules.append(Rule(number[Symbol(lhs, False)], tuple(number[b] for b in rhs), prob))
+    for lhs, sides in enumerate(weights.values(), start=len(terminals)):
+        total = sum(sides.values())
+        for rhs, weight in sides.items():
+            prob = weight / total
+            if prob > 0:
+                rules.append(Rule(lhs, tuple(number[symbol] for symbol in rhs), prob))
     g = Grammar(name, tuple(terminals), tuple(nonterminals), tuple(rules))
-    return replace(g, cut=round(min(50, g.mean_length / 4)))
-
-
-def _visible(word: str) -> str:
-    return "".join("␣" if c.isspace() else c for c in word) if word.split() != [word] else word
+    try:
+        return replace(g, cut=round(min(_LONGEST_CUT, g.mean_length / 4)))
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
 
 
 def _natural(word: str) -> tuple[str, str]:
@@ -355,27 +439,247 @@ def _natural(word: str) -> tuple[str, str]:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), word), word
 
 
+# The fast sampler. It lays all n strings end to end, and rewrites all their nonterminals at once.
+
+_MAX_MEAN_LENGTH = 20_000
+_MAX_MEAN_NODES = 20 * _MAX_MEAN_LENGTH
+
+
+class _RuleArrays(NamedTuple):
+    thresholds: np.ndarray  # where each rule's part of [lhs, lhs + 1) begins
+    widths: np.ndarray  # the length of each right-hand side
+    ends: np.ndarray  # where each right-hand side ends in `sides`
+    sides: np.ndarray  # all right-hand sides, end to end
+
+
+def _as_arrays(g: Grammar) -> _RuleArrays:
+    thresholds = []
+    sides = []
+    for lhs, rules in enumerate(g.rules_of):
+        before = 0.0
+        for rule in rules:
+            thresholds.append(lhs + before)
+            sides.append(rule.rhs)
+            before += rule.prob
+    widths = np.array([len(rhs) for rhs in sides])
+    joined = np.array(list(itertools.chain(*sides)), dtype=int)
+    return _RuleArrays(np.array(thresholds), widths, widths.cumsum(), joined)
+
+
+def _rounds(
+    g: Grammar, n: int, rng: np.random.Generator
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """For each round of rewriting: the nonterminals' children, and how many each of them has."""
+    if g.mean_length > _MAX_MEAN_LENGTH or g.mean_counts.sum() > _MAX_MEAN_NODES:
+        raise InputError(
+            f"{g.name}'s derivations are too large to sample: the mean length is "
+            f"{g.mean_length:.3g}, and the limit {_MAX_MEAN_LENGTH:,}; try --mean_length"
+        )
+    arrays = g._rule_arrays
+    nonterminals = np.full(n, g.start)
+    while len(nonterminals) > 0:
+        points = nonterminals + rng.random(len(nonterminals))
+        chosen = np.searchsorted(arrays.thresholds, points, side="right") - 1
+        widths = arrays.widths[chosen]
+        # Copy the chosen slices of `sides`. The slices 5:7 and 0:3 are at
+        #     5 6 0 1 2  =  0 1 2 3 4  +  5 5 -2 -2 -2
+        shift = (arrays.ends[chosen] - widths.cumsum()).repeat(widths)
+        children = arrays.sides[np.arange(len(shift)) + shift]
+        yield children, widths
+        nonterminals = children[children >= g.start]
+
+
+def _fast_sample(g: Grammar, n: int, rng: np.random.Generator) -> list[np.ndarray]:
+    """Terminals appear in any round, so each one's place in its string must be worked out."""
+    rounds = list(_rounds(g, n, rng))
+
+    # Upwards: how many tokens lie under each nonterminal, and before each child within its parent.
+    lengths = np.zeros(0, dtype=int)
+    offsets = []
+    for children, widths in reversed(rounds):
+        child_lengths = np.ones(len(children), dtype=int)
+        child_lengths[children >= g.start] = lengths
+        child_edges = _edges(child_lengths)
+        parent_edges = child_edges[_edges(widths)]
+        offsets.append(child_edges[:-1] - parent_edges[:-1].repeat(widths))
+        lengths = np.diff(parent_edges)
+
+    # Downwards: a child's place is its parent's place plus its offset.
+    edges = _edges(lengths)
+    tokens = np.empty(edges[-1], dtype=int)
+    places = edges[:-1]
+    for (children, widths), offset in zip(rounds, reversed(offsets), strict=True):
+        places = places.repeat(widths) + offset
+        is_terminal = children < g.start
+        tokens[places[is_terminal]] = children[is_terminal]
+        places = places[~is_terminal]
+    return [tokens[begin:end] for begin, end in itertools.pairwise(edges)]
+
+
+def _edges(lengths: np.ndarray) -> np.ndarray:
+    """Where pieces that are laid end to end begin and end: lengths 2 3 1 give 0 2 5 6."""
+    return np.append(0, lengths.cumsum())
+
+
+def _fast_derivations(g: Grammar, n: int, rng: np.random.Generator) -> list[Derivation]:
+    """In a layered grammar, each round gives one whole level."""
+    levels = [np.full(n, g.start)]
+    indices = np.arange(n)[None]  # (levels, tokens), counted across all the strings
+    for children, widths in _rounds(g, n, rng):
+        levels.append(children)
+        inherited = indices.repeat(widths, axis=1)  # a child has its parent's ancestors
+        indices = np.vstack([inherited, np.arange(len(children))])
+    ancestors = np.stack([level[p] for level, p in zip(levels, indices, strict=True)])
+    boundaries = np.diff(indices, append=-1) != 0
+    edges = np.searchsorted(indices[0], np.arange(n + 1))  # indices[0] says whose token it is
+    return [
+        Derivation(
+            tokens=levels[-1][begin:end],
+            ancestors=ancestors[:, begin:end],
+            indices=indices[:, begin:end] - indices[:, [begin]],
+            boundaries=boundaries[:, begin:end],
+        )
+        for begin, end in itertools.pairwise(edges)
+    ]
+
+
+# The mean size of a derivation.
+
+
+def mean_counts(rules: Sequence[Rule], terminals: int, symbols: int) -> np.ndarray:
+    """How often each symbol occurs in a derivation, on average; inf if there is no bound.
+
+    The start symbol occurs once, and each occurrence of a makes prob more of each b in a rule
+    a -> ... b ...  So counts flow down from the start, and go round in circles only inside a group
+    of symbols that are recursive through one another.
+    """
+    rules_of = _by_lhs(rules, symbols)
+    counts = [0.0] * symbols
+    counts[terminals] = 1.0  # the start symbol
+    for group in reversed(_recursive_groups(rules_of, terminals)):
+        place = {symbol: i for i, symbol in enumerate(group)}
+        flows = [(a, b, p) for symbol in group for a, rhs, p in rules_of[symbol] for b in rhs]
+        inside = [(place[b], place[a], p) for a, b, p in flows if b in place]
+        if inside:
+            totals = _geometric_series(np.array(inside), np.array([counts[a] for a in group]))
+            if totals is None:
+                return np.full(symbols, np.inf)
+            for symbol, total in zip(group, totals.tolist(), strict=True):
+                counts[symbol] = total
+        for a, b, p in flows:
+            if b not in place:
+                counts[b] += counts[a] * p
+    return np.array(counts)
+
+
+def _recursive_groups(rules_of: list[list[Rule]], terminals: int) -> list[list[int]]:
+    """The nonterminals in groups whose members lead to one another, each after those that it uses.
+
+    These are the strongly connected components, by Kosaraju's two depth-first searches.
+    """
+    uses = [[b for b in used if b >= terminals] for used in _uses(rules_of)]
+    used_by = defaultdict(list)
+    for a, used in enumerate(uses):
+        for b in used:
+            used_by[b].append(a)
+
+    finished = []  # in the order in which the first search leaves them
+    unvisited = set(range(terminals, len(uses)))
+    stack = [(symbol, False) for symbol in sorted(unvisited)]
+    while stack:
+        symbol, leaving = stack.pop()
+        if leaving:
+            finished.append(symbol)
+        elif symbol in unvisited:
+            unvisited.remove(symbol)
+            stack.append((symbol, True))
+            stack += [(a, False) for a in used_by[symbol] if a in unvisited]
+
+    groups = []
+    ungrouped = set(finished)
+    for first in reversed(finished):
+        if first in ungrouped:
+            ungrouped.remove(first)
+            group = [first]
+            for member in group:  # which grows meanwhile
+                new = ungrouped.intersection(uses[member])
+                ungrouped.difference_update(new)
+                group += new
+            groups.append(sorted(group))
+    return groups
+
+
+_SMALL_GROUP = 300  # up to this size, inverting a matrix is quicker than adding up its powers
+_MAX_INVERTED = 2_000
+_MAX_STEPS = 3_000
+_UNBOUNDED = 1e9  # a symbol that recurs this often is on the edge of recurring for ever
+
+
+def _geometric_series(entries: np.ndarray, v: np.ndarray) -> np.ndarray | None:
+    """v + M v + M² v + ..., or None if it diverges. Neither v nor M has a negative entry.
+
+    Each row of `entries` is (i, j, x), and adds x to M[i, j].
+    """
+    size = len(v)
+    rows, columns = entries[:, :2].T.astype(int)
+    values = entries[:, 2]
+    if size > _SMALL_GROUP:
+        # Add up the terms, until they vanish or until each is a fixed multiple of the last. They
+        # might swing between two shapes, so use H = (I + M) / 2, whose series is twice as large.
+        term = v / 2
+        total = term
+        for _ in range(_MAX_STEPS):
+            if term.sum() <= 1e-17 * total.sum():
+                return total
+            following = (term + np.bincount(rows, values * term[columns], size)) / 2
+            ratio = following.sum() / term.sum()
+            if (following >= term).all() or not total.sum() < _UNBOUNDED**2 * v.sum():
+                return None
+            if abs(following - ratio * term).sum() < 1e-14 * term.sum():
+                return total + following / (1 - ratio) if ratio < 1 - 1 / _UNBOUNDED else None
+            term = following
+            total = total + term
+        if size > _MAX_INVERTED:
+            raise InputError(
+                f"{size:,} symbols are recursive through one another, along cycles too long to "
+                f"follow; the limit for such a group is {_MAX_INVERTED:,}"
+            )
+
+    # If the series converges, it is the inverse of I - M, whose rows then sum to 1 or more.
+    matrix = np.eye(size)
+    np.subtract.at(matrix, (rows, columns), values)
+    try:
+        inverse = np.linalg.inv(matrix)
+    except np.linalg.LinAlgError:
+        return None
+    converges = inverse.sum(axis=1).min() > 0.5 and inverse.diagonal().max() < _UNBOUNDED
+    return inverse @ v if converges else None
+
+
 def save_labels(g: Grammar, derivations: list[Derivation], path: str | Path) -> None:
     """Write an .npz file of arrays padded to the longest string; docs/grammars.md lists them."""
-
-    def padded(name: str, dtype: type, fill: int) -> np.ndarray:
-        rows = [getattr(d, name) for d in derivations]
-        out: np.ndarray = np.full((len(rows), *rows[0].shape[:-1], lengths.max()), fill, dtype)
-        for target, row in zip(out, rows, strict=True):
-            target[..., : row.shape[-1]] = row
-        return out
-
-    lengths = np.array([len(d.tokens) for d in derivations])
     with open(path, "wb") as file:
         np.savez_compressed(
             file,
             symbols=np.array(g.symbols),
-            lengths=lengths,
-            tokens=padded("tokens", np.int32, -1),
-            ancestors=padded("ancestors", np.int32, -1),
-            indices=padded("indices", np.int32, -1),
-            boundaries=padded("boundaries", bool, False),
+            lengths=np.array([len(d.tokens) for d in derivations]),
+            tokens=_padded([d.tokens for d in derivations], np.int32(-1)),
+            ancestors=_padded([d.ancestors for d in derivations], np.int32(-1)),
+            indices=_padded([d.indices for d in derivations], np.int32(-1)),
+            boundaries=_padded([d.boundaries for d in derivations], np.False_),
         )
+
+
+def _padded(arrays: list[np.ndarray], padding: np.generic) -> np.ndarray:
+    """Stack arrays whose last axes differ in length. The result has the padding's type."""
+    longest = max(array.shape[-1] for array in arrays)
+    stacked = np.full((len(arrays), *arrays[0].shape[:-1], longest), padding)
+    for target, array in zip(stacked, arrays, strict=True):
+        target[..., : array.shape[-1]] = array
+    return stacked
+
+
+# The idea ends here. What follows is the command line.
 
 
 @dataclass(frozen=True)
@@ -423,41 +727,63 @@ class GrammarConfig:
     )
 
 
+_BATCH = 1000  # strings that are sampled at once
+
+
 def main() -> None:
-    import families
     from cli import notice, progress, read_flags
 
-    c = GrammarConfig(**(given := read_flags(GrammarConfig, __doc__)))
-    if idle := given.keys() & (
-        {"data", "min_count"} if c.sizes else {"degrees", "lengths", "distinct"}
-    ):
-        raise InputError(f"--{min(idle)} does nothing {'with' if c.sizes else 'without'} --sizes")
-    if c.sizes:
-        shape = families.Shape(c.sizes, c.degrees, c.lengths, c.seed, c.distinct)
+    given = read_flags(GrammarConfig, __doc__)
+    config = GrammarConfig(**given)
+    g = _chosen_grammar(config, set(given))
+    rng = np.random.default_rng(config.seed)
+    n = config.samples or _BATCH
+    batches = [min(_BATCH, n - done) for done in range(0, n, _BATCH)]
+    if config.labels:
+        derivations = [d for size in progress(batches) for d in g.sample_derivations(size, rng)]
+        save_labels(g, derivations, config.labels)
+        notice(f"wrote {n:,} labelled strings to {config.labels}")
+    elif config.samples:
+        for size in progress(batches, disable=sys.stdout.isatty()):
+            print("\n".join(g.decode(x) for x in g.sample(size, rng)))
+    else:
+        _describe(g, rng)
+
+
+def _chosen_grammar(config: GrammarConfig, given: set[str]) -> Grammar:
+    import families
+
+    if config.sizes:
+        if unused := given & {"data", "min_count"}:
+            raise InputError(f"--{min(unused)} does nothing with --sizes")
+        shape = families.Shape(
+            config.sizes, config.degrees, config.lengths, seed=config.seed, distinct=config.distinct
+        )
         g = from_rules(families.draw(shape), "random")
     else:
-        g = load(c.data, c.min_count)
-    g = g.with_mean_length(c.mean_length) if c.mean_length else g
-    n, rng = c.samples or 1000, np.random.default_rng(c.seed)
-    batches = [min(1000, n - done) for done in range(0, n, 1000)]
-    if c.labels:
-        save_labels(g, [d for k in batches for d in g.sample_derivations(k, rng)], c.labels)
-        notice(f"wrote {n:,} labelled strings to {c.labels}")
-    elif c.samples:
-        for k in progress(batches, disable=sys.stdout.isatty()):
-            print("\n".join(map(g.decode, g.sample(k, rng))))
+        if unused := given & {"degrees", "lengths", "distinct"}:
+            raise InputError(f"--{min(unused)} does nothing without --sizes")
+        g = load(config.data, config.min_count)
+    return g.with_mean_length(config.mean_length) if config.mean_length else g
+
+
+def _describe(g: Grammar, rng: np.random.Generator) -> None:
+    """Print the rules, and then some statistics as comments, so that it is all a grammar file."""
+    if g.levels:
+        structure = f"{len(g.levels)} levels"
     else:
-        kind = "recursive" if g.bottom_up is None else "not layered"
-        kind = f"{len(g.levels)} levels" if g.levels else kind
-        print(g.to_text())
-        print(f"# {g.name}: start {g.nonterminals[0]}, {len(g.rules)} rules, {kind}")
-        if g.finite != g:
-            print("# the weights are as written; what follows is re-weighted")
-        n = math.ceil(min(1000, 500_000 / (g.finite.mean_length + 1)))
-        lengths = [len(x) for _ in range(20) for x in g.sample(n, rng)]
-        shown = ", ".join(f"{q}% {np.percentile(lengths, q):.0f}" for q in (25, 50, 75, 95))
-        print(f"# length: mean {g.finite.mean_length:.1f}; of {len(lengths):,} samples, {shown}")
-        print(f"# entropy of derivations: {g.finite.derivation_entropy:.1f} bits")
+        structure = "recursive" if g.bottom_up is None else "not layered"
+    print(g.to_text())
+    print(f"# {g.name}: start {g.nonterminals[0]}, {len(g.rules)} rules, {structure}")
+    if g.finite != g:
+        print("# the weights are as written; what follows is re-weighted")
+
+    mean = g.finite.mean_length
+    size = math.ceil(min(_BATCH, 500_000 / (mean + 1)))  # half a million tokens at most
+    lengths = [len(x) for _ in range(20) for x in g.sample(size, rng)]
+    percentiles = ", ".join(f"{q}% {np.percentile(lengths, q):.0f}" for q in (25, 50, 75, 95))
+    print(f"# length: mean {mean:.1f}; of {len(lengths):,} samples, {percentiles}")
+    print(f"# entropy of derivations: {g.finite.derivation_entropy:.1f} bits")
 
 
 if __name__ == "__main__":

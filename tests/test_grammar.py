@@ -1,15 +1,17 @@
 import zlib
 from collections import Counter
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
 import pytest
 from conftest import language, random_grammar, refusal, script
 
+import branching
 import families
 import grammar
 import parse
-from cli import InputError
+from grammar import Grammar, InputError, Rule
 
 
 # Appendix A.1's percentiles (25, 50, 75, 95) and Figure 4's entropies.
@@ -48,6 +50,30 @@ def test_samples_have_the_brute_force_frequencies(seed):
     assert counts.keys() <= truth.keys()
     for x, p in truth.items():
         assert abs(counts[x] - n * p) < 5 * (n * p) ** 0.5 + 3
+
+
+@pytest.mark.parametrize("g", [grammar.load("demo3f"), grammar.load("english"), random_grammar(1)])
+def test_the_fast_sampler_gives_the_plain_one_s_strings(g):
+    fast = g.sample(50, np.random.default_rng(3))
+    assert [x.tolist() for x in fast] == grammar.plain_sample(g, 50, np.random.default_rng(3))
+
+
+@pytest.mark.parametrize("name", ["cfg3f", "cfg8c"])
+def test_the_fast_labels_are_the_plain_ones(name):
+    g = grammar.load(name)
+    (fast,) = g.sample_derivations(1, np.random.default_rng(3))
+    plain = grammar.plain_derivation(g, np.random.default_rng(3))
+    for labels in ("tokens", "ancestors", "indices", "boundaries"):
+        assert np.array_equal(getattr(fast, labels), getattr(plain, labels))
+
+
+def test_the_picture_in_the_docstring():
+    g = grammar.from_text("S -> A B A\nA -> x y\nB -> y x x")
+    d = grammar.plain_derivation(g, np.random.default_rng(0))
+    rows = {line.split()[0]: line.split()[1:8] for line in grammar.__doc__.splitlines() if line}
+    assert rows["ancestors"] == [g.symbols[a] for a in d.ancestors[1]]
+    assert rows["indices"] == [str(p) for p in d.indices[1]]
+    assert rows["boundaries"] == [str(int(b)) for b in d.boundaries[1]]
 
 
 def test_labels_spell_out_a_derivation():
@@ -100,6 +126,54 @@ def test_reweighting_multiplies_each_string_by_a_power_of_its_length():
         g.with_mean_length(1)
 
 
+def tangle(size, recursion):
+    """Each symbol gives a terminal, or else its neighbour and a random symbol."""
+    others = np.random.default_rng(0).integers(1, size + 1, size).tolist()
+    rules = []
+    for a, other in enumerate(others, start=1):
+        rules += [Rule(a, (0,), 1 - recursion), Rule(a, (a % size + 1, other), recursion)]
+    return Grammar("tangle", ("x",), tuple(f"N{a}" for a in range(size)), tuple(rules))
+
+
+@pytest.mark.parametrize("size", [1, 20, 400, 5000])
+def test_mean_length_and_the_chance_to_end_at_any_size(size):
+    """Whatever its size, a tangle's lengths are those of S -> S S [p] | x [1 - p]."""
+    assert tangle(size, 0.49).mean_length == pytest.approx(0.51 / 0.02, rel=1e-9)
+    assert tangle(size, 0.5).mean_length == tangle(size, 0.6).mean_length == np.inf
+    for p, z in [(0.5, 1.0), (0.6, 1.0), (0.3, 1.1)]:
+        total = branching.partition(tangle(size, p).rules, 1, size + 1, z)
+        assert total[1:] == pytest.approx((1 - (1 - 4 * p * (1 - p) * z) ** 0.5) / (2 * p))
+    assert branching.partition(tangle(size, 0.3).rules, 1, size + 1, 1.2) is None
+
+
+@pytest.mark.parametrize("size", [30, 400])
+def test_mean_counts_solve_their_linear_equations(size):
+    g = tangle(size, 0.45)
+    children = np.zeros((size + 1, size + 1))
+    for lhs, rhs, prob in g.rules:
+        np.add.at(children[:, lhs], list(rhs), prob)
+    expected = np.linalg.solve(np.eye(size + 1) - children, np.eye(size + 1)[g.start])
+    assert g.mean_counts == pytest.approx(expected, abs=1e-10)
+
+
+def test_a_chain_of_5000_nonterminals():
+    text = "".join(f"A{i} -> 'a' A{i + 1}\n" for i in range(5000))
+    assert grammar.from_text(text + "A5000 -> 'b'").mean_length == 5001
+    with pytest.raises(InputError, match="^ring: 5,001 symbols are recursive through one another"):
+        grammar.from_text(text + "A5000 -> 'b' | A0", "ring")
+
+
+def test_the_digest_follows_the_rules_alone():
+    g = grammar.from_text("S -> 'a' [0.3] | 'b' [0.7]")
+    assert replace(g, name="other", cut=9).digest == g.digest
+    others = [
+        "S -> 'a' [0.31] | 'b' [0.69]",
+        "S -> 'a' [0.3] | 'c' [0.7]",
+        "T -> 'a' [0.3] | 'b' [0.7]",
+    ]
+    assert g.digest not in {grammar.from_text(text).digest for text in others}
+
+
 @pytest.mark.parametrize("name", families.SHAPES)
 def test_the_families_have_the_papers_shapes(name):
     g, shape = grammar.load(name), families.SHAPES[name]
@@ -134,6 +208,31 @@ def test_text_and_ids():
     assert g.decode([2, 1, 0, g.bos]) == "x10 x2 ␣ <bos>"
     assert g.encode("x10 x2 ␣ y").tolist() == [2, 1, 0, -1]
     assert grammar.load("demo").encode("312 1").tolist() == [2, 0, 1, 0]
+
+
+def test_an_unknown_token_never_passes_for_a_known_one():
+    g = grammar.load("english")
+    assert g.decode(g.encode("the zebra sleeps")) == "the <unk> sleeps"
+    for ids in ([-2], [g.vocab_size], [1.0], ["the"]):
+        with pytest.raises(InputError, match="is not a token id of english"):
+            g.decode(ids)
+    for text in ["S -> '<unk>' '<eos>'", "S -> '<' 'u' 'n' 'k' '>'"]:
+        g = grammar.from_text(text)
+        assert g.encode(g.decode([-1, g.eos, 0])).tolist() == [-1, -1, 0]
+
+
+def test_an_accent_is_the_same_however_it_is_typed():
+    composed, decomposed = "\xe9", "e\u0301"
+    g = grammar.from_text(f"S -> '{composed}' | '{decomposed}' 'x'")
+    assert g.terminals == ("x", composed) and g.encode(decomposed + "x").tolist() == [1, 0]
+    saved = replace(g, terminals=("x", "caf" + decomposed))
+    assert saved.encode(f"caf{composed} caf{decomposed}").tolist() == [1, 1]
+
+
+def test_white_space_terminals_print_differently():
+    g = grammar.from_text(r'root ::= [ \t\n\u2003] | "␣" | "a b" | "a\tb"')
+    ids = list(range(7))
+    assert g.encode(g.decode(ids)).tolist() == ids and g.decode(ids[:2]) == "⇥ ↵"
 
 
 def test_script(tmp_path):
