@@ -797,7 +797,8 @@ class _Parser:
             return quoted
         word = re.sub(_ESCAPE, _unescaped, quoted)
         if not self.style.escapes:
-            if word != quoted:
+            is_latex = self.style.arrows and re.search(r"\\[a-z]{2}", quoted)
+            if word != quoted and not is_latex:
                 self.warn(r'a backslash in quotes is read as it stands; T"\n" is a newline')
             return quoted
         word = word.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # joins pairs

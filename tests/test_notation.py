@@ -132,7 +132,7 @@ READ = [
     (r'<s> ::= "\"" | "a\tb"', ['"', "a\tb"], ""),
     (r'<s> ::= "\" | "/"', ["\\", "/"], ""),
     (r'<s> ::= "\times"', [r"\times"], "as it stands"),
-    (r"S -> '\' | '\alpha'", ["\\", r"\alpha"], ""),
+    (r"S -> '\' | '\beta'", ["\\", r"\beta"], ""),
     (r"S -> 'it\'s'", ["it's"], ""),
     (r"S -> '\n'", [r"\n"], "as it stands"),
     ("Grammar with 2 productions (start state = S)\n    A -> '\\\\'\n    S -> A A", ["\\·\\"], ""),
