@@ -1,19 +1,38 @@
-"""Speed beside the peers. Each ratio is measured in one run, so run it on an idle machine.
+"""How fast cfglab is: beside its peers, at its limits, and on a GPU. Run it on an idle machine.
 
-It needs the peers: pip install ".[bench]"
+    parser     next-token tables, beside genlm-grammar
+    verdicts   valid or not, beside NLTK
+    data       making a batch with exact targets, beside training on it
+    step       a training step, beside transformers
+    generate   sampling from a model, beside transformers
+    supply     exact targets for cfg3f, in tokens per second, with more and more processes
+    limits     the parser's time and memory on long strings and large grammars
+    peak       the paper's training step on a GPU, beside the GPU's peak arithmetic
+    gpu        an unattended check of a GPU, in under nine minutes (docs/gpu.md)
+
+The peers are installed by: pip install ".[bench]"
 
     python bench.py
     python bench.py --only step generate --device cuda
+    python bench.py --only supply limits
+    python bench.py --only gpu
 """
 
 import json
+import multiprocessing
+import os
+import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from threading import Barrier
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,6 +48,7 @@ import train
 from batches import Batch, batches
 from cli import InputError, flag, notice, progress, read_flags, run_script
 from config import TrainConfig, train_config
+from extras import gpu_check, parser_limits
 from generate import generate
 from grammar import Grammar
 from machine import Machine
@@ -37,199 +57,326 @@ from model import GPT, ModelConfig
 
 @dataclass(frozen=True)
 class BenchConfig:
-    only: tuple[str, ...] = flag(
-        (), "some of: parser, data, step, generate (default: those four), verdicts, peak"
-    )
-    data: str = flag("cfg3f", "the grammar, for `parser` and `verdicts`")
-    samples: int = flag(2000, "how many of its strings they take", 1)
+    only: tuple[str, ...] = flag((), "some of the above (default: parser data step generate)")
+    data: str = flag("cfg3f", "the grammar, for `parser`, `verdicts` and `supply`")
+    samples: int = flag(2000, "how many of its strings `parser` and `verdicts` take", least=1)
     strings: str | None = flag(None, "a file of strings to take in place of samples")
-    layers: int = flag(2, "blocks in the compared models; the paper has 12", 1)
-    dim: int = flag(768, "their width, in heads of 64", 64)
-    batch_size: int = flag(4, "rows of 512 tokens in a training step", 1)
-    repeats: int = flag(5, "timings of each side, of which the median counts", 1)
-    tflops: float = flag(989.0, "the GPU's peak rate, for `--only peak`; this is an H100's", 1)
+    layers: int = flag(2, "blocks in the compared models; the paper has 12", least=1)
+    dim: int = flag(768, "their width, in heads of 64", least=64)
+    batch_size: int = flag(4, "rows of 512 tokens in a training step", least=1)
+    repeats: int = flag(5, "timings of each side, of which the median counts", least=1)
+    tflops: float = flag(989.0, "the GPU's peak, for `peak` and `gpu`; this is an H100's", least=1)
     device: str = flag("auto", "cpu, cuda, cuda:N or mps")
     json: bool = flag(False, "print a JSON object for each row")
+    stages: tuple[str, ...] = flag(gpu_check.STAGES, "the stages of `gpu` to run")
+    out: str = flag("runs/gpu_check", "the folder for the results, logs and runs of `gpu`")
 
 
-class _Row(NamedTuple):
-    task: str
-    ms: float
-    against: str
-    against_ms: float
+_Row = dict[str, Any]  # a line of a table; _COLUMNS, below, says how each key is shown
+
+_CONTEXT = 512  # the paper's
+_HEAD_SIZE = 64
+_SUPPLY_STEPS = 200  # for each repeat; batches are made dozens at once, so many must be timed
 
 
-def _race(repeats: int, *sides: Callable[[], object]) -> list[float]:
+def _median_ms(repeats: int, *sides: Callable[[], object]) -> list[float]:
     """Each side's median milliseconds. They take turns, so a busy moment hurts all alike."""
-    times = np.zeros((repeats + 1, len(sides)))
-    for turn in progress(times):
+    seconds = np.zeros((1 + repeats, len(sides)))  # the first turn only warms up
+    for turn in progress(range(1 + repeats)):
         for i, side in enumerate(sides):
             began = time.perf_counter()
             side()
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
-            turn[i] = time.perf_counter() - began
-    return list(1000 * np.median(times[1:], axis=0))  # the first turn warms up
+            seconds[turn, i] = time.perf_counter() - began
+    return (1000 * np.median(seconds[1:], axis=0)).tolist()
 
 
-def _strings(config: BenchConfig) -> tuple[Grammar, list[np.ndarray]]:
-    g = grammar.load(config.data)
-    if config.strings:
-        return g, [g.encode(line) for line in notation.read_text(Path(config.strings)).splitlines()]
-    return g, g.sample(config.samples, np.random.default_rng(0))
+def _comparison(task: str, ms: float, against: str, against_ms: float) -> _Row:
+    ratio = against_ms / ms
+    return {"task": task, "ms": ms, "against": against, "against_ms": against_ms, "ratio": ratio}
 
 
-def _parser_rows(config: BenchConfig, here: Machine) -> Iterator[_Row]:
+# The parser
+
+
+def _parser(config: BenchConfig, hardware: Machine) -> Iterator[_Row]:
     """Whole next-token tables. The peer is so slow that it gets ten strings, and we get all."""
     from genlm.grammar import CFG, EOS, EarleyLM, Float
 
-    g, xs = _strings(config)
-    few, symbols = xs[:10], [*g.terminals, *(f"<{a}>" for a in g.nonterminals)]
+    g, strings = _grammar_and_strings(config)
+    symbols = [*g.terminals, *(f"<{name}>" for name in g.nonterminals)]
     rules = CFG(Float, symbols[g.start], set(g.terminals))
     for lhs, rhs, prob in g.rules:
-        rules.add(prob, symbols[lhs], *(symbols[b] for b in rhs))
+        rules.add(prob, symbols[lhs], *(symbols[symbol] for symbol in rhs))
     peer = EarleyLM(rules)
 
-    def peer_table(x: np.ndarray) -> list[list[float]]:
+    def peer_table(string: np.ndarray) -> list[list[float]]:
         peer.clear_cache()
-        words = tuple(symbols[t] for t in x)
-        rows = (peer.p_next(words[:i]) for i in range(len(x) + 1))
+        words = tuple(symbols[token] for token in string)
+        rows = (peer.p_next(words[:length]) for length in range(len(words) + 1))
         return [[row[word] for word in (*g.terminals, EOS)] for row in rows]
 
-    if (gap := abs(parse.next_token(g, [xs[0][:10]])[0] - peer_table(xs[0][:10])).max()) > 1e-7:
+    prefix = strings[0][:10]
+    (our_table,) = parse.next_token(g, [prefix])
+    gap = np.abs(our_table - peer_table(prefix)).max()
+    if gap > 1e-7:
         notice(f"warning: genlm-grammar's table differs from ours, by up to {gap:.2g}")
-    ours, theirs = _race(
-        config.repeats, lambda: parse.next_token(g, xs), lambda: [*map(peer_table, few)]
+
+    few = strings[:10]
+    ours, theirs = _median_ms(
+        config.repeats,
+        lambda: parse.next_token(g, strings),
+        lambda: [peer_table(string) for string in few],
     )
-    share = sum(len(x) + 1 for x in few) / sum(len(x) + 1 for x in xs)
+    share_of_tokens = sum(len(x) + 1 for x in few) / sum(len(x) + 1 for x in strings)
+    theirs_for_all = theirs / share_of_tokens
     task = f"next-token table, a string of {g.name}"
-    yield _Row(task, ours / len(xs), "genlm-grammar", theirs / share / len(xs))
+    yield _comparison(task, ours / len(strings), "genlm-grammar", theirs_for_all / len(strings))
 
 
-def _verdict_rows(config: BenchConfig, here: Machine) -> Iterator[_Row]:
-    """Valid or not. NLTK fills its chart, and is not asked for trees."""
+def _verdicts(config: BenchConfig, hardware: Machine) -> Iterator[_Row]:
+    """Valid or not, for up to 100 strings. NLTK fills its chart, and is not asked for trees."""
     import nltk
 
-    g, xs = _strings(config)
-    symbols = [*g.terminals, *map(nltk.Nonterminal, g.nonterminals)]
-    rules = [nltk.Production(symbols[a], [symbols[b] for b in rhs]) for a, rhs, _ in g.rules]
-    peer, xs = nltk.LeftCornerChartParser(nltk.CFG(symbols[g.start], rules)), xs[:100]
+    g, strings = _grammar_and_strings(config)
+    strings = strings[:100]
+    symbols = [*g.terminals, *(nltk.Nonterminal(name) for name in g.nonterminals)]
+    rules = [
+        nltk.Production(symbols[lhs], [symbols[symbol] for symbol in rhs])
+        for lhs, rhs, _ in g.rules
+    ]
+    root = symbols[g.start]
+    peer = nltk.LeftCornerChartParser(nltk.CFG(root, rules))
 
-    def peer_accepts(x: np.ndarray) -> bool:
-        whole = {"start": 0, "end": len(x), "lhs": symbols[g.start], "is_complete": True}
-        return -1 not in x and any(
-            True for _ in peer.chart_parse(g.decode(x).split()).select(**whole)
-        )
+    def peer_accepts(string: np.ndarray) -> bool:
+        if (string < 0).any():  # a word that the grammar lacks, at which NLTK would raise
+            return False
+        chart = peer.chart_parse([symbols[token] for token in string])
+        whole_parses = chart.select(start=0, end=len(string), lhs=root, is_complete=True)
+        return next(whole_parses, None) is not None
 
-    assert [*map(peer_accepts, xs[:5])] == [*parse.accepts(g, xs[:5])]
-    ms = _race(config.repeats, lambda: parse.accepts(g, xs), lambda: [*map(peer_accepts, xs)])
+    if [peer_accepts(string) for string in strings[:5]] != list(parse.accepts(g, strings[:5])):
+        notice("warning: NLTK's verdicts differ from ours")
+
+    ours, theirs = _median_ms(
+        config.repeats,
+        lambda: parse.accepts(g, strings),
+        lambda: [peer_accepts(string) for string in strings],
+    )
     task = f"verdict, a string of {g.name}"
-    yield _Row(task, ms[0] / len(xs), "NLTK's left-corner parser", ms[1] / len(xs))
+    yield _comparison(task, ours / len(strings), "NLTK's left-corner parser", theirs / len(strings))
 
 
-def _data_rows(config: BenchConfig, here: Machine) -> Iterator[_Row]:
-    """Making batches with exact targets, beside training on them, for the two quick presets."""
+def _grammar_and_strings(config: BenchConfig) -> tuple[Grammar, list[np.ndarray]]:
+    g = grammar.load(config.data)
+    if config.strings is None:
+        return g, g.sample(config.samples, np.random.default_rng(0))
+    lines = notation.read_text(Path(config.strings)).splitlines()
+    if not lines:
+        raise InputError(f"{config.strings} is empty; give a file with one string on each line")
+    return g, [g.encode(line) for line in lines]
+
+
+def _limits(config: BenchConfig, hardware: Machine) -> Iterator[_Row]:
+    """Each case at its size and at ten times that."""
+    nothing = dict.fromkeys(["read_seconds", "parse_seconds", "peak_mb", "fault"])
+    for case, size in parser_limits.SIZES.items():
+        for scaled in (size, 10 * size):
+            yield {"case": case, "size": scaled} | nothing | parser_limits.measure(case, scaled)
+
+
+# Training data
+
+
+def _data(config: BenchConfig, hardware: Machine) -> Iterator[_Row]:
+    """Making batches with exact targets, beside training on them, for two quick presets."""
+    trained, made = 20, 480  # batches are made in large lots, so many must be timed
     for preset in ("demo", "laptop"):
-        c = train_config({"preset": preset})
-        g = grammar.load(c.data)
-        model = GPT(runs.model_config(c, g)).to(here.device)
-        data, optimizers = batches(g, c), optim.create(model, c)
-        some = _take(data, 20)
-        (stepping,) = _race(config.repeats, partial(_train_on, some, model, optimizers, c, here))
-        (making,) = _race(config.repeats, partial(_take, data, 480))
-        yield _Row(
-            f"a batch with exact targets, {preset}",
-            making / 480,
-            "its training step",
-            stepping / 20,
-        )
+        settings = train_config({"preset": preset})
+        g = grammar.load(settings.data)
+        model = GPT(runs.model_config(settings, g)).to(hardware.device)
+        optimizers = optim.create(model, settings)
+        with closing(batches(g, settings)) as data:
+            steps = partial(_train_on, _take(data, trained), model, optimizers, settings, hardware)
+            (training,) = _median_ms(config.repeats, steps)
+            (making,) = _median_ms(config.repeats, partial(_take, data, made))
+        task = f"a batch with exact targets, {preset}"
+        yield _comparison(task, making / made, "its training step", training / trained)
 
 
-def _step_rows(config: BenchConfig, here: Machine) -> Iterator[_Row]:
+def _supply(config: BenchConfig, hardware: Machine) -> Iterator[_Row]:
+    """The paper's batches with exact targets, when each process makes its own rows of them."""
+    settings = TrainConfig(data=config.data, targets="exact")
+    grammar.load(config.data)  # a bad grammar is refused before any process starts
+    cores = os.cpu_count() or 1
+    counts = [n for n in range(1, cores + 1) if settings.batch_size % n == 0]
+    steps = _SUPPLY_STEPS * config.repeats
+
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(max(counts), context) as pool:
+        for processes in counts:
+            barrier = manager.Barrier(processes)
+            make_rows = partial(_tokens_and_seconds, settings, steps, barrier, processes)
+            tokens, seconds = zip(*pool.map(make_rows, range(processes)), strict=True)
+            in_total = sum(tokens) / max(seconds)  # a step waits for the slowest process
+            yield {
+                "processes": processes,
+                "tokens_per_second_per_process": in_total / processes,
+                "tokens_per_second": in_total,
+                "tokens": sum(tokens),
+            }
+
+
+def _tokens_and_seconds(
+    settings: TrainConfig, steps: int, barrier: Barrier, processes: int, rank: int
+) -> tuple[int, float]:
+    """One process's part of the supply. No batch is asked for, or made, before all are ready."""
+    torch.set_num_threads(1)  # as under torchrun
+    machine.tune_cpu()
+    g = grammar.load(settings.data).finite
+    barrier.wait()
+    began = time.perf_counter()
+    with closing(batches(g, settings, rank=rank, processes=processes)) as data:
+        tokens = sum(batch.inputs.numel() for batch in islice(data, steps))
+        return tokens, time.perf_counter() - began
+
+
+def _take(data: Iterator[Batch], count: int) -> list[Batch]:
+    return list(islice(data, count))
+
+
+# The model
+
+
+def _step(config: BenchConfig, hardware: Machine) -> Iterator[_Row]:
     """Forward, backward and the same fused AdamW, uncompiled, on rows of 512 tokens."""
-    c = TrainConfig(batch_size=config.batch_size)
-    batch = next(batches(grammar.load("cfg3f"), c))
+    settings = TrainConfig(batch_size=config.batch_size)
+    with closing(batches(grammar.load("cfg3f"), settings)) as data:
+        batch = next(data)
 
-    def stepper(network: nn.Module) -> Callable[[], None]:
+    def step_of(network: nn.Module) -> Callable[[], None]:
+        network.to(hardware.device).train()
         for name, p in network.named_parameters():
-            if here.bfloat16 and name.endswith(("q_bias", "v_bias")):  # or DeBERTa's mask overflows
+            # In float32, these two biases make DeBERTa's mask overflow under autocast.
+            if hardware.bfloat16 and name.endswith(("q_bias", "v_bias")):
                 p.data = p.data.bfloat16()
-        adamw = torch.optim.AdamW(network.to(here.device).train().parameters(), fused=True)
-        return partial(_train_on, [batch], network, [adamw], c, here)
+        adamw = torch.optim.AdamW(network.parameters(), fused=True)
+        return partial(_train_on, [batch], network, [adamw], settings, hardware)
 
-    for pos, name in (("abs", "GPT-2"), ("rot", "GPT-NeoX"), ("rel", "DeBERTa")):
-        ours, theirs = _race(
-            config.repeats, stepper(_ours(pos, config)), stepper(_Peer(pos, config))
-        )
-        yield _Row(f"training step, {pos}", ours, f"transformers' {name}", theirs)
-    mixer = _ours("uni", config, context=4096).get_submodule("blocks.0.attention").to(here.device)
-    xs = [torch.randn(4096 // T, T, config.dim, device=here.device) for T in (4096, 512)]
-    long, short = _race(config.repeats, *(partial(_pass_through, mixer, x) for x in xs))
-    yield _Row("uni attention, 1 row of 4,096", long, "8 rows of 512", short)
+    for pos, peer_name in {"abs": "GPT-2", "rot": "GPT-NeoX", "rel": "DeBERTa"}.items():
+        our_step = step_of(_our_model(pos, config))
+        their_step = step_of(_PeerModel(pos, config))
+        ours, theirs = _median_ms(config.repeats, our_step, their_step)
+        yield _comparison(f"training step, {pos}", ours, f"transformers' {peer_name}", theirs)
+
+    # Uniform attention should cost the same for a token, however long its row is.
+    model = _our_model("uni", config, context=4096).to(hardware.device)
+    attention = model.get_submodule("blocks.0.attention")
+    one_long_row = torch.randn(1, 4096, config.dim, device=hardware.device)
+    short_rows = torch.randn(8, 512, config.dim, device=hardware.device)
+    long, short = _median_ms(
+        config.repeats,
+        lambda: attention(one_long_row).sum().backward(),
+        lambda: attention(short_rows).sum().backward(),
+    )
+    yield _comparison("uni attention, 1 row of 4,096", long, "8 rows of 512", short)
 
 
-def _peak_rows(config: BenchConfig, here: Machine) -> Iterator[_Row]:
-    """The paper's training step, compiled, beside the time its arithmetic takes at the peak rate.
-
-    Only the scores that the causal mask lets through count as arithmetic.
-    """
+def _peak(config: BenchConfig, hardware: Machine) -> Iterator[_Row]:
+    """The paper's training step, compiled, beside the time its arithmetic takes at the peak."""
     g = grammar.load("cfg3f")
-    for pos, products in {"abs": 2, "rot": 2, "rel": 4, "pos": 1, "uni": 0}.items():
-        c = train_config({"pos": pos})
-        model = GPT(runs.model_config(c, g)).to(here.device)
-        c = replace(c, micro_batch=train.rows_that_fit(model, here))
+    steps = 10
+    for pos in ("abs", "rot", "rel", "pos", "uni"):
+        settings = train_config({"pos": pos})
+        model = GPT(runs.model_config(settings, g)).to(hardware.device)
+        settings = replace(settings, micro_batch=train.rows_that_fit(model, hardware))
         torch.compiler.reset()
-        steps = partial(_train_on, _take(batches(g, c), 10), train.for_training(model, c, here))
-        (ms,) = _race(config.repeats, partial(steps, optim.create(model, c), c, here))
-        # Once for each token: rel projects its table of distances only once for a whole batch.
-        linear = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear)}
-        weights = sum(m.weight.numel() for name, m in linear.items() if ".to_" not in name)
-        each = 6 * weights + 3 * products * c.layers * c.context * c.dim
-        tokens = c.batch_size * c.context
-        task = f"the paper's step, {pos}: {tokens / ms * 1e4:,.0f} tokens a second"
-        yield _Row(task, ms / 10, "its arithmetic at the peak", tokens * each / config.tflops / 1e9)
+        network = train.for_training(model, settings, hardware)
+        optimizers = optim.create(model, settings)
+        with closing(batches(g, settings)) as data:
+            some = _take(data, steps)
+        take_steps = partial(_train_on, some, network, optimizers, settings, hardware)
+        (all_ms,) = _median_ms(config.repeats, take_steps)
+
+        ms = all_ms / steps
+        tokens = settings.batch_size * settings.context
+        ms_at_peak = 1000 * tokens * gpu_check.flops_per_token(model) / (config.tflops * 1e12)
+        task = f"the paper's step, {pos}: {1000 * tokens / ms:,.0f} tokens per second"
+        yield _comparison(task, ms, "its arithmetic at the peak", ms_at_peak)
 
 
-def _generate_rows(config: BenchConfig, here: Machine) -> Iterator[_Row]:
+def _train_on(
+    some: list[Batch],
+    network: nn.Module,
+    optimizers: list[torch.optim.Optimizer],
+    settings: TrainConfig,
+    hardware: Machine,
+) -> None:
+    for batch in some:
+        train.backward(network, batch, settings, hardware)
+        optim.step(optimizers, settings, step=0)
+
+
+def _generate(config: BenchConfig, hardware: Machine) -> Iterator[_Row]:
     """64 strings that end as cfg3f's do; then 64 of one length, where none can be dropped early."""
     g = grammar.load("cfg3f")
-    prompts = torch.full((64, 1), g.bos, device=here.device)
-    ours = _ours("rot", config).to(here.device).eval()
-    peer = _Peer("rot", config).to(here.device).eval()
-    options = {"do_sample": True, "top_k": 0, "max_new_tokens": 511, "pad_token_id": g.eos}
-    sides = {
-        ours.head: partial(generate, ours, prompts, g.eos, 512),
-        peer.model.get_output_embeddings(): partial(
-            peer.model.generate, prompts, attention_mask=torch.ones_like(prompts), **options
-        ),
-    }
-    true_lengths = [len(x) for x in g.sample(20_000, np.random.default_rng(0))]
-    for name, lengths in (("cfg3f's lengths", true_lengths), ("250 tokens", [250])):
-        steered = [partial(_with_lengths, lengths, head, run) for head, run in sides.items()]
-        ms = _race(config.repeats, *steered)
-        yield _Row(f"generating 64 strings of {name}, rot", ms[0], "transformers' generate", ms[1])
+    prompts = torch.full((64, 1), g.bos, device=hardware.device)
+    model = _our_model("rot", config).to(hardware.device).eval()
+    peer = _PeerModel("rot", config).to(hardware.device).eval().model
+
+    def our_strings(lengths: list[int]) -> None:
+        with model.head.register_forward_hook(_ending_at(lengths, g)):
+            generate(model, prompts, g.eos, _CONTEXT)
+
+    def their_strings(lengths: list[int]) -> None:
+        with peer.get_output_embeddings().register_forward_hook(_ending_at(lengths, g)):
+            peer.generate(
+                prompts,
+                attention_mask=torch.ones_like(prompts),
+                do_sample=True,
+                top_k=0,
+                max_new_tokens=_CONTEXT - 1,
+                pad_token_id=g.eos,
+            )
+
+    true_lengths = [len(string) for string in g.sample(20_000, np.random.default_rng(0))]
+    for name, lengths in {"cfg3f's lengths": true_lengths, "250 tokens": [250]}.items():
+        ours, theirs = _median_ms(
+            config.repeats, partial(our_strings, lengths), partial(their_strings, lengths)
+        )
+        task = f"generating 64 strings of {name}, rot"
+        yield _comparison(task, ours, "transformers' generate", theirs)
 
 
-def _with_lengths(lengths: list[int], head: nn.Module, run: Callable[[], object]) -> None:
-    """Generate, with logits that end strings at these lengths, as a trained model's would."""
-    counts = np.bincount(lengths)
-    chances = iter(counts / counts[::-1].cumsum()[::-1])  # of ending now, having come this far
+def _ending_at(lengths: list[int], g: Grammar) -> Callable[..., Tensor]:
+    """A hook for an untrained model's head: its strings end at these lengths, as if trained."""
+    of_this_length = np.bincount(lengths)
+    at_least_this_long = of_this_length[::-1].cumsum()[::-1]
+    chances_to_end = iter(of_this_length / at_least_this_long)
 
-    def steer(module: nn.Module, inputs: object, logits: Tensor) -> Tensor:
-        end = next(chances)
-        return logits.new_tensor([1 - end, 0, 0, end, 0, 0]).log().expand_as(logits)
+    def replace_logits(head: nn.Module, inputs: object, logits: Tensor) -> Tensor:
+        chance_to_end = next(chances_to_end)
+        probs = [0.0] * g.vocab_size
+        probs[0] = 1 - chance_to_end
+        probs[g.eos] = chance_to_end
+        return logits.new_tensor(probs).log().expand_as(logits)
 
-    with head.register_forward_hook(steer):
-        run()
-
-
-def _ours(pos: str, config: BenchConfig, context: int = 512) -> GPT:
-    heads = 8 if pos == "uni" else config.dim // 64
-    return GPT(ModelConfig(6, pos, config.layers, heads, config.dim, context))
+    return replace_logits
 
 
-class _Peer(nn.Module):
-    """transformers' model for a kind of attention, at our size, without dropout: ids to logits."""
+def _our_model(pos: str, config: BenchConfig, context: int = _CONTEXT) -> GPT:
+    heads = 8 if pos == "uni" else config.dim // _HEAD_SIZE
+    vocab_size = grammar.load("cfg3f").vocab_size
+    return GPT(
+        ModelConfig(
+            vocab_size, pos, layers=config.layers, heads=heads, dim=config.dim, context=context
+        )
+    )
+
+
+class _PeerModel(nn.Module):
+    """transformers' model for an attention type, at our size, without dropout: ids to logits."""
 
     model: Any
 
@@ -237,86 +384,147 @@ class _Peer(nn.Module):
         import transformers as hf
 
         super().__init__()
-        size = {"vocab_size": 6, "hidden_size": config.dim, "num_hidden_layers": config.layers}
-        size |= {"num_attention_heads": config.dim // 64, "max_position_embeddings": 512}
-        size |= {"bos_token_id": 4, "eos_token_id": 3}
-        mlp = {"intermediate_size": 4 * config.dim}
+        g = grammar.load("cfg3f")
+        size = {
+            "vocab_size": g.vocab_size,
+            "bos_token_id": g.bos,
+            "eos_token_id": g.eos,
+            "num_hidden_layers": config.layers,
+            "num_attention_heads": config.dim // _HEAD_SIZE,
+            "hidden_size": config.dim,
+            "max_position_embeddings": _CONTEXT,
+        }
+        self.head = None  # only DeBERTa comes without one
         if pos == "abs":
-            self.model = hf.GPT2LMHeadModel(
-                hf.GPT2Config(**size, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
-            )
+            gpt2 = hf.GPT2Config(**size, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
+            self.model = hf.GPT2LMHeadModel(gpt2)
         elif pos == "rot":
-            self.model = hf.GPTNeoXForCausalLM(hf.GPTNeoXConfig(**size, **mlp))
+            neox = hf.GPTNeoXConfig(**size, intermediate_size=4 * config.dim)
+            self.model = hf.GPTNeoXForCausalLM(neox)
         else:
-            relative = {"relative_attention": True, "pos_att_type": ["c2p", "p2c"]}
-            plain = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-            self.model = hf.DebertaModel(
-                hf.DebertaConfig(**size, **mlp, **relative, **plain, position_biased_input=False)
+            deberta = hf.DebertaConfig(
+                **size,
+                intermediate_size=4 * config.dim,
+                relative_attention=True,
+                pos_att_type=["c2p", "p2c"],
+                position_biased_input=False,
+                hidden_dropout_prob=0.0,
+                attention_probs_dropout_prob=0.0,
             )
-        self.head = nn.Linear(config.dim, 6) if pos == "rel" else None
+            self.model = hf.DebertaModel(deberta)
+            self.head = nn.Linear(config.dim, g.vocab_size)
 
     def forward(self, ids: Tensor) -> Tensor:
         if self.head is None:
             return self.model(ids, use_cache=False).logits
-        causal = ids.new_ones(len(ids), ids.size(1), ids.size(1)).tril()
-        return self.head(self.model.encoder(self.model.embeddings(ids), causal).last_hidden_state)
+        rows, length = ids.shape
+        causal_mask = ids.new_ones(rows, length, length).tril()
+        encoded = self.model.encoder(self.model.embeddings(ids), causal_mask)
+        return self.head(encoded.last_hidden_state)
 
 
-def _train_on(
-    some: list[Batch], network: nn.Module, optimizers: list, c: TrainConfig, here: Machine
-) -> None:
-    for batch in some:
-        train.backward(network, batch, c, here)
-        optim.step(optimizers, c, 0)
+# The command line
+
+_BENCHMARKS = {
+    "parser": _parser,
+    "verdicts": _verdicts,
+    "data": _data,
+    "step": _step,
+    "generate": _generate,
+    "supply": _supply,
+    "limits": _limits,
+    "peak": _peak,
+}
+_BY_DEFAULT = ("parser", "data", "step", "generate")
+_PEERS = {"parser": "genlm", "verdicts": "nltk", "step": "transformers", "generate": "transformers"}
+
+# The keys that tables show, each with its heading and, if it is a number, its format.
+_COLUMNS = {
+    "task": ("task", ""),
+    "ms": ("cfglab, ms", ".4g"),
+    "against": ("against", ""),
+    "against_ms": ("its ms", ".5g"),
+    "ratio": ("ratio", ",.2f"),
+    "processes": ("processes", "d"),
+    "tokens_per_second_per_process": ("tokens per second per process", ",.0f"),
+    "tokens_per_second": ("tokens per second in total", ",.0f"),
+    "case": ("case", ""),
+    "size": ("size", ",d"),
+    "read_seconds": ("reading, s", ".3f"),
+    "parse_seconds": ("parsing, s", ".3f"),
+    "peak_mb": ("peak memory, MB", ",.0f"),
+    "fault": ("fault", ""),
+    "stage": ("stage", ""),
+    "status": ("status", ""),
+    "seconds": ("seconds", ".0f"),
+}
 
 
-def _take(data: Iterator[Batch], n: int) -> list[Batch]:
-    return [next(data) for _ in range(n)]
+def _print_rows(rows: Iterable[_Row], as_json: bool) -> list[_Row]:
+    """Print each row as it comes, in Markdown tables or as JSON. Returns all of them."""
+    printed = []
+    last_keys: list[str] = []
+    for row in rows:
+        printed.append(row)
+        if as_json:
+            print(json.dumps(row), flush=True)
+            continue
+        keys = [key for key in _COLUMNS if key in row]
+        if keys != last_keys:  # a new table begins
+            if last_keys:
+                print()
+            print("| " + " | ".join(_COLUMNS[key][0] for key in keys) + " |")
+            print("|" + "|".join("--:" if _COLUMNS[key][1] else "---" for key in keys) + "|")
+            last_keys = keys
+        cells = ["" if row[key] is None else format(row[key], _COLUMNS[key][1]) for key in keys]
+        print("| " + " | ".join(cells) + " |", flush=True)
+    return printed
 
 
-def _pass_through(layer: nn.Module, x: Tensor) -> None:
-    layer(x).sum().backward()
+def _check_gpu(config: BenchConfig) -> None:
+    if set(config.only) != {"gpu"}:
+        raise InputError("the GPU check needs the GPU to itself; run --only gpu alone")
+    if sys.platform == "win32":
+        raise InputError("the GPU check needs NCCL and signals, which Windows lacks; use WSL")
+    if config.device not in ("auto", "cuda", "cpu"):
+        raise InputError("the GPU check takes --device cuda or cpu; CUDA_VISIBLE_DEVICES picks one")
+    if config.device != "cpu" and not torch.cuda.is_available():
+        raise InputError("there is no CUDA GPU here; --device cpu runs the check at a tiny size")
+
+    device = "cpu" if config.device == "cpu" else "cuda"
+    out = Path(config.out)
+    records = _print_rows(gpu_check.check(device, out, config.tflops, config.stages), config.json)
+    notice(f"the findings are in {out / 'gpu_check.json'}")
+    failed = [record["stage"] for record in records if record["status"] != "passed"]
+    if failed:
+        sys.exit(f"error: these stages did not pass: {', '.join(failed)}; their logs are in {out}")
 
 
 def main() -> None:
     config = BenchConfig(**read_flags(BenchConfig, __doc__))
-    parts = {
-        "parser": _parser_rows,
-        "data": _data_rows,
-        "step": _step_rows,
-        "generate": _generate_rows,
-        "verdicts": _verdict_rows,
-        "peak": _peak_rows,
-    }
-    peers = {
-        "parser": "genlm",
-        "verdicts": "nltk",
-        "step": "transformers",
-        "generate": "transformers",
-    }
-    chosen = config.only or ("parser", "data", "step", "generate")
+    if "gpu" in config.only:
+        _check_gpu(config)
+        return
+
+    chosen = config.only or _BY_DEFAULT
     for name in chosen:
-        if name not in parts:
-            raise InputError(f"there is no benchmark {name}; choose from {', '.join(parts)}")
-        if name in peers and not find_spec(peers[name]):
-            raise InputError(f'the {name} benchmark needs {peers[name]}: pip install ".[bench]"')
-    if config.dim % 64:
-        raise InputError("--dim must be a multiple of 64")
-    with machine.start(config.device, "auto") as here:
-        if "peak" in chosen and here.device.type != "cuda":
+        if name not in _BENCHMARKS:
+            names = ", ".join([*_BENCHMARKS, "gpu"])
+            raise InputError(f"there is no benchmark {name}; choose from {names}")
+        if name in _PEERS and not find_spec(_PEERS[name]):
+            raise InputError(f'the {name} benchmark needs {_PEERS[name]}: pip install ".[bench]"')
+    if "limits" in chosen and sys.platform != "linux":
+        raise InputError("the limits benchmark reads peak memory from /proc, so it needs Linux")
+    if config.dim % _HEAD_SIZE:
+        raise InputError(f"--dim must be a multiple of {_HEAD_SIZE}")
+
+    with machine.start(config.device, "auto") as hardware:
+        if "peak" in chosen and hardware.device.type != "cuda":
             raise InputError("the peak benchmark needs a GPU")
-        notice(
-            f"torch {torch.__version__} on {here.device.type}, {torch.get_num_threads()} threads"
-        )
-        if not config.json:
-            print("| task | cfglab, ms | against | its ms | ratio |\n|---|--:|---|--:|--:|")
-        for name in chosen:
-            for row in parts[name](config, here):
-                ratio = row.against_ms / row.ms
-                if config.json:
-                    print(json.dumps(row._asdict() | {"ratio": ratio}), flush=True)
-                else:
-                    print("| {} | {:.4g} | {} | {:.5g} | {:,.2f} |".format(*row, ratio), flush=True)
+        threads = torch.get_num_threads()
+        notice(f"torch {torch.__version__} on {hardware.device.type}, {threads} threads")
+        rows = (row for name in chosen for row in _BENCHMARKS[name](config, hardware))
+        _print_rows(rows, config.json)
 
 
 if __name__ == "__main__":

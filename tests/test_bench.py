@@ -1,24 +1,191 @@
 import json
+import math
+import os
+import signal
+import time
 
+import numpy as np
+import pytest
+import torch
 from conftest import refusal, script
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
+import bench
+import grammar
 import ingredients
+from cli import InputError
 from config import MAY_CHANGE, train_config
+from extras import gpu_check, parser_limits
+from generate import generate
+from model import ATTENTION, GPT, Cache, ModelConfig
+
+SMALL = bench.BenchConfig(layers=2, dim=64)
+
+
+def rows_of(*flags):
+    return [json.loads(line) for line in script("bench", *flags, "--json").stdout.splitlines()]
 
 
 def test_the_benchmark_runs_beside_its_peers():
-    flags = "--only step generate --dim 64 --layers 1 --batch_size 1 --repeats 1 --json"
-    rows = [json.loads(line) for line in script("bench", flags).stdout.splitlines()]
-    assert [row["against"].split()[-1] for row in rows] == [
-        "GPT-2",
-        "GPT-NeoX",
-        "DeBERTa",
-        "512",
-        "generate",
-        "generate",
+    rows = rows_of("--only step generate --dim 64 --layers 1 --batch_size 1 --repeats 1")
+    assert [(row["task"], row["against"]) for row in rows] == [
+        ("training step, abs", "transformers' GPT-2"),
+        ("training step, rot", "transformers' GPT-NeoX"),
+        ("training step, rel", "transformers' DeBERTa"),
+        ("uni attention, 1 row of 4,096", "8 rows of 512"),
+        ("generating 64 strings of cfg3f's lengths, rot", "transformers' generate"),
+        ("generating 64 strings of 250 tokens, rot", "transformers' generate"),
     ]
-    assert all(row["ratio"] == row["against_ms"] / row["ms"] for row in rows)
     assert "no benchmark fly" in refusal("bench", "--only fly")
+
+
+def test_a_comparison_takes_turns_and_the_median_after_a_warm_up(monkeypatch, capsys):
+    clock, order = [0.0], []
+    monkeypatch.setattr(bench.time, "perf_counter", lambda: clock[0])
+
+    def side(name, seconds):
+        def run():
+            order.append(name)
+            clock[0] += seconds.pop(0)
+
+        return run
+
+    ours, theirs = bench._median_ms(3, side("a", [99, 1, 2, 9]), side("b", [99, 8, 5, 3]))
+    assert "".join(order) == "abababab"
+    bench._print_rows([bench._comparison("a task", ours, "a peer", theirs)], as_json=False)
+    assert capsys.readouterr().out.splitlines() == [
+        "| task | cfglab, ms | against | its ms | ratio |",
+        "|---|--:|---|--:|--:|",
+        "| a task | 2000 | a peer | 5000 | 2.50 |",
+    ]
+
+
+@pytest.mark.parametrize("pos", ["abs", "rot", "rel"])
+def test_each_peer_has_our_size_and_sees_only_the_past(pos):
+    ours, peer = bench._our_model(pos, SMALL), bench._PeerModel(pos, SMALL).train()
+
+    def matrix_weights(model):  # without the embeddings, which have six rows or 512 and more
+        return sum(p.numel() for p in model.parameters() if p.dim() == 2 and 6 < len(p) < 512)
+
+    assert matrix_weights(peer) == matrix_weights(ours) >= 2 * 12 * 64**2
+    first, second = peer(torch.tensor([[4, 0, 1, 2], [4, 0, 1, 0]]))
+    assert torch.allclose(first[:3], second[:3], atol=1e-6)  # so there is no dropout either
+    assert not torch.allclose(first[3], second[3], atol=1e-3)
+
+
+def test_the_generated_strings_end_at_the_lengths_asked_for():
+    torch.manual_seed(0)
+    g, model = grammar.load("cfg3f"), bench._our_model("rot", SMALL).eval()
+    with model.head.register_forward_hook(bench._ending_at([2, 5, 5, 5], g)):
+        rows, _ = generate(model, torch.full((400, 1), g.bos), g.eos, 16)
+    lengths = np.array([len(row) - 2 for row in rows])
+    assert set(lengths) == {2, 5} and np.mean(lengths == 2) == pytest.approx(0.25, abs=0.07)
+
+
+def test_the_count_of_arithmetic_is_torchs_less_the_masked_half():
+    layers, dim, context = 2, 32, 16
+    model = GPT(ModelConfig(6, "abs", layers=layers, heads=2, dim=dim, context=context))
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        model(torch.zeros(1, context, dtype=torch.long)).sum().backward()
+    masked = layers * 2 * 6 * dim * context / 2  # two products, for half of the keys
+    assert gpu_check.flops_per_token(model) == counter.get_total_flops() / context - masked
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/status"), reason="it reads Linux's /proc")
+def test_the_limits_parse_their_strings_in_a_process_without_torch(monkeypatch):
+    for case, size, probability in [
+        ("right recursion, tokens", 20, 0.5**20),
+        ("a lexicon, words", 50, (0.5 / 50) ** 5),
+        ("nonterminals", 8, (0.5 / 4 / 4) ** 5),  # P0 and P1 choose one of four, and P3 ends
+    ]:
+        found = parser_limits.measure(case, size)
+        assert found["log_prob"] == pytest.approx(math.log(probability))
+        assert 10 < found["peak_mb"] < 120  # this process, with torch, holds over 200
+    monkeypatch.setattr(parser_limits, "_SECONDS_ALLOWED", 0)
+    assert parser_limits.measure("nonterminals", 8) == {"fault": "stopped after 0 s"}
+
+
+def test_the_gpu_check_runs_every_stage_on_the_cpu(tmp_path):
+    printed = rows_of("--only gpu --device cpu --out", tmp_path)
+    assert json.loads((tmp_path / "gpu_check.json").read_text()) == printed
+    assert {record["status"] for record in printed} == {"passed"}
+    found = {record["stage"]: record["findings"] for record in printed}
+    assert found.keys() == set(gpu_check.STAGES)
+
+    assert found["versions"]["torch"] == torch.__version__
+    assert len(found["attention"]) == 2 * len(ATTENTION) + 1
+    for errors in found["attention"].values():
+        assert errors["float32"]["logits"] == 0 < errors["bfloat16"]["logits"] < 0.1
+    assert found["resume"] == {"resumed_from_step": 6, "error": 0}
+    assert found["torchrun"]["uncompiled"] == {"nccl": False, "error": pytest.approx(0, abs=1e-6)}
+    for speed in (found["speed_rot"], found["speed_rel"]):
+        flops = speed["uncompiled"]["tokens_per_second"] * speed["flops_per_token"]
+        assert speed["uncompiled"]["share_of_peak"] == pytest.approx(flops / 989e12)
+    learned = found["learn"]
+    assert learned["steps"] == learned["planned_steps"] == learned["log"][-1]["step"]
+    assert learned["tokens"] == learned["log"][-1]["tokens"]
+    assert learned["accuracy"] == 0 and learned["samples"] == 8
+
+
+def fails(stage):
+    yield {"before": float("nan")}
+    raise RuntimeError("a planted fault")
+
+
+def hangs(stage):
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.alarm(0)
+    yield {"began": True}
+    time.sleep(60)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_stage_that_fails_or_hangs_costs_only_itself(tmp_path, monkeypatch):
+    forking = gpu_check.multiprocessing.get_context("fork")  # so the stages see these patches
+    monkeypatch.setattr(gpu_check.multiprocessing, "get_context", lambda method: forking)
+    monkeypatch.setitem(gpu_check._WORK, "resume", fails)
+    monkeypatch.setitem(gpu_check._WORK, "torchrun", hangs)
+    monkeypatch.setattr(gpu_check, "_SECONDS_TO_STOP", 1)
+    others = set(forking.active_children())
+
+    earlier = list(gpu_check.check("cpu", tmp_path, 1.0, ["versions"]))
+    later = list(gpu_check.check("cpu", tmp_path, 1.0, ["versions", "resume"]))
+    assert json.loads((tmp_path / "gpu_check.json").read_text()) == earlier + later
+    failed, passed = sorted(later, key=lambda record: record["stage"])
+    assert (failed["status"], passed["status"]) == ("failed", "passed")
+    assert failed["findings"] == {"before": None}
+    assert failed["last_output"][-1] == "RuntimeError: a planted fault"
+
+    stage = gpu_check._Stage("torchrun", "cpu", str(tmp_path), time.time() + 0.5, peak_tflops=1)
+    (late,) = gpu_check._run_side_by_side([stage])
+    assert late["status"] == "timed out"
+    for process in set(forking.active_children()) - others:
+        process.join(10)
+        assert process.exitcode == -signal.SIGKILL
+    with pytest.raises(InputError, match="there is no stage fly"):
+        next(gpu_check.check("cpu", tmp_path, 1.0, ["fly"]))
+
+
+def test_the_attention_stage_sees_a_fault_in_bfloat16_alone(tmp_path, monkeypatch):
+    def extend(cache, name, new, rightly=Cache.extend):  # it forgets the order of the tokens
+        whole = rightly(cache, name, new)
+        return whole.flip(2) if name == "v" and whole.dtype == torch.bfloat16 else whole
+
+    monkeypatch.setattr(Cache, "extend", extend)
+    stage = gpu_check._Stage("attention", "cpu", str(tmp_path), deadline=0, peak_tflops=1)
+    with pytest.raises(RuntimeError, match="gpt2 rel in bfloat16") as fault:
+        list(gpu_check._attention(stage))
+    assert "float32" not in str(fault.value) and "masked" not in str(fault.value)
+
+
+def test_the_gpu_check_keeps_to_nine_minutes():
+    deadlines = list(gpu_check._GROUPS.values())
+    starting_python = 15
+    assert deadlines == sorted(deadlines)
+    assert starting_python + deadlines[-1] + gpu_check._SECONDS_TO_STOP < 9 * 60
+    to_learn = gpu_check._SECONDS_TO_LEARN + gpu_check._SECONDS_TO_SCORE
+    assert deadlines[-1] - deadlines[-2] >= to_learn
 
 
 def test_the_ingredients_lead_from_the_papers_recipe_to_the_laptop_preset():
