@@ -167,8 +167,9 @@ def _steps_of_brackets(scale: Scale, folder: Path) -> list[_Step]:
     for arguments in (one_model, sweeps):
         flags = _all_flags("dyck", arguments)
         for experiment in dyck.DyckConfig(**flags).experiments:
+            flags["experiment"] = experiment  # ask about each one alone
             name = "dyck" if experiment == "one" else f"dyck_{experiment}"
-            reason = dyck.out_of_date(dyck.DyckConfig(**flags | {"experiment": experiment}))
+            reason = dyck.out_of_date(dyck.DyckConfig(**flags))
             steps.append(_Step(folder / f"{name}.json", ["dyck", *arguments], reason))
     return steps
 
