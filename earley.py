@@ -31,7 +31,7 @@ from charts import Batch
 from grammar import Grammar, InputError
 
 _MAX_ITEMS = 10_000_000  # in any one table
-_MAX_WORK = 1_000_000_000  # items moved, in one batch: somewhat under a minute
+_MAX_WORK = 1_000_000_000  # items moved, in one batch: up to a minute
 _ROUND_WORK = 2_500  # a round of completion takes as long as moving this many items
 _MAX_DENSE = 1_000  # nonterminals, up to which a matrix over all pairs of them is kept
 _MAX_TERMS = 20_000  # of a series that is summed term by term

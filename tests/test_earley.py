@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import tracemalloc
 
 import nltk
 import numpy as np
@@ -162,6 +163,34 @@ def test_right_recursion_is_linear(rules, piece, log2_prob, parses, monkeypatch)
     x = g.encode(piece * (200 // len(piece)))
     assert parse.log_prob(g, [x])[0] == pytest.approx(log2_prob * math.log(2))
     assert parse.count_parses(g, [x]) == [parses]
+
+
+def with_peak_megabytes(work):
+    tracemalloc.start()
+    try:
+        return work(), tracemalloc.get_traced_memory()[1] / 1e6
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_large_lexicon_needs_no_table_over_pairs_of_words():
+    words = 5000  # such a table would take 25 MB at a byte an entry
+    g = grammar.from_text("S -> W S | W\nW -> " + " | ".join(f"w{i}" for i in range(words)))
+    (table,), peak = with_peak_megabytes(lambda: parse.next_token(g, [[1, 4999, 7]]))
+    np.testing.assert_allclose(table[3], [0.5 / words] * words + [0.5])
+    assert peak < 15
+
+
+def test_thousands_of_nonterminals_need_no_table_over_pairs_of_them():
+    """A binary tree of choices, whose 1,024 leaves are each a word, or a word and another S."""
+    rules = [f"N{i} -> N{2 * i} | N{2 * i + 1}" for i in range(1, 1024)]
+    rules += [f"N{i} -> w{i} | w{i} S" for i in range(1024, 2048)]
+    g = grammar.from_text("\n".join(["S -> N1 | S and", *rules]))
+    x = g.encode("w1024 w2047 and")
+    (logp,), peak = with_peak_megabytes(lambda: parse.log_prob(g, [x]))
+    assert math.exp(logp) == pytest.approx(2 * 0.5 * 4096**-2, rel=1e-12, abs=0)
+    assert parse.count_parses(g, [x]) == [2]  # either S may take the `and`
+    assert peak < 15  # one such table would take 33 MB
 
 
 def test_a_string_that_would_take_too_long_is_refused_early(monkeypatch):

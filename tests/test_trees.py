@@ -154,3 +154,28 @@ def test_trees_from_the_command_line(tmp_path):
     assert "no string is valid" in refusal(
         "parse", *flags, "--figure", tmp_path / "u.png", input=""
     )
+
+
+def test_trees_leave_out_the_symbols_of_operators(tmp_path):
+    (path := tmp_path / "g.bnf").write_text('<s> ::= "-"? <d> ("," <d>)*\n<d> ::= ("0" | "1")+')
+    g = grammar.load(path)
+    x = g.encode("10,1")
+    expected = [("s", 0, 0, 4), ("d", 1, 0, 2), ("1", 2, 0, 1), ("0", 2, 1, 2), (",", 1, 2, 3)]
+    expected += [("d", 1, 3, 4), ("1", 2, 3, 4)]
+    (tree,) = parse.best_parse(g, [x])
+    assert [(g.symbols[symbol], *rest) for symbol, *rest in tree] == expected
+    (full,) = parse.best_parse(g, [x], auxiliary=True)
+    assert any(g.is_auxiliary(node.symbol) for node in full)
+    assert trees.named(g, full) == expected
+    assert trees.to_text(g, full) == "s:\n  d: 1 0\n  ,\n  d: 1"
+    answer = json.loads(script("parse", "--json --tree --data", path, input="10,1").stdout)
+    assert answer["tree"] == [list(node) for node in expected]
+
+    (long,) = parse.best_parse(g, [g.encode("1" * 1100)])  # deeper than Python's recursion limit
+    assert [node.depth for node in long] == [0, 1] + [2] * 1100
+
+
+def test_a_tree_with_leaves_on_several_levels_has_no_derivation():
+    g = grammar.from_text("S -> a B\nB -> b")
+    with pytest.raises(grammar.InputError, match="different levels"):
+        trees.to_derivation(parse.best_parse(g, [[0, 1]])[0])
