@@ -37,6 +37,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 import grammar
 import machine
@@ -326,11 +327,11 @@ def _generate(config: BenchConfig, hardware: Machine) -> Iterator[_Row]:
     peer = _PeerModel("rot", config).to(hardware.device).eval().model
 
     def our_strings(lengths: list[int]) -> None:
-        with model.head.register_forward_hook(_ending_at(lengths, g)):
+        with _ending_at(lengths, g, model):
             generate(model, prompts, g.eos, _CONTEXT)
 
     def their_strings(lengths: list[int]) -> None:
-        with peer.get_output_embeddings().register_forward_hook(_ending_at(lengths, g)):
+        with _ending_at(lengths, g, peer):
             peer.generate(
                 prompts,
                 attention_mask=torch.ones_like(prompts),
@@ -349,20 +350,29 @@ def _generate(config: BenchConfig, hardware: Machine) -> Iterator[_Row]:
         yield _comparison(task, ours, "transformers' generate", theirs)
 
 
-def _ending_at(lengths: list[int], g: Grammar) -> Callable[..., Tensor]:
-    """A hook for an untrained model's head: its strings end at these lengths, as if trained."""
+def _ending_at(lengths: list[int], g: Grammar, model: nn.Module) -> RemovableHandle:
+    """Overwrite an untrained model's logits, so that its strings end at these lengths."""
     of_this_length = np.bincount(lengths)
     at_least_this_long = of_this_length[::-1].cumsum()[::-1]
-    chances_to_end = iter(of_this_length / at_least_this_long)
+    chance_to_end = np.ones(_CONTEXT)  # after so many tokens
+    chance_to_end[: len(of_this_length)] = of_this_length / at_least_this_long
 
-    def replace_logits(head: nn.Module, inputs: object, logits: Tensor) -> Tensor:
-        chance_to_end = next(chances_to_end)
-        probs = [0.0] * g.vocab_size
-        probs[0] = 1 - chance_to_end
-        probs[g.eos] = chance_to_end
-        return logits.new_tensor(probs).log().expand_as(logits)
+    probs = np.full((_CONTEXT, g.vocab_size), 1e-30)
+    probs[:, 0] += 1 - chance_to_end
+    probs[:, g.eos] += chance_to_end
+    table = torch.from_numpy(np.log(probs)).to(next(model.parameters()))  # its device and type
 
-    return replace_logits
+    def overwrite(model: nn.Module, inputs: tuple, output: Any) -> None:
+        if isinstance(model, GPT):
+            logits = output
+            has_caches = len(inputs) == 2
+            tokens_read = inputs[1][0].length if has_caches else logits.size(1)
+        else:
+            logits = output.logits
+            tokens_read = output.past_key_values.get_seq_length()
+        logits[:] = table[tokens_read - logits.size(1) : tokens_read]
+
+    return model.register_forward_hook(overwrite)
 
 
 def _our_model(pos: str, config: BenchConfig, context: int = _CONTEXT) -> GPT:

@@ -74,13 +74,17 @@ def test_each_peer_has_our_size_and_sees_only_the_past(pos):
     assert not torch.allclose(first[3], second[3], atol=1e-3)
 
 
-def test_the_generated_strings_end_at_the_lengths_asked_for():
+def test_both_sides_strings_end_at_the_lengths_asked_for():
     torch.manual_seed(0)
-    g, model = grammar.load("cfg3f"), bench._our_model("rot", SMALL).eval()
-    with model.head.register_forward_hook(bench._ending_at([2, 5, 5, 5], g)):
-        rows, _ = generate(model, torch.full((400, 1), g.bos), g.eos, 16)
-    lengths = np.array([len(row) - 2 for row in rows])
-    assert set(lengths) == {2, 5} and np.mean(lengths == 2) == pytest.approx(0.25, abs=0.07)
+    g = grammar.load("cfg3f")
+    prompts = torch.full((400, 1), g.bos)
+    ours, peer = bench._our_model("rot", SMALL).eval(), bench._PeerModel("rot", SMALL).model.eval()
+    with bench._ending_at([2, 5, 5, 5], g, ours), bench._ending_at([2, 5, 5, 5], g, peer):
+        our_rows, _ = generate(ours, prompts, g.eos, 16)
+        their_rows = peer.generate(prompts, do_sample=True, max_new_tokens=15, pad_token_id=g.eos)
+    for rows in (our_rows, their_rows):
+        lengths = np.array([row.tolist().index(g.eos) - 1 for row in rows])
+        assert set(lengths) == {2, 5} and np.mean(lengths == 2) == pytest.approx(0.25, abs=0.07)
 
 
 def test_the_count_of_arithmetic_is_torchs_less_the_masked_half():
