@@ -14,7 +14,6 @@ The script measures a run, and draws Figures 8 and 9:
     python attention_stats.py runs/cfg3b-rot-laptop-seed0
 """
 
-# ruff: noqa: B008
 from __future__ import annotations
 
 import json

@@ -9,7 +9,6 @@ compares its next-token distribution with the true one. A model is any callable 
     python evaluate.py runs/cfg3b-*
 """
 
-# ruff: noqa: B008
 import json
 import math
 from collections import defaultdict

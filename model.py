@@ -1,17 +1,17 @@
-"""A GPT-2 with the paper's five kinds of attention (section 3, Appendix A.2), written by hand.
+"""A GPT-2 with the paper's five types of attention (section 3, Appendix A.2), written by hand.
 
-    abs   learned absolute positions, added to the tokens (GPT-2)
-    rel   learned relative positions, inside the scores (DeBERTa)
-    rot   queries and keys rotated by their position (GPT-NeoX)
-    pos   scores that depend on the distance alone
-    uni   no scores: head h averages the last 2^h - 1 tokens
+Token i takes a weighted mean of the values of the tokens j <= i. The types differ in the weights:
 
-A kind is one class, built from (dim, heads, context, dropout) and called as (x, cache, weights):
-it keeps its generation state in `cache`, and appends its attention pattern to the list `weights`.
-After the GPT come the masked LM's attention, and two options that the paper lacks: the "modern"
-block's attention and Canon layers, which make small models learn fast.
+    abs   softmax(q_i . k_j / sqrt(D)), with a learned vector for each position added to the tokens
+    rot   the same, but in place of those vectors, q_i and k_j are rotated by their positions
+    rel   softmax((q_i . k_j + q_i . Kr[i - j] + k_j . Qr[i - j]) / sqrt(3 D)), as in DeBERTa
+    pos   softmax(score[i - j]), whatever the tokens are
+    uni   equal weights on the last 2^h - 1 tokens, in head h
 
-Shapes: B rows, T new tokens, S tokens so far, C channels, H heads of D channels each.
+Each type is one class that can be copied alone. Its `pattern` method is the formula, and any faster
+way to the same result comes last. The block and the GPT follow, and then what the paper lacks.
+
+Shapes: B rows, T new tokens, S tokens so far (T, unless generating), C channels, H heads of D each.
 
     model = GPT(ModelConfig(vocab_size=6, pos="rot", layers=2, heads=4, dim=64))
     logits = model(torch.tensor([[4, 0, 1]]))
@@ -22,17 +22,347 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 
+class PlainAttention(nn.Module):
+    """abs: GPT-2's attention. The positions are already in x.
+
+    Every type is called like this one. While generating, x holds only the new tokens, and `cache`
+    has what is needed of the earlier ones. If `weights` is a list, the pattern is appended to it.
+    """
+
+    def __init__(self, dim: int, heads: int, context: int, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.heads = heads
+        self.dropout = dropout
+        self.qkv = nn.Linear(dim, 3 * dim)
+        self.out = nn.Linear(dim, dim)
+
+    def pattern(self, q: Tensor, k: Tensor, distance: Tensor) -> Tensor:
+        """softmax(q_i . k_j / sqrt(D)) over j <= i: (B, H, T, S). distance[i, j] is i - j."""
+        D = q.size(-1)
+        scores = q @ k.mT / D**0.5
+        scores = scores.masked_fill(distance < 0, -torch.inf)  # the future is hidden
+        return scores.softmax(dim=-1)
+
+    def forward(self, x: Tensor, cache: Cache | None = None, weights: list | None = None) -> Tensor:
+        B, T, C = x.shape
+        qkv = self.qkv(x).view(B, T, 3, self.heads, -1)
+        q, k, v = qkv.permute(2, 0, 3, 1, 4)  # each (B, H, T, D)
+        if cache is not None:
+            k = cache.extend("k", k)  # (B, H, S, D)
+            v = cache.extend("v", v)
+        positions = torch.arange(k.size(2), device=x.device)
+        distance = positions[-T:, None] - positions[None, :]  # (T, S)
+
+        if weights is not None:
+            attention = self.pattern(q, k, distance)
+            weights.append(attention)
+            y = F.dropout(attention, self.dropout, self.training) @ v  # (B, H, T, D)
+        else:
+            y = self._attend_fused(q, k, v, distance)
+        return self.out(y.transpose(1, 2).reshape(B, T, C))
+
+    def _attend_fused(self, q: Tensor, k: Tensor, v: Tensor, distance: Tensor) -> Tensor:
+        """pattern @ v in one kernel, which never stores the pattern."""
+        dropout = self.dropout if self.training else 0.0
+        T, S = distance.shape
+        if T == S:  # only then is `is_causal` right
+            return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True)
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=distance >= 0, dropout_p=dropout)
+
+
+class RotaryAttention(nn.Module):
+    """rot: GPT-NeoX's attention. q and k turn with their positions, so q_i . k_j sees i - j.
+
+    Only the first quarter of each head turns. With n such channels, m and m + n/2 form a pair,
+    whose angle is position * 10000^(-2m/n).
+    """
+
+    cos: Tensor
+    sin: Tensor
+
+    def __init__(self, dim: int, heads: int, context: int, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.heads = heads
+        self.dropout = dropout
+        self.qkv = nn.Linear(dim, 3 * dim)
+        self.out = nn.Linear(dim, dim)
+        pairs = dim // heads // 8
+        frequencies = 10000 ** -(torch.arange(pairs) / pairs)
+        # In float32, whatever the model runs in: bfloat16 cannot tell position 256 from 257.
+        angles = torch.arange(context)[:, None] * frequencies  # (context, pairs)
+        self.register_buffer("cos", angles.cos(), persistent=False)
+        self.register_buffer("sin", angles.sin(), persistent=False)
+
+    def rotate(self, x: Tensor, start: int) -> Tensor:
+        """Turn (B, H, T, D) vectors, the first of which stands at position `start`."""
+        T, D = x.shape[2:]
+        cos = self.cos[start : start + T]
+        sin = self.sin[start : start + T]
+        pairs = cos.size(1)
+        a, b, rest = x.split([pairs, pairs, D - 2 * pairs], dim=-1)
+        turned_a = a * cos - b * sin
+        turned_b = b * cos + a * sin
+        return torch.cat([turned_a.type_as(x), turned_b.type_as(x), rest], dim=-1)
+
+    def pattern(self, q: Tensor, k: Tensor, distance: Tensor) -> Tensor:
+        """softmax(q_i . k_j / sqrt(D)) over j <= i, for q and k that have been turned."""
+        D = q.size(-1)
+        scores = q @ k.mT / D**0.5
+        scores = scores.masked_fill(distance < 0, -torch.inf)
+        return scores.softmax(dim=-1)
+
+    def forward(self, x: Tensor, cache: Cache | None = None, weights: list | None = None) -> Tensor:
+        B, T, C = x.shape
+        start = 0 if cache is None else cache.length
+        qkv = self.qkv(x).view(B, T, 3, self.heads, -1)
+        q, k, v = qkv.permute(2, 0, 3, 1, 4)  # each (B, H, T, D)
+        q = self.rotate(q, start)
+        k = self.rotate(k, start)
+        if cache is not None:
+            k = cache.extend("k", k)  # (B, H, S, D)
+            v = cache.extend("v", v)
+        positions = torch.arange(start + T, device=x.device)
+        distance = positions[start:, None] - positions[None, :]  # (T, S)
+
+        if weights is not None:
+            attention = self.pattern(q, k, distance)
+            weights.append(attention)
+            y = F.dropout(attention, self.dropout, self.training) @ v  # (B, H, T, D)
+        else:
+            y = self._attend_fused(q, k, v, distance)
+        return self.out(y.transpose(1, 2).reshape(B, T, C))
+
+    def _attend_fused(self, q: Tensor, k: Tensor, v: Tensor, distance: Tensor) -> Tensor:
+        """pattern @ v in fused kernels, which never store the pattern."""
+        dropout = self.dropout if self.training else 0.0
+        T, S = distance.shape
+        if T == S and (q.is_cuda or torch.compiler.is_compiling()):
+            return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True)
+
+        # A CPU's kernel works through hidden keys too, so give each slice of the queries only the
+        # keys up to its last query.
+        slices = []
+        for first, queries in zip(range(0, T, 128), q.split(128, dim=2), strict=True):
+            keys = slice(0, S - T + first + 128)
+            visible = distance[first : first + 128, keys] >= 0
+            y = F.scaled_dot_product_attention(
+                queries, k[:, :, keys], v[:, :, keys], attn_mask=visible, dropout_p=dropout
+            )
+            slices.append(y.transpose(1, 2))  # the layout that the caller wants, to save a copy
+        return torch.cat(slices, dim=1).transpose(1, 2)
+
+
+class RelativeAttention(nn.Module):
+    """rel: DeBERTa's attention. Each distance has a key Kr and a query Qr, as each token has.
+
+    Both are projections of `distances`, a learned table with a row for each distance.
+    """
+
+    def __init__(self, dim: int, heads: int, context: int, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.heads = heads
+        self.dropout = dropout
+        self.qkv = nn.Linear(dim, 3 * dim)
+        self.out = nn.Linear(dim, dim)
+        self.distances = nn.Embedding(context, dim)
+        self.to_kr = nn.Linear(dim, dim, bias=False)
+        self.to_qr = nn.Linear(dim, dim)
+
+    def split(self, t: Tensor) -> Tensor:
+        """Split channels into heads: (B, T, C) to (B, H, T, D)."""
+        D = self.out.in_features // self.heads
+        return t.unflatten(2, (-1, D)).transpose(1, 2)
+
+    def pattern(self, q: Tensor, k: Tensor, kr: Tensor, qr: Tensor, distance: Tensor) -> Tensor:
+        """softmax((q_i . k_j + q_i . Kr[i - j] + k_j . Qr[i - j]) / sqrt(3 D)) over j <= i."""
+        B, H, T, D = q.shape
+        r = distance.clamp(min=0).expand(B, H, T, -1)  # which row of the table i and j use
+        content = q @ k.mT  # [i, j]
+        query_to_position = (q @ kr.mT).gather(3, r)  # from [i, r] to [i, j]
+        key_to_position = (qr @ k.mT).gather(2, r)  # from [r, j] to [i, j]
+        scores = (content + query_to_position + key_to_position) / (3 * D) ** 0.5
+        scores = scores.masked_fill(distance < 0, -torch.inf)
+        return scores.softmax(dim=-1)
+
+    def forward(self, x: Tensor, cache: Cache | None = None, weights: list | None = None) -> Tensor:
+        B, T, C = x.shape
+        start = 0 if cache is None else cache.length
+        q, k, v = self.split(self.qkv(x)).chunk(3, dim=1)  # each (B, H, T, D)
+        table = self.distances.weight[None, start : start + T]  # a new token, a new distance
+        kr = self.split(self.to_kr(table))  # (1, H, T, D)
+        qr = self.split(self.to_qr(table))
+        if cache is not None:
+            k = cache.extend("k", k)  # (B, H, S, D)
+            v = cache.extend("v", v)
+            kr = cache.extend("kr", kr)  # (1, H, S, D)
+            qr = cache.extend("qr", qr)
+        positions = torch.arange(start + T, device=x.device)
+        distance = positions[start:, None] - positions[None, :]  # (T, S)
+
+        if weights is not None:
+            attention = self.pattern(q, k, kr, qr, distance)
+            weights.append(attention)
+            y = F.dropout(attention, self.dropout, self.training) @ v  # (B, H, T, D)
+        else:
+            y = self._attend_fast(q, k, v, kr, qr, distance)
+        return self.out(y.transpose(1, 2).reshape(B, T, C))
+
+    def _attend_fast(
+        self, q: Tensor, k: Tensor, v: Tensor, kr: Tensor, qr: Tensor, distance: Tensor
+    ) -> Tensor:
+        """pattern @ v, with the two position terms as a bias on the scores q_i . k_j."""
+        scale = (3 * q.size(-1)) ** -0.5
+        q = q * scale  # scaling these two scales all three terms
+        qr = qr * scale
+        T, S = distance.shape
+        if T == S:
+            bias = self._bias_by_sliding(q, k, kr, qr)
+        else:
+            bias = self._bias_of_new_queries(q, k, kr, qr, distance)
+        bias.masked_fill_(distance < 0, -torch.inf)
+
+        dropout = self.dropout if self.training else 0.0
+        if q.is_cuda:  # only CUDA has a fused kernel that trains a bias
+            return F.scaled_dot_product_attention(
+                q, k, v, attn_mask=bias, dropout_p=dropout, scale=1.0
+            )
+        scores = (q @ k.mT).add_(bias)
+        return F.dropout(scores.softmax(dim=-1), dropout) @ v
+
+    def _bias_by_sliding(self, q: Tensor, k: Tensor, kr: Tensor, qr: Tensor) -> Tensor:
+        """The position terms without a gather, which is slow.
+
+        Reading a table's rows as if they were one shorter slides each row one place further than
+        the row above. That turns [key, distance] into [key, query]:
+
+            r0 r1 r2 .         r0 r1 r2
+            r0 r1 r2 .    to   .  r0 r1        What wraps around is where the query comes before
+            r0 r1 r2 .         r2 .  r0        the key, and is hidden anyway.
+        """
+        T = q.size(2)
+        width = (T // 8 + 1) * 8  # more than T, and a multiple of 8, as a GPU's tensor cores like
+        spare_rows = (0, 0, 0, width - T)
+
+        def slide(table: Tensor, skip: int) -> Tensor:
+            flat = table.flatten(2)[:, :, skip : skip + T * (width - 1)]
+            return flat.unflatten(2, (T, width - 1))[:, :, :, :T]
+
+        by_key = k @ F.pad(qr, spare_rows).mT
+        by_query = q @ F.pad(kr.flip(2), spare_rows).mT  # along a query's row, the distance falls
+        return slide(by_query, skip=T - 1) + slide(by_key, skip=0).mT
+
+    def _bias_of_new_queries(
+        self, q: Tensor, k: Tensor, kr: Tensor, qr: Tensor, distance: Tensor
+    ) -> Tensor:
+        """The position terms while generating, without a table of every key and every distance."""
+        r = distance.clamp(min=0)
+        by_query = torch.einsum("bhtd,hrd->bhtr", q, kr[0])
+        query_to_position = by_query.gather(3, r.expand_as(by_query))
+        key_to_position = [(k * qr[:, :, row]).sum(dim=3) for row in r]  # for each query
+        return query_to_position + torch.stack(key_to_position, dim=2)
+
+
+class PositionAttention(nn.Module):
+    """pos: a learned score for each head and distance. The tokens have no say in where it looks."""
+
+    def __init__(self, dim: int, heads: int, context: int, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.heads = heads
+        self.dropout = dropout
+        self.value = nn.Linear(dim, dim)
+        self.out = nn.Linear(dim, dim)
+        self.scores = nn.Parameter(torch.zeros(heads, context))
+
+    def pattern(self, distance: Tensor) -> Tensor:
+        """softmax(scores[head, i - j]) over j <= i: (H, T, S)."""
+        scores = self.scores.index_select(1, distance.clamp(min=0).flatten())
+        scores = scores.view(self.heads, *distance.shape)
+        scores = scores.masked_fill(distance < 0, -torch.inf)
+        return scores.softmax(dim=-1)
+
+    def forward(self, x: Tensor, cache: Cache | None = None, weights: list | None = None) -> Tensor:
+        B, T, C = x.shape
+        v = self.value(x).view(B, T, self.heads, -1).transpose(1, 2)  # (B, H, T, D)
+        if cache is not None:
+            v = cache.extend("v", v)  # (B, H, S, D)
+        positions = torch.arange(v.size(2), device=x.device)
+        distance = positions[-T:, None] - positions[None, :]  # (T, S)
+
+        attention = self.pattern(distance)
+        if weights is not None:
+            weights.append(attention.expand(B, -1, -1, -1))
+        attention = F.dropout(attention, self.dropout, self.training).type_as(v)
+        if cache is not None:
+            y = attention @ v
+        else:  # the same, but einsum makes one large product of all the rows, which is faster
+            y = torch.einsum("hts,bhsd->bhtd", attention, v)
+        return self.out(y.transpose(1, 2).reshape(B, T, C))
+
+
+class UniformAttention(nn.Module):
+    """uni: head h = 1, 2, ... averages the last 2^h - 1 values. Where it looks is not learned."""
+
+    def __init__(self, dim: int, heads: int, context: int, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.windows = [min(2**h - 1, context) for h in range(1, heads + 1)]
+        self.value = nn.Linear(dim, dim)
+        self.out = nn.Linear(dim, dim)
+
+    def pattern(self, distance: Tensor) -> Tensor:
+        """Equal weights on the j with 0 <= i - j < window: (H, T, S)."""
+        inside = torch.stack([(distance >= 0) & (distance < window) for window in self.windows])
+        return inside / inside.sum(dim=-1, keepdim=True)
+
+    def forward(self, x: Tensor, cache: Cache | None = None, weights: list | None = None) -> Tensor:
+        B, T, C = x.shape
+        start = 0 if cache is None else cache.length
+        v = self.value(x).view(B, T, len(self.windows), -1).transpose(1, 2)  # (B, H, T, D)
+        if weights is not None:
+            positions = torch.arange(start + T, device=x.device)
+            distance = positions[start:, None] - positions[None, :]  # (T, S)
+            weights.append(self.pattern(distance).expand(B, -1, -1, -1))
+        y = self._means_by_running_sums(v, start, cache)  # (B, T, C)
+        return self.out(y.type_as(v))
+
+    def _means_by_running_sums(self, v: Tensor, start: int, cache: Cache | None) -> Tensor:
+        """pattern @ v in linear time: a window's sum is sums[i] - sums[i - window]."""
+        T = v.size(2)
+        sums = v.float().cumsum(dim=2)  # in bfloat16 a long sum would swallow its last terms
+        if cache is not None:
+            if start > 0:
+                sums = sums + cache.state["sums"][:, :, start - 1 : start]
+            sums = cache.extend("sums", sums)  # (B, H, S, D)
+
+        i = torch.arange(start, start + T, device=v.device)
+        means = []
+        for head_sums, window in zip(sums.unbind(dim=1), self.windows, strict=True):  # (B, S, D)
+            before_window = head_sums.index_select(1, (i - window).clamp(min=0))
+            before_window = before_window * (i >= window)[:, None]  # nothing precedes the start
+            count = (i + 1).clamp(max=window)
+            means.append((head_sums[:, start:] - before_window) / count[:, None])
+        return torch.cat(means, dim=2)
+
+
+# To add a type of attention, write a class like those above, and name it here.
+ATTENTION: dict[str, Callable[[int, int, int, float], nn.Module]] = {
+    "abs": PlainAttention,
+    "rel": RelativeAttention,
+    "rot": RotaryAttention,
+    "pos": PositionAttention,
+    "uni": UniformAttention,
+}
+
+
 @dataclass(frozen=True)
 class ModelConfig:
     vocab_size: int
-    pos: str = "rot"
+    pos: str = "rot"  # the type of attention
     layers: int = 12
     heads: int = 12
     dim: int = 768
@@ -41,18 +371,163 @@ class ModelConfig:
     block: str = "gpt2"  # or "modern"
     canon: bool = False
     causal: bool = True  # False makes the masked LM, in which every token sees every other
+    reach: tuple[int, ...] = ()  # for ModernRelativeAttention: the tokens that each layer sees
 
     def __post_init__(self) -> None:
         if self.pos not in ATTENTION:
             raise ValueError(f"pos is one of {', '.join(ATTENTION)}, not {self.pos!r}")
+        if self.block not in ("gpt2", "modern"):
+            raise ValueError(f"block is gpt2 or modern, not {self.block!r}")
         if not self.causal and self.pos != "rel":
             raise ValueError(f"the masked LM has rel attention, not {self.pos}")
         if self.dim % self.heads:
             raise ValueError(f"{self.heads} heads do not divide a width of {self.dim}")
-        if self.block not in ("gpt2", "modern"):
-            raise ValueError(f"block is gpt2 or modern, not {self.block!r}")
-        if self.pos == "rot" and (self.dim // self.heads < 8 or self.dim // self.heads % 2):
+        D = self.dim // self.heads
+        if self.pos == "rot" and (D < 8 or D % 2):
             raise ValueError("rot turns pairs of channels: dim / heads must be even, and 8 or more")
+        if self.reach and not (self.pos == "rel" and self.block == "modern" and self.causal):
+            raise ValueError("reach needs the modern block with causal rel attention")
+
+
+class Block(nn.Module):
+    """GPT-2's block: x + attention(norm(x)), then x + MLP(norm(x)).
+
+    The "modern" block has no biases, norms without weights, and a half-size MLP with a squared
+    ReLU. With Canon layers, one follows each norm.
+    """
+
+    def __init__(self, c: ModelConfig, attends: bool = True, *, layer: int = 0) -> None:
+        super().__init__()
+        self.modern = c.block == "modern"
+        self.norms = nn.ModuleDict()
+        self.canons = nn.ModuleDict()
+        for part in ["attention", "mlp"] if attends else ["mlp"]:
+            self.norms[part] = nn.LayerNorm(c.dim, elementwise_affine=not self.modern)
+            if c.canon:
+                self.canons[part] = Canon(c.dim, span=8 if self.modern else 4, name=part)
+        self.attention = _attention_for(c, layer) if attends else None
+        hidden = 2 * c.dim if self.modern else 4 * c.dim
+        self.up = nn.Linear(c.dim, hidden, bias=not self.modern)
+        self.down = nn.Linear(hidden, c.dim, bias=not self.modern)
+        self.dropout = nn.Dropout(c.dropout)
+
+    def forward(self, x: Tensor, cache: Cache | None = None, weights: list | None = None) -> Tensor:
+        if self.attention is not None:
+            h = self._input_of("attention", x, cache)
+            x = x + self.dropout(self.attention(h, cache, weights))
+
+        h = self.up(self._input_of("mlp", x, cache))
+        if self.modern:
+            h = F.relu(h, inplace=True).square()
+        else:
+            h = F.gelu(h, approximate="tanh")
+        x = x + self.dropout(self.down(h))
+
+        if cache is not None:
+            cache.length += x.size(1)
+        return x
+
+    def _input_of(self, part: str, x: Tensor, cache: Cache | None) -> Tensor:
+        x = self.norms[part](x)
+        if part in self.canons:
+            x = self.canons[part](x, cache)
+        return x
+
+
+def _attention_for(config: ModelConfig, layer: int) -> nn.Module:
+    """The paper's attention of this type, unless the config asks for one of those further down."""
+    attention_type = ATTENTION[config.pos]
+    span = config.context
+    if not config.causal:
+        attention_type = TwoWayAttention
+    elif config.block == "modern" and config.pos == "rot":
+        attention_type = ModernAttention
+    elif config.reach:
+        attention_type = ModernRelativeAttention
+        span = config.reach[min(layer, len(config.reach) - 1)]  # the last serves all further layers
+    return attention_type(config.dim, config.heads, span, config.dropout)
+
+
+class GPT(nn.Module):
+    """Embeddings, blocks, a last norm, and a linear head that gives the logits."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.tokens = nn.Embedding(config.vocab_size, config.dim)
+        self.positions = nn.Embedding(config.context, config.dim) if config.pos == "abs" else None
+        self.dropout = nn.Dropout(config.dropout)
+        self.blocks = nn.ModuleList()
+        if config.block == "modern" and config.canon:
+            # Canon layers find a grammar's lowest levels without attention, at half the cost.
+            self.blocks.extend(Block(config, attends=False) for _ in range(2))
+        self.blocks.extend(Block(config, layer=layer) for layer in range(config.layers))
+        self.norm = nn.LayerNorm(config.dim, elementwise_affine=config.block == "gpt2")
+        self.head = nn.Linear(config.dim, config.vocab_size, bias=False)
+
+        if config.block == "gpt2":
+            self.head.weight = self.tokens.weight
+        relative = [module for module in self.modules() if isinstance(module, RelativeAttention)]
+        for attention in relative:  # one table of distances serves all layers
+            attention.distances = relative[0].distances
+        self._initialise()
+
+    def _initialise(self) -> None:
+        """GPT-2's initial weights. The modern block keeps torch's, but its outputs start at 0."""
+        for name, parameter in self.named_parameters():
+            is_output = name.endswith(("out.weight", "down.weight", "head.weight"))
+            is_matrix = name.endswith("weight") and parameter.dim() == 2
+            if name.endswith("bias"):
+                nn.init.zeros_(parameter)
+            elif self.config.block == "modern":
+                if is_output:
+                    nn.init.zeros_(parameter)
+            elif is_output:  # 2 * layers of these add to the residual stream
+                nn.init.normal_(parameter, std=0.02 / math.sqrt(2 * self.config.layers))
+            elif is_matrix:
+                nn.init.normal_(parameter, std=0.02)
+
+    def forward(self, ids: Tensor, caches: list[Cache] | None = None) -> Tensor:
+        """(B, T) ids to (B, T, vocabulary) logits. With caches, pass only the new ids."""
+        states = self._states(ids, caches=caches)
+        return self.head(states[-1])
+
+    def hidden_states(self, ids: Tensor) -> list[Tensor]:
+        """The embeddings, then each block's output, the last after the final norm: (B, T, C)."""
+        return self._states(ids)
+
+    def attention_weights(self, ids: Tensor) -> list[Tensor]:
+        """For each layer, how much query i attends to key j: (B, H, T, T)."""
+        weights: list[Tensor] = []
+        self._states(ids, weights=weights)
+        return weights
+
+    def _states(
+        self, ids: Tensor, caches: list[Cache] | None = None, weights: list | None = None
+    ) -> list[Tensor]:
+        start = caches[0].length if caches else 0
+        stop = start + ids.size(1)
+        if stop > self.config.context:
+            raise ValueError(f"{stop} tokens do not fit a context of {self.config.context}")
+
+        x = self.tokens(ids)
+        if self.positions is not None:
+            x = x + self.positions.weight[start:stop]
+        x = self.dropout(x)
+        states = [x]
+        for i, block in enumerate(self.blocks):
+            x = block(x, caches[i] if caches else None, weights)
+            states.append(x)
+        states[-1] = self.norm(x)
+        return states
+
+    def new_caches(self, capacity: int) -> list[Cache]:
+        """Empty caches, for generating up to `capacity` tokens."""
+        return [Cache(capacity) for _ in self.blocks]
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(p.numel() for p in self.parameters())
 
 
 class Cache:
@@ -73,366 +548,261 @@ class Cache:
 
     def keep(self, rows: Tensor) -> None:
         """Keep only these rows, in this order. A row that keeps its place is not copied."""
-        moved = (rows != torch.arange(len(rows), device=rows.device)).nonzero()[:, 0]
+        places = torch.arange(len(rows), device=rows.device)
+        moved = places[rows != places]
         for name, tensor in self.state.items():
             if len(tensor) > 1:  # a batch of one is shared by all rows
                 tensor[moved] = tensor[rows[moved]]
                 self.state[name] = tensor[: len(rows)]
 
 
-class PlainAttention(nn.Module):
-    """abs: softmax(q_i . k_j / sqrt(D)). The positions are already in x."""
-
-    def __init__(self, dim: int, heads: int, context: int, dropout: float = 0.0) -> None:
-        super().__init__()
-        self.heads, self.dropout = heads, dropout
-        self.qkv, self.out = nn.Linear(dim, 3 * dim), nn.Linear(dim, dim)
-
-    def forward(self, x: Tensor, cache: Cache | None = None, weights: list | None = None) -> Tensor:
-        q, k, v = self.qkv(x).unflatten(2, (3 * self.heads, -1)).transpose(1, 2).chunk(3, 1)
-        if cache:
-            k, v = cache.extend("k", k), cache.extend("v", v)  # (B, H, S, D)
-        T, S = q.size(2), k.size(2)
-        visible = torch.ones(T, S, dtype=torch.bool, device=x.device).tril(S - T)
-        if weights is not None:
-            weights.append((q @ k.mT / q.size(3) ** 0.5).where(visible, -torch.inf).softmax(3))
-        mask = visible if cache else None  # is_causal is the faster way, but only right if T == S
-        y = F.scaled_dot_product_attention(q, k, v, mask, self.dropout * self.training, not cache)
-        return self.out(y.transpose(1, 2).flatten(2))  # (B, T, C)
-
-
-class RotaryAttention(nn.Module):
-    """rot: as abs, but the first quarter of each q and k turns by an angle that grows with i."""
-
-    cos: Tensor
-    sin: Tensor
-
-    def __init__(self, dim: int, heads: int, context: int, dropout: float = 0.0) -> None:
-        super().__init__()
-        self.heads, self.dropout = heads, dropout
-        self.qkv, self.out = nn.Linear(dim, 3 * dim), nn.Linear(dim, dim)
-        pairs = dim // heads // 8
-        # In float32, whatever the model runs in: bfloat16 cannot tell position 256 from 257.
-        angles = torch.arange(context)[:, None] * 10000 ** -(torch.arange(pairs) / pairs)
-        self.register_buffer("cos", angles.cos(), persistent=False)  # (context, pairs)
-        self.register_buffer("sin", angles.sin(), persistent=False)
-
-    def rotate(self, x: Tensor, start: int) -> Tensor:
-        cos, sin = self.cos[start : start + x.size(2)], self.sin[start : start + x.size(2)]
-        a, b, rest = x.split([cos.size(1), cos.size(1), x.size(3) - 2 * cos.size(1)], 3)
-        return torch.cat([(a * cos - b * sin).type_as(x), (b * cos + a * sin).type_as(x), rest], 3)
-
-    def forward(self, x: Tensor, cache: Cache | None = None, weights: list | None = None) -> Tensor:
-        q, k, v = self.qkv(x).unflatten(2, (3 * self.heads, -1)).transpose(1, 2).chunk(3, 1)
-        T, start, dropout = x.size(1), cache.length if cache else 0, self.dropout * self.training
-        q, k = self.rotate(q, start), self.rotate(k, start)
-        if cache:
-            k, v = cache.extend("k", k), cache.extend("v", v)  # (B, H, S, D)
-        visible = torch.ones(T, start + T, dtype=torch.bool, device=x.device).tril(start)
-        if weights is not None:
-            weights.append((q @ k.mT / q.size(3) ** 0.5).where(visible, -torch.inf).softmax(3))
-        if (x.is_cuda or torch.compiler.is_compiling()) and not start:  # is_causal needs T == S
-            y = F.scaled_dot_product_attention(q, k, v, None, dropout, True).transpose(1, 2)
-        else:  # a CPU's kernel works through masked keys too, so give each block of queries its own
-            blocks = []
-            for i, queries in zip(range(0, T, 128), q.split(128, 2), strict=True):
-                n = start + i + 128
-                seen = (k[:, :, :n], v[:, :, :n], visible[i : i + 128, :n])
-                blocks.append(F.scaled_dot_product_attention(queries, *seen, dropout))
-            y = torch.cat([block.transpose(1, 2) for block in blocks], 1)
-        return self.out(y.flatten(2))  # (B, T, C)
-
-
-class RelativeAttention(nn.Module):
-    """rel: softmax((q_i . k_j + q_i . Kr[i - j] + k_j . Qr[i - j]) / sqrt(3 D)).
-
-    Kr and Qr are projections of `distances`, a table with a row for each distance.
-    """
-
-    def __init__(self, dim: int, heads: int, context: int, dropout: float = 0.0) -> None:
-        super().__init__()
-        self.heads, self.dropout = heads, dropout
-        self.qkv, self.out = nn.Linear(dim, 3 * dim), nn.Linear(dim, dim)
-        self.distances = nn.Embedding(context, dim)
-        self.to_kr, self.to_qr = nn.Linear(dim, dim, bias=False), nn.Linear(dim, dim)
-
-    def split(self, t: Tensor) -> Tensor:
-        return t.unflatten(2, (-1, self.out.in_features // self.heads)).transpose(1, 2)
-
-    def forward(self, x: Tensor, cache: Cache | None = None, weights: list | None = None) -> Tensor:
-        q, k, v = self.split(self.qkv(x)).chunk(3, 1)  # (B, H, T, D)
-        T, start = x.size(1), cache.length if cache else 0
-        table = self.distances.weight[None, start : start + T]
-        kr, qr = self.split(self.to_kr(table)), self.split(self.to_qr(table))  # (1, H, T, D)
-        if cache:
-            k, v = cache.extend("k", k), cache.extend("v", v)
-            kr, qr = cache.extend("kr", kr), cache.extend("qr", qr)
-        j, scale = torch.arange(start + T, device=x.device), (3 * q.size(3)) ** -0.5
-        q, qr, distance = q * scale, qr * scale, j[start:, None] - j
-        if start:  # a few new queries: look their distances up
-            r = distance.clamp(min=0)
-            bias = torch.einsum("bhtd,hsd->bhts", q, kr[0]).take_along_dim(r[None, None], 3)
-            bias = bias + torch.stack([(k * qr[:, :, row]).sum(3) for row in r], 2)
-        else:
-            # A table by (token, distance) becomes one by (token, token) when each row slides one
-            # place further than the row above. Reading rows of T + 1 as rows of T does that, and
-            # a spare distance makes the rows that long. What wraps around lands in the future.
-            by_query = (q @ F.pad(kr, (0, 0, 0, 1)).flip(2).mT).flatten(2)[..., T:]
-            by_key = (k @ F.pad(qr, (0, 0, 0, 1)).mT).flatten(2)[..., :-T]
-            bias = by_query.unflatten(2, (T, T)) + by_key.unflatten(2, (T, T)).mT
-        bias = bias.masked_fill_(distance < 0, -torch.inf)  # (B, H, T, S)
-        if x.is_cuda and weights is None:  # only CUDA has a fused kernel that trains a bias
-            y = F.scaled_dot_product_attention(q, k, v, bias, self.dropout * self.training, scale=1)
-        else:
-            attention = (q @ k.mT).add_(bias).softmax(3)
-            y = F.dropout(attention, self.dropout, self.training) @ v
-            if weights is not None:
-                weights.append(attention)
-        return self.out(y.transpose(1, 2).flatten(2))  # (B, T, C)
-
-
-class PositionAttention(nn.Module):
-    """pos: softmax(scores[head, i - j]). The tokens have no say in where it looks."""
-
-    def __init__(self, dim: int, heads: int, context: int, dropout: float = 0.0) -> None:
-        super().__init__()
-        self.heads, self.dropout = heads, dropout
-        self.value, self.out = nn.Linear(dim, dim), nn.Linear(dim, dim)
-        self.scores = nn.Parameter(torch.zeros(heads, context))
-
-    def forward(self, x: Tensor, cache: Cache | None = None, weights: list | None = None) -> Tensor:
-        v = self.value(x).unflatten(2, (self.heads, -1)).transpose(1, 2)
-        if cache:
-            v = cache.extend("v", v)  # (B, H, S, D)
-        j = torch.arange(v.size(2), device=x.device)
-        distance = j[-x.size(1) :, None] - j  # (T, S)
-        scores = self.scores.index_select(1, distance.abs().flatten()).view(-1, *distance.shape)
-        attention = scores.where(distance >= 0, -torch.inf).softmax(2)  # (H, T, S)
-        if weights is not None:
-            weights.append(attention.expand(len(x), -1, -1, -1))
-        attention = F.dropout(attention, self.dropout, self.training).type_as(v)
-        # One pattern serves all rows, so einsum can fold the batch into one product a head.
-        y = attention @ v if cache else torch.einsum("hts,bhsd->bhtd", attention, v)
-        return self.out(y.transpose(1, 2).flatten(2))  # (B, T, C)
-
-
-class UniformAttention(nn.Module):
-    """uni: head h = 1, 2, ... averages the last 2^h - 1 values, as a difference of running sums."""
-
-    def __init__(self, dim: int, heads: int, context: int, dropout: float = 0.0) -> None:
-        super().__init__()
-        self.windows = [min(2**h - 1, context) for h in range(1, heads + 1)]
-        self.value, self.out = nn.Linear(dim, dim), nn.Linear(dim, dim)
-
-    def forward(self, x: Tensor, cache: Cache | None = None, weights: list | None = None) -> Tensor:
-        v = self.value(x).unflatten(2, (len(self.windows), -1)).transpose(1, 2)
-        T, start = x.size(1), cache.length if cache else 0
-        sums = v.float().cumsum(2)  # in bfloat16 a long sum would swallow its last terms
-        if cache:
-            earlier = cache.state["sums"][:, :, start - 1 : start] if start else 0
-            sums = cache.extend("sums", earlier + sums)  # (B, H, S, D)
-        i = torch.arange(start, start + T, device=x.device)[:, None]  # (T, 1)
-        means = []
-        for head, window in zip(sums.unbind(1), self.windows, strict=True):  # (B, S, D)
-            before = head.index_select(1, (i[:, 0] - window).clamp(min=0)) * (i >= window)
-            means.append((head[:, start:] - before) / (i + 1).clamp(max=window))
-        if weights is not None:
-            j = torch.arange(start + T, device=x.device)
-            inside = torch.stack([(j <= i) & (j > i - window) for window in self.windows])
-            weights.append((inside / inside.sum(2, keepdim=True)).expand(len(x), -1, -1, -1))
-        return self.out(torch.cat(means, 2).type_as(v))  # (B, T, C)
-
-
-ATTENTION: dict[str, Callable[[int, int, int, float], nn.Module]] = {
-    "abs": PlainAttention,
-    "rel": RelativeAttention,
-    "rot": RotaryAttention,
-    "pos": PositionAttention,
-    "uni": UniformAttention,
-}
-
-
-class Block(nn.Module):
-    """GPT-2's block. The modern one has bare norms, and a half-size MLP with a squared ReLU."""
-
-    def __init__(self, c: ModelConfig, attends: bool = True) -> None:
-        super().__init__()
-        self.modern = modern = c.block == "modern"
-        kind = ModernAttention if modern and c.pos == "rot" else ATTENTION[c.pos]
-        kind = kind if c.causal else TwoWayAttention
-        hidden, span = (2 * c.dim, 8) if modern else (4 * c.dim, 4)
-        parts = ["attention", "mlp"] if attends else ["mlp"]
-        self.norms = nn.ModuleDict({p: nn.LayerNorm(c.dim, 1e-5, not modern) for p in parts})
-        self.canons = nn.ModuleDict({p: Canon(c.dim, span, p) for p in parts if c.canon})
-        self.attention = kind(c.dim, c.heads, c.context, c.dropout) if attends else None
-        self.up = nn.Linear(c.dim, hidden, bias=not modern)
-        self.down = nn.Linear(hidden, c.dim, bias=not modern)
-        self.dropout = nn.Dropout(c.dropout)
-
-    def forward(self, x: Tensor, cache: Cache | None = None, weights: list | None = None) -> Tensor:
-        def input_to(part: str, x: Tensor) -> Tensor:
-            x = self.norms[part](x)
-            return self.canons[part](x, cache) if self.canons else x
-
-        if self.attention is not None:
-            x = x + self.dropout(self.attention(input_to("attention", x), cache, weights))
-        h = self.up(input_to("mlp", x))
-        h = h.relu_().square() if self.modern else F.gelu(h, approximate="tanh")
-        if cache:
-            cache.length += x.size(1)
-        return x + self.dropout(self.down(h))
-
-
-class GPT(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        self.config = c = config
-        self.tokens = nn.Embedding(c.vocab_size, c.dim)
-        self.positions = nn.Embedding(c.context, c.dim) if c.pos == "abs" else None
-        self.dropout = nn.Dropout(c.dropout)
-        # Canon layers find a grammar's lowest levels without attention, at half the cost.
-        stem = [Block(c, attends=False) for _ in range(2) if c.block == "modern" and c.canon]
-        layers: list[Any] = [Block(c) for _ in range(c.layers)]
-        self.blocks = nn.ModuleList(stem + layers)
-        self.norm = nn.LayerNorm(c.dim, 1e-5, c.block == "gpt2")
-        self.head = nn.Linear(c.dim, c.vocab_size, bias=False)
-        if c.pos == "rel":  # one table of distances serves all layers
-            for layer in layers:
-                layer.attention.distances = layers[0].attention.distances
-        if c.block == "gpt2":
-            self.head.weight = self.tokens.weight
-        for name, p in self.named_parameters():
-            writes = name.endswith(("out.weight", "down.weight", "head.weight"))
-            if name.endswith("bias") or (writes and c.block == "modern"):
-                nn.init.zeros_(p)
-            elif name.endswith("weight") and p.dim() == 2 and c.block == "gpt2":
-                nn.init.normal_(p, std=0.02 / math.sqrt(2 * c.layers) if writes else 0.02)
-
-    @property
-    def parameter_count(self) -> int:
-        return sum(p.numel() for p in self.parameters())
-
-    def new_caches(self, capacity: int) -> list[Cache]:
-        """An empty cache for each block, with room for `capacity` tokens."""
-        return [Cache(capacity) for _ in self.blocks]
-
-    def forward(self, ids: Tensor, caches: list[Cache] | None = None) -> Tensor:
-        """(B, T) ids to (B, T, vocabulary) logits. With caches, pass only the new ids."""
-        return self.head(self._states(ids, caches, None)[-1])
-
-    def hidden_states(self, ids: Tensor) -> list[Tensor]:
-        """The embeddings, then each block's output, the last after the final norm: (B, T, C)."""
-        return self._states(ids, None, None)
-
-    def attention_weights(self, ids: Tensor) -> list[Tensor]:
-        """For each layer, how much query i attends to key j: (B, H, T, T)."""
-        weights: list[Tensor] = []
-        self._states(ids, None, weights)
-        return weights
-
-    def _states(
-        self, ids: Tensor, caches: list[Cache] | None, weights: list | None
-    ) -> list[Tensor]:
-        start = caches[0].length if caches else 0
-        if (stop := start + ids.size(1)) > self.config.context:
-            raise ValueError(f"{stop} tokens do not fit a context of {self.config.context}")
-        x = self.tokens(ids)
-        if self.positions is not None:
-            x = x + self.positions.weight[start:stop]
-        states = [self.dropout(x)]
-        for i, block in enumerate(self.blocks):
-            states.append(block(states[-1], caches[i] if caches else None, weights))
-        return [*states[:-1], self.norm(states[-1])]
-
-
-# The paper's GPT ends here. What follows is used only if the config asks for it.
+# The paper's GPT ends here. Below are its masked LM's attention, and three parts of the quick
+# recipe, which make small models learn fast: Canon layers, and the modern block's rot and rel.
 
 
 class TwoWayAttention(RelativeAttention):
-    """The masked LM's rel, which is DeBERTa's: nothing is hidden, and i - j may be negative."""
+    """The masked LM's rel, which is DeBERTa's own: nothing is hidden, and i - j may be negative."""
 
     def __init__(self, dim: int, heads: int, context: int, dropout: float = 0.0) -> None:
         super().__init__(dim, heads, 2 * context - 1, dropout)
 
     def forward(self, x: Tensor, cache: Cache | None = None, weights: list | None = None) -> Tensor:
-        T, zero = x.size(1), len(self.distances.weight) // 2
-        table = self.distances.weight[None, zero - T + 1 : zero + T]
-        q, k, v = self.split(self.qkv(x)).chunk(3, 1)  # (B, H, T, D)
-        kr, qr = self.split(self.to_kr(table)), self.split(self.to_qr(table))  # (1, H, 2T - 1, D)
-        j = torch.arange(T, device=x.device)
-        r = (j[:, None] - j + T - 1).expand(len(x), self.heads, T, T)
-        scores = q @ k.mT + (q @ kr.mT).gather(3, r) + (qr @ k.mT).gather(2, r)
-        attention = (scores / (3 * q.size(3)) ** 0.5).softmax(3)
+        B, T, C = x.shape
+        q, k, v = self.split(self.qkv(x)).chunk(3, dim=1)  # each (B, H, T, D)
+        middle = len(self.distances.weight) // 2  # the row of distance 0
+        table = self.distances.weight[None, middle - (T - 1) : middle + T]
+        kr = self.split(self.to_kr(table))  # (1, H, 2T - 1, D)
+        qr = self.split(self.to_qr(table))
+        positions = torch.arange(T, device=x.device)
+        distance = positions[:, None] - positions[None, :]
+
+        # Counted from the table's first row, no distance is negative, so none is hidden.
+        attention = self.pattern(q, k, kr, qr, distance + (T - 1))
         if weights is not None:
             weights.append(attention)
         y = F.dropout(attention, self.dropout, self.training) @ v
-        return self.out(y.transpose(1, 2).flatten(2))  # (B, T, C)
+        return self.out(y.transpose(1, 2).reshape(B, T, C))
+
+
+class Canon(nn.Module):
+    """A Canon layer (Part 4.1 of the paper's series) adds a mix of the last few tokens to each:
+
+    y[i] = x[i] + kernel[:, -1] * x[i] + kernel[:, -2] * x[i - 1] + ..., channel by channel.
+    """
+
+    def __init__(self, dim: int, span: int, name: str) -> None:
+        super().__init__()
+        self.span = span
+        self.name = name  # its key in the block's cache
+        self.kernel = nn.Parameter(torch.empty(dim, span).uniform_(-0.5, 0.5))
+
+    def forward(self, x: Tensor, cache: Cache | None = None) -> Tensor:
+        B, T, C = x.shape
+        if cache is not None and self.name in cache.state:
+            earlier = cache.state[self.name]
+        else:
+            earlier = x.new_zeros(B, self.span - 1, C)
+        padded = torch.cat([earlier, x], dim=1)  # (B, span - 1 + T, C)
+        if cache is not None:
+            cache.state[self.name] = padded[:, T:].clone()
+
+        if torch.compiler.is_compiling():  # which makes one loop of this sum
+            return x + sum(padded[:, m : m + T] * self.kernel[:, m] for m in range(self.span))
+        return self._as_convolution(padded)
+
+    def _as_convolution(self, padded: Tensor) -> Tensor:
+        """The same sum in one call. conv2d reads this layout without a copy; conv1d does not."""
+        C = padded.size(2)
+        image = padded[:, None].permute(0, 3, 1, 2)  # (B, C, 1, span - 1 + T)
+        kernel = torch.cat([self.kernel[:, :-1], self.kernel[:, -1:] + 1], dim=1)  # + 1 keeps x
+        y = F.conv2d(image, kernel[:, None, None], groups=C)  # (B, C, 1, T)
+        return y.permute(0, 2, 3, 1).squeeze(1)
 
 
 class ModernAttention(nn.Module):
-    """The modern block's rot, which is not in the paper and learns faster.
+    """The modern block's rot. It differs from the paper's in three ways.
 
-    q and k are normalised, and whole heads turn. Values turn too and the result turns back, so a
-    head can tell how far back it found something. Attention starts out as 1 / (1 + distance).
+    q and k are normalised, and whole heads turn. The values turn too and the result turns back, so
+    a head can tell how far back it found something. Attention starts out as 1 / (1 + distance).
     """
 
     turns: Tensor
 
     def __init__(self, dim: int, heads: int, context: int, dropout: float = 0.0) -> None:
         super().__init__()
-        self.heads, self.dropout = heads, dropout
-        self.qkv, self.out = nn.Linear(dim, 3 * dim, bias=False), nn.Linear(dim, dim, bias=False)
-        pairs = dim // heads // 2
-        angles = torch.arange(context)[:, None] * 200 ** -(torch.arange(pairs) / pairs)
-        turns = torch.stack([angles.cos(), angles.sin()], 2)
+        self.heads = heads
+        self.dropout = dropout
+        self.qkv = nn.Linear(dim, 3 * dim, bias=False)
+        self.out = nn.Linear(dim, dim, bias=False)
+        D = dim // heads
+        self._scale = 1.5 / D**0.5  # normalised, q and k need more than usual to single a key out
+        frequencies = 200 ** -(torch.arange(D // 2) / (D // 2))
+        angles = torch.arange(context)[:, None] * frequencies
+        turns = torch.stack([angles.cos(), angles.sin()], dim=2)  # (context, D / 2, 2)
         self.register_buffer("turns", turns, persistent=False)
 
+    def pattern(self, q: Tensor, k: Tensor, distance: Tensor) -> Tensor:
+        """softmax(1.5 q_i . k_j / sqrt(D) - ln(1 + i - j)) over j <= i: (B, H, T, S)."""
+        scores = self._scale * q @ k.mT + self._bias(distance)
+        return scores.softmax(dim=-1)
+
+    def _bias(self, distance: Tensor) -> Tensor:
+        return (-distance.log1p()).masked_fill(distance < 0, -torch.inf)
+
     def forward(self, x: Tensor, cache: Cache | None = None, weights: list | None = None) -> Tensor:
-        T, start = x.size(1), cache.length if cache else 0
-        turns = torch.view_as_complex(self.turns[start : start + T, None].float())  # (T, 1, D / 2)
-
-        def rotate(t: Tensor, by: Tensor) -> Tensor:  # pairs of channels, as complex numbers
-            pairs = torch.view_as_complex(t.float().unflatten(3, (-1, 2)))
-            return torch.view_as_real(pairs * by).flatten(3).type_as(t)
-
-        q, k, v = self.qkv(x).unflatten(2, (3, self.heads, -1)).unbind(2)  # (B, T, H, D)
-        q, k = F.layer_norm(q, q.shape[3:]), F.layer_norm(k, k.shape[3:])
-        scale = 1.5 / q.size(3) ** 0.5  # normalised, they need more than usual to single a key out
-        q, k, v = (rotate(t, turns).transpose(1, 2) for t in (q, k, v))
-        if cache:
-            k, v = cache.extend("k", k), cache.extend("v", v)  # (B, H, S, D)
-        j = torch.arange(start + T, device=x.device)
-        distance = j[start:, None] - j
-        bias = (-distance.log1p()).where(distance >= 0, -torch.inf).type_as(q)  # (T, S)
-        if weights is not None:
-            weights.append((q @ k.mT * scale + bias).softmax(3))
-        if x.is_cuda or torch.compiler.is_compiling() or T == 1:
-            dropout = self.dropout * self.training
-            y = F.scaled_dot_product_attention(q, k, v, bias, dropout, scale=scale).transpose(1, 2)
-        else:  # on a CPU, plain products are quicker, with only the keys that each block can see
-            (q, k, v), blocks = (t.flatten(0, 1) for t in (q, k, v)), []
-            for i, queries in zip(range(0, T, 96), q.split(96, 1), strict=True):
-                n = start + i + 96
-                scores = torch.baddbmm(bias[i : i + 96, :n], queries, k[:, :n].mT, alpha=scale)
-                blocks.append(F.dropout(scores.softmax(2), self.dropout, self.training) @ v[:, :n])
-            y = torch.cat(blocks, 1).unflatten(0, (-1, self.heads)).transpose(1, 2)
-        return self.out(rotate(y, turns.conj()).flatten(2))  # (B, T, C)
-
-
-class Canon(nn.Module):
-    """Adds to each token a mix of the last `span` tokens, channel by channel."""
-
-    def __init__(self, dim: int, span: int, name: str) -> None:
-        super().__init__()
-        self.span, self.name = span, name  # the name is its key in the block's cache
-        self.kernel = nn.Parameter(torch.empty(dim, span).uniform_(-0.5, 0.5))
-
-    def forward(self, x: Tensor, cache: Cache | None = None) -> Tensor:
         B, T, C = x.shape
-        blank = x.new_zeros(B, self.span - 1, C)
-        padded = torch.cat([cache.state.get(self.name, blank) if cache else blank, x], 1)
-        if cache:
-            cache.state[self.name] = padded[:, T:].clone()
-        image = padded[:, None].permute(0, 3, 1, 2)  # conv2d reads this layout without a copy
-        kernel = torch.cat([self.kernel[:, :-1], self.kernel[:, -1:] + 1], 1)  # + 1 keeps x
-        return F.conv2d(image, kernel[:, None, None], groups=C).permute(0, 2, 3, 1).squeeze(1)
+        start = 0 if cache is None else cache.length
+        q, k, v = self.qkv(x).view(B, T, 3, self.heads, -1).unbind(2)  # each (B, T, H, D)
+        q = F.layer_norm(q, q.shape[-1:])
+        k = F.layer_norm(k, k.shape[-1:])
+        cos, sin = self.turns[start : start + T, None].float().unbind(-1)  # each (T, 1, D / 2)
+        q, k, v = (self._rotate(t, cos, sin).transpose(1, 2) for t in (q, k, v))  # (B, H, T, D)
+        if cache is not None:
+            k = cache.extend("k", k)  # (B, H, S, D)
+            v = cache.extend("v", v)
+        positions = torch.arange(start + T, device=x.device)
+        distance = positions[start:, None] - positions[None, :]  # (T, S)
+
+        if weights is not None:
+            attention = self.pattern(q, k, distance)
+            weights.append(attention)
+            y = F.dropout(attention, self.dropout, self.training) @ v  # (B, H, T, D)
+        else:
+            y = self._attend_fast(q, k, v, distance)
+        y = self._rotate(y.transpose(1, 2), cos, -sin)  # turned back
+        return self.out(y.reshape(B, T, C))
+
+    def _rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """Turn each pair of neighbouring channels of (B, T, H, D)."""
+        pairs = x.float().unflatten(3, (-1, 2))
+        if torch.compiler.is_compiling():
+            a, b = pairs.unbind(-1)
+            turned = torch.stack([a * cos - b * sin, b * cos + a * sin], dim=-1)
+        else:  # the same as one complex product: faster, but the compiler cannot fuse it
+            turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.complex(cos, sin))
+        return turned.flatten(3).type_as(x)
+
+    def _attend_fast(self, q: Tensor, k: Tensor, v: Tensor, distance: Tensor) -> Tensor:
+        """pattern @ v."""
+        dropout = self.dropout if self.training else 0.0
+        bias = self._bias(distance).type_as(q)
+        T, S = distance.shape
+        if q.is_cuda or torch.compiler.is_compiling() or T == 1:
+            return F.scaled_dot_product_attention(
+                q, k, v, attn_mask=bias, dropout_p=dropout, scale=self._scale
+            )
+
+        # On a CPU, plain products are faster, if each slice of the queries gets only the keys up
+        # to its last query.
+        q, k, v = (t.flatten(0, 1) for t in (q, k, v))  # each (B H, T or S, D)
+        slices = []
+        for first, queries in zip(range(0, T, 96), q.split(96, dim=1), strict=True):
+            keys = slice(0, S - T + first + 96)
+            own_bias = bias[first : first + 96, keys]
+            scores = torch.baddbmm(own_bias, queries, k[:, keys].mT, alpha=self._scale)
+            slices.append(F.dropout(scores.softmax(dim=-1), dropout) @ v[:, keys])
+        return torch.cat(slices, dim=1).unflatten(0, (-1, self.heads))
+
+
+class ModernRelativeAttention(nn.Module):
+    """The modern block's rel, after Shaw et al. (arXiv 1803.02155). It sees the last few tokens.
+
+    Each distance r within its reach has a learned key Kr[r], as in the paper's rel, and a learned
+    value Vr[r], which tells a head how far back it found something:
+
+        y_i = the sum over j of a_ij (v_j + Vr[i - j])
+
+    As in the modern rot, q and k are normalised, and attention starts out as 1 / (1 + distance).
+    """
+
+    def __init__(self, dim: int, heads: int, reach: int, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.heads = heads
+        self.reach = reach
+        self.dropout = dropout
+        self.qkv = nn.Linear(dim, 3 * dim, bias=False)
+        self.out = nn.Linear(dim, dim, bias=False)
+        self.kr = nn.Parameter(0.3 * torch.randn(heads, reach, dim // heads))
+        self.vr = nn.Parameter(0.3 * torch.randn(heads, reach, dim // heads))
+
+    def pattern(self, q: Tensor, k: Tensor, distance: Tensor) -> Tensor:
+        """softmax(q_i . (k_j + Kr[i - j]) - ln(1 + i - j)) over the j within reach."""
+        r = distance.clamp(0, self.reach - 1).expand(*q.shape[:3], -1)  # (B, H, T, S)
+        content = q @ k.mT
+        query_to_position = (q @ self.kr.mT).gather(3, r)  # from [i, r] to [i, j]
+        scores = content + query_to_position + self._bias(distance)
+        return scores.softmax(dim=-1)
+
+    def _bias(self, distance: Tensor) -> Tensor:
+        hidden = (distance < 0) | (distance >= self.reach)
+        return (-distance.log1p()).masked_fill(hidden, -torch.inf)
+
+    def forward(self, x: Tensor, cache: Cache | None = None, weights: list | None = None) -> Tensor:
+        B, T, C = x.shape
+        D = C // self.heads
+        qkv = self.qkv(x).view(B, T, 3, self.heads, D)
+        q, k, v = qkv.permute(2, 0, 3, 1, 4)  # each (B, H, T, D)
+        q = F.layer_norm(q, (D,)) * (1.5 / D**0.5)
+        k = F.layer_norm(k, (D,))
+        if cache is not None:
+            within_reach = T + self.reach - 1  # of the first new token, or any later one
+            k = cache.extend("k", k)[:, :, -within_reach:]  # (B, H, S, D)
+            v = cache.extend("v", v)[:, :, -within_reach:]
+
+        if cache is None and weights is None:
+            y = self._attend_in_bands(q, k, v)
+        else:
+            positions = torch.arange(k.size(2), device=x.device)
+            distance = positions[-T:, None] - positions[None, :]  # (T, S)
+            attention = self.pattern(q, k, distance)
+            if weights is not None:
+                weights.append(attention)
+            attention = F.dropout(attention, self.dropout, self.training)
+            r = distance.clamp(0, self.reach - 1).expand_as(attention)
+            by_distance = attention.new_zeros(B, self.heads, T, self.reach)
+            by_distance = by_distance.scatter_add(3, r, attention)  # from [i, j] to [i, r]
+            y = attention @ v + by_distance @ self.vr  # (B, H, T, D)
+        return self.out(y.transpose(1, 2).reshape(B, T, C))
+
+    def _attend_in_bands(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """The same y, in time that grows with T * reach, not T * T.
+
+        The queries are cut into groups, and each group meets a band of keys: its own, and those
+        of the few groups before it. Rows slide as in RelativeAttention._bias_by_sliding.
+        """
+        B, H, T, D = q.shape
+        reach = min(self.reach, T)
+        group = 32 if reach <= 64 else 64
+        groups = -(-T // group)  # rounded up
+        earlier_groups = -(-reach // group)
+        back = earlier_groups * group  # how far before its group a band begins
+        band = back + group
+        spare = groups * group - T
+
+        def in_bands(t: Tensor) -> Tensor:
+            t = F.pad(t.transpose(0, 1), (0, 0, back, spare)).unflatten(2, (-1, group))
+            parts = [t[:, :, n : n + groups] for n in range(earlier_groups + 1)]
+            return torch.cat(parts, dim=3)  # (H, B, groups, band, D)
+
+        def falling(table: Tensor) -> Tensor:
+            """Row m is for the distance back - m, as a group's first query meets its band."""
+            return F.pad(table[:, :reach].flip(1), (0, 0, back - reach + 1, group))  # band + 1 rows
+
+        # Heads come first, so that each head's tables meet all its queries in one product.
+        q = F.pad(q.transpose(0, 1), (0, 0, 0, spare)).reshape(H, -1, D)
+        content = q.view(H, B, groups, group, D) @ in_bands(k).mT  # (H, B, groups, group, band)
+        by_distance = (q @ falling(self.kr).mT).view(H, B, groups, group * (band + 1))
+        query_to_position = by_distance[:, :, :, : group * band].view_as(content)
+
+        i = torch.arange(group, device=q.device)  # counted from the group's start
+        j = torch.arange(-back, group, device=q.device)
+        group_starts = group * torch.arange(groups, device=q.device)
+        before_the_row = group_starts[:, None, None] + j < 0
+        bias = self._bias(i[:, None] - j).masked_fill(before_the_row, -torch.inf)
+        attention = (content + query_to_position + bias).softmax(dim=-1).type_as(v)
+        attention = F.dropout(attention, self.dropout, self.training)
+
+        y = (attention @ in_bands(v)).view(H, -1, D)
+        by_distance = F.pad(attention.flatten(3), (0, group)).view(H, -1, band + 1)
+        y = y + by_distance @ falling(self.vr)
+        return y.view(H, B, -1, D)[:, :, :T].transpose(0, 1)

@@ -15,7 +15,6 @@ The script probes a run's layers and snapshots, and shows the baselines beside t
     python probe.py runs/cfg3b-rot-laptop-seed0
 """
 
-# ruff: noqa: B008
 from __future__ import annotations
 
 import json

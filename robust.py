@@ -9,7 +9,6 @@ behaviour is just exact inference.
     python robust.py runs/demo-t_random0.5-rot-demo-seed0 runs/demo-rot-demo-seed0
 """
 
-# ruff: noqa: B008
 import json
 import math
 from collections.abc import Callable

@@ -11,13 +11,22 @@ from transformers.models.deberta.modeling_deberta import DisentangledSelfAttenti
 from transformers.models.gpt_neox.modeling_gpt_neox import GPTNeoXAttention, GPTNeoXRotaryEmbedding
 
 from generate import generate
-from model import ATTENTION, GPT, Cache, ModelConfig, RotaryAttention
+from model import (
+    ATTENTION,
+    GPT,
+    Cache,
+    ModelConfig,
+    ModernAttention,
+    ModernRelativeAttention,
+    RotaryAttention,
+)
 
 B, T, H, C = 3, 20, 4, 64
 CLOSE = {"atol": 2e-4, "rtol": 2e-4}
 VARIANTS = [
     {"pos": pos} | extra for pos in ATTENTION for extra in ({}, {"block": "modern", "canon": True})
 ]
+VARIANTS.append({"pos": "rel", "block": "modern", "canon": True, "reach": (5, 12)})
 every_variant = pytest.mark.parametrize(
     "variant", VARIANTS, ids=lambda v: "-".join(map(str, v.values()))
 )
@@ -153,7 +162,44 @@ def test_modern_attention_is_plain_loops():
     assert_close(ours(x)[0], ours.out(torch.stack(y).flatten(1)), **CLOSE)
 
 
-def test_canon_is_a_causal_convolution():
+@pytest.mark.parametrize("reach, length", [(5, T), (40, 97), (100, 150), (128, T), (1, 3)])
+def test_modern_rel_is_plain_loops(reach, length):
+    ours, _ = attention_of("rel", block="modern", reach=(reach,))
+    x, D = torch.randn(B, length, C), C // H
+    q, k, v = ours.qkv(x[1]).view(length, 3, H, D).unbind(1)
+    q, k = (torch.nn.functional.layer_norm(t, (D,)) for t in (q, k))
+    y = []
+    for i in range(length):
+        r = torch.arange(min(i + 1, reach))
+        scores = (q[i] * (k[i - r] + ours.kr[:, r].transpose(0, 1))).sum(2) * 1.5 / D**0.5
+        a = scores.exp() / (1 + r[:, None])
+        y.append(((a / a.sum(0))[..., None] * (v[i - r] + ours.vr[:, r].transpose(0, 1))).sum(0))
+    assert_close(ours(x)[1], ours.out(torch.stack(y).flatten(1)), **CLOSE)
+
+
+def test_each_layer_has_its_reach_and_the_last_serves_the_rest():
+    model = random_model(pos="rel", block="modern", canon=True, layers=3, reach=(2, 7))
+    patterns = model.attention_weights(torch.randint(6, (1, T)))
+    assert [int((a[0, 0, -1] > 0).sum()) for a in patterns] == [2, 7, 7]
+
+
+@every_variant
+@pytest.mark.parametrize("compiling", [False, True])
+def test_the_fast_paths_give_the_formulas_values_and_gradients(variant, compiling, monkeypatch):
+    attention = random_model(**variant, context=136).blocks[-1].attention
+    x = torch.randn(B, 136, C, requires_grad=True)
+    plain = attention(x, weights=[])
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: compiling)
+    fast = attention(x)
+    assert_close(fast, plain, **CLOSE)
+    inputs = [x, *attention.parameters()]
+    gradients = [torch.autograd.grad(y.square().mean(), inputs) for y in (fast, plain)]
+    assert_close(*gradients, **CLOSE)
+
+
+@pytest.mark.parametrize("compiling", [False, True])
+def test_canon_is_a_causal_convolution(compiling, monkeypatch):
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: compiling)
     canon, x = random_model(canon=True).blocks[0].canons["mlp"], torch.randn(B, T, C)
     for i in range(T):
         mix = sum(canon.kernel[:, 3 - r] * x[:, i - r] for r in range(min(i + 1, 4)))
@@ -229,7 +275,7 @@ def test_rotary_positions_differ_in_bfloat16():
     assert (turned[0, 0, 256] - turned[0, 0, 257]).abs().max() > 0.5
 
 
-@pytest.mark.parametrize("kind", ATTENTION.values())
+@pytest.mark.parametrize("kind", [*ATTENTION.values(), ModernAttention, ModernRelativeAttention])
 def test_each_kind_can_be_pasted_alone(kind):
     names = {"torch": torch, "nn": torch.nn, "F": torch.nn.functional}
     exec("from __future__ import annotations\n" + inspect.getsource(kind), names)
