@@ -93,7 +93,6 @@ def label_one_by_one(ids: np.ndarray) -> Corpus:
     """
     corpus = _blank_corpus(ids)
     checked_prefixes(corpus.ids)
-    _check_closed(corpus.ids)
     for row, sentence in enumerate(corpus.ids):
         stack = []  # the positions of the brackets that are open
         depth_after: list[int] = []  # each character so far
@@ -284,7 +283,6 @@ def label(ids: np.ndarray) -> Corpus:
         levels = _levels(part.ids)
         openers = _openers(levels)
         _check_pairs(part.ids, levels, openers, first_row)
-        _check_closed(part.ids, first_row)
         part.distance[:] = closes * (positions - openers + 1)
         part.depth[:] = closes * _deepest_levels(levels, closes)
     return corpus
@@ -367,13 +365,6 @@ def _blank_corpus(ids: np.ndarray) -> Corpus:
         raise InputError(f"a corpus's ids have the shape (sentences, length), not {ids.shape}")
     dtype = np.promote_types(ids.dtype, np.min_scalar_type(ids.shape[1]))  # holds any distance
     return Corpus(ids, distance=np.zeros(ids.shape, dtype), depth=np.zeros(ids.shape, dtype))
-
-
-def _check_closed(ids: np.ndarray, first_row: int = 0) -> None:
-    left_open = 2 * (ids < TYPES).sum(axis=1) > ids.shape[1]
-    if left_open.any():
-        row = first_row + left_open.argmax()
-        raise InputError(f"row {row} is not balanced: it ends with a bracket still open")
 
 
 def _check_pairs(

@@ -112,7 +112,7 @@ def _derivations(g: Grammar, valid: list[np.ndarray]) -> list[Derivation]:
     found = []
     firsts = range(0, len(valid), 100)
     for first in tqdm(firsts, desc="parsing", delay=2, leave=False, mininterval=1):
-        parses = parse.best_parse(g, valid[first : first + 100])
+        parses = parse.best_parse(g, valid[first : first + 100], auxiliary=True)
         found += [trees.to_derivation(tree) for tree in parses if tree is not None]
     if not found:
         raise InputError(f"diversity needs at least one string in the language of {g.name}")

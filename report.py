@@ -31,33 +31,40 @@ class Section(NamedTuple):
     heading: str
     groups: tuple[str, ...]  # of experiments.py, whose runs it reads
     write: Callable[[Folders, Path], list[Part]]
-    results: tuple[str, ...] = ("evaluate",)  # the JSON files that it reads in each run's folder
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        """The JSON files that it reads in each run's folder."""
+        for names, results in _RESULTS.items():
+            if self in [SECTIONS[name] for name in names]:
+                return results
+        return ("evaluate",)
 
 
 _PROBED = ("inside", "masked")
-_PROBE = ("probe",)
-_ATTENTION = ("attention_stats",)
-_ROBUST = ("robust",)
-_DYCK = ("dyck", "dyck_sizes", "dyck_generalisation", "dyck_decoders", "dyck_transformer")
 SECTIONS = {
     "1": Section("Result 1: accuracy", ("inside", "kinds", "finite"), learning.accuracy),
     "2": Section("Result 2: diversity", ("inside",), learning.diversity),
     "3": Section("Result 3: the distribution", ("inside",), learning.distribution),
-    "4": Section("Result 4: the tree in the last layer", _PROBED, inside.full_probe, _PROBE),
-    "5": Section("Result 5: ancestors at NT ends", _PROBED, inside.local_probe, _PROBE),
-    "6": Section("Result 6: attention by distance", ("inside",), inside.by_distance, _ATTENTION),
-    "7": Section("Result 7: attention to NT ends", ("inside",), inside.to_ends, _ATTENTION),
-    "8": Section("Result 8: from NT ends to NT ends", ("inside",), inside.ends_to_ends, _ATTENTION),
-    "9": Section("Result 9: adjacent NT ends", ("inside",), inside.adjacent_ends, _ATTENTION),
+    "4": Section("Result 4: the tree in the last layer", _PROBED, inside.full_probe),
+    "5": Section("Result 5: ancestors at NT ends", _PROBED, inside.local_probe),
+    "6": Section("Result 6: attention by distance", ("inside",), inside.by_distance),
+    "7": Section("Result 7: attention to NT ends", ("inside",), inside.to_ends),
+    "8": Section("Result 8: from NT ends to NT ends", ("inside",), inside.ends_to_ends),
+    "9": Section("Result 9: adjacent NT ends", ("inside",), inside.adjacent_ends),
     "10": Section("Result 10: implicit grammars", ("implicit",), learning.implicit),
-    "11": Section(
-        "Result 11: perturbed data and robustness", ("robust",), robust.robustness, _ROBUST
-    ),
-    "12": Section("Result 12: the mode switch", ("robust",), robust.mode_switch, _ROBUST),
-    "13": Section("Result 13: low temperatures", ("robust",), robust.temperature, _ROBUST),
+    "11": Section("Result 11: perturbed data and robustness", ("robust",), robust.robustness),
+    "12": Section("Result 12: the mode switch", ("robust",), robust.mode_switch),
+    "13": Section("Result 13: low temperatures", ("robust",), robust.temperature),
     "G": Section("Appendix G: other grammars", ("families", "sizes"), learning.other_grammars),
     "H": Section("Appendix H: uniform attention", ("uniform",), learning.uniform_attention),
-    "lstm": Section("The LSTM study: brackets", ("lstm",), claims_brackets.study, _DYCK),
+    "lstm": Section("The LSTM study: brackets", ("lstm",), claims_brackets.study),
+}
+_RESULTS = {
+    ("4", "5"): ("probe",),
+    ("6", "7", "8", "9"): ("attention_stats",),
+    ("11", "12", "13"): ("robust",),
+    ("lstm",): ("dyck", "dyck_sizes", "dyck_generalisation", "dyck_decoders", "dyck_transformer"),
 }
 
 _VERDICTS = {True: "held", False: "did not hold", None: "no verdict"}

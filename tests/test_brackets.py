@@ -109,7 +109,7 @@ def test_what_is_not_brackets_is_refused(function, ids, cause):
         function(ids)
 
 
-def test_exactly_the_balanced_sentences_are_labelled():
+def test_exactly_the_starts_of_balanced_sentences_are_labelled():
     accepted = 0
     for ids in np.ndindex(4, 4, 4, 4):
         try:
@@ -120,14 +120,14 @@ def test_exactly_the_balanced_sentences_are_labelled():
         text = text_of(ids)
         for _ in range(2):
             text = text.replace("[]", "").replace("{}", "")
-        assert text == ""
-    assert accepted == 2 * 2**2
+        assert set(text) <= set("[{")
+    assert accepted == 2 * 2**2 + 3 * 2**3 + 2**4  # with two, one and no closing brackets
 
 
 def test_a_refusal_names_the_row():
     ids = encode("[]").repeat(2100, axis=0)
-    ids[2050] = encode("[[")
-    with pytest.raises(InputError, match="row 2050 .* still open"):
+    ids[2050] = encode("[}")
+    with pytest.raises(InputError, match="row 2050 is not balanced"):
         brackets.label(ids)
 
 
