@@ -1,12 +1,30 @@
 """The training batch of each step, which depends on the seed and the step and on nothing else.
 
-The paper (Appendix A.3) joins fresh strings as BOS x EOS BOS x EOS ... and cuts random windows from
-that stream. The options: a row for each string, the parser's distribution as the target, a
-finite training set, and masked tokens.
+The paper (Appendix A.3) joins fresh strings into one stream, and cuts its rows anywhere. There are
+two other ways to fill a row, here with `<` for BOS, `>` for EOS and `.` for padding:
+
+    random     2 1 > < 1 3 3 2 > < 2 2      from anywhere in the stream
+    aligned    < 1 3 3 2 > . . . . . .      one string in each row
+    packed     < 1 3 3 2 > < 2 2 1 > <      from a BOS on, as many strings as fit
+
+A target is the next token, the parser's distribution of it, or a token that was masked.
+
+Each row of the batch has its own random generator. So a process can make just its own rows, and
+they are the same however many processes there are. The sampler and the parser are quicker on many
+strings at once, so the rows of several steps, a chunk, are made together.
+
+    batch = next(batches(grammar.load("cfg3f"), TrainConfig(batch_size=8)))
 """
 
+import itertools
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
 from collections.abc import Generator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,127 +33,303 @@ from torch import Tensor
 
 import parse
 from cli import progress
-from config import TrainConfig
+from config import Stream, TrainConfig
 from grammar import Grammar
+from machine import STOP_SIGNALS
 
 IGNORE = -100  # the target of padding, which torch's cross_entropy skips
-_CHUNK_TOKENS = 100_000  # a chunk of steps is made at once: sampling and parsing like large batches
+_MASKED_SHARE = 0.15
 
 
 class Batch(NamedTuple):
     inputs: Tensor  # (B, T) ids
     targets: Tensor  # (B, T) ids, or (B, T, vocabulary) probabilities that are all zero on padding
-    tokens: int  # how many targets count
-    # What the summed loss is divided by. If batches are grouped by length, it must not be their own
-    # count: short strings would weigh more, and the model would learn to prefer them.
+    tokens: int  # how many of these targets count
+    # What the summed loss is divided by: the targets in an average batch, over all processes. With
+    # the batch's own count, short strings would weigh more, and the model would prefer them.
     divisor: float
 
 
-def batches(g: Grammar, config: TrainConfig, first: int = 0) -> Generator[Batch, None, None]:
-    """The batches of steps first, first + 1, and so on. A thread works one chunk ahead."""
+class _Rows(NamedTuple):
+    """Rows of input, as slices of one stream of tokens."""
+
+    strings: list[np.ndarray]  # what the stream was joined from, for the parser
+    stream: np.ndarray
+    starts: np.ndarray
+    lengths: np.ndarray
+
+
+_Step = tuple[np.ndarray, np.ndarray, float]  # a batch's inputs, targets and divisor
+
+
+def batches(
+    g: Grammar,
+    config: TrainConfig,
+    first: int = 0,
+    *,
+    rank: int = 0,
+    processes: int = 1,
+    workers: int = 0,
+) -> Generator[Batch, None, None]:
+    """The batches of steps first, first + 1, and so on: the rows of one of several processes.
+
+    The coming chunks are made meanwhile, by so many worker processes, or else by one thread.
+    """
+    share = config.batch_size // processes
+    own_rows = range(rank * share, (rank + 1) * share)
     corpus = _corpus(g, config) if config.train_tokens else None
-    size = max(1, _CHUNK_TOKENS // (config.batch_size * config.context))  # steps in a chunk
+    if corpus is not None:
+        workers = 0  # nothing is sampled or parsed, and the corpus is too large to send
+    make_chunk = partial(_revision_1_chunk if config.revision == 1 else _chunk, g, config, corpus)
+    first_chunk, steps_done = divmod(first, _steps_per_chunk(g, config))
 
-    def chunk(index: int) -> list[Batch]:
-        rng = np.random.default_rng([config.seed, 0, index])
-        make = _random_windows if config.windows == "random" else _aligned
-        return make(g, config, corpus, size, rng)
-
-    index, skip = divmod(first, size)
-    with ThreadPoolExecutor(1) as pool:
-        ahead = pool.submit(chunk, index)
+    with _pool(workers) as pool:
+        orders = (pool.submit(make_chunk, i, own_rows) for i in itertools.count(first_chunk))
+        ahead = deque(itertools.islice(orders, max(workers, 1)))
         while True:
-            ready, ahead = ahead.result(), pool.submit(chunk, index := index + 1)
-            yield from ready[skip:]
-            skip = 0
+            chunk = ahead.popleft().result()
+            ahead.append(next(orders))
+            for inputs, targets, divisor in chunk[steps_done:]:
+                counted = targets.any(axis=2) if targets.ndim == 3 else targets != IGNORE
+                tokens = int(counted.sum())
+                yield Batch(torch.from_numpy(inputs), torch.from_numpy(targets), tokens, divisor)
+            steps_done = 0
 
 
-def _random_windows(
-    g: Grammar, config: TrainConfig, corpus: np.ndarray | None, steps: int, rng: np.random.Generator
-) -> list[Batch]:
-    rows, T = steps * config.batch_size, config.context
-    if corpus is None:
-        # Windows follow each other, from a start far enough in to be anywhere in a string.
-        starts = rng.integers(round(8 * (g.mean_length + 2))) + T * np.arange(rows)
-        xs = _sample_tokens(g, starts[-1] + T + 1, rng)
-        stream = _join(g, xs)
-    else:
-        stream, starts = corpus, rng.integers(len(corpus) - T, size=rows)
-    places = (starts[:, None] + np.arange(T)).reshape(steps, config.batch_size, T)
-    if config.objective == "masked":
-        return [masked(g, stream[p], rng) for p in places]
-    targets = _truth(g, xs) if config.targets == "exact" else stream[1:]
-    return [Batch(_tensor(stream[p]), _tensor(targets[p]), p.size, p.size) for p in places]
+def _chunk(
+    g: Grammar, config: TrainConfig, corpus: np.ndarray | None, index: int, own_rows: range
+) -> list[_Step]:
+    """The given rows of each step in chunk number `index`."""
+    steps = _steps_per_chunk(g, config)
+    draw = _WINDOWS[config.windows]
+    rngs = [np.random.default_rng([config.seed, Stream.ROWS, index, row]) for row in own_rows]
+    rows = _concatenate([draw(g, config, corpus, steps, rng) for rng in rngs])
+    targets = _targets(g, config, rows)
+    divisor = config.batch_size * _mean_targets_per_row(g, config)
+
+    # Aligned strings come sorted by length. A step takes the n-th string of every generator, so
+    # its strings are about as long as each other, and little of the batch is padding.
+    order = np.random.default_rng([config.seed, Stream.STEP_ORDER, index]).permutation(steps)
+    chunk = []
+    for n in order:
+        chosen = n + steps * np.arange(len(own_rows))
+        step_inputs, step_targets = _cut(rows, targets, chosen)
+        if config.objective == "masked":
+            pairs = [_mask(g, ids, rng) for ids, rng in zip(step_inputs, rngs, strict=True)]
+            step_inputs, step_targets = np.stack(pairs, axis=1)
+        chunk.append((step_inputs, step_targets, divisor))
+    return chunk
+
+
+def _random_rows(
+    g: Grammar, config: TrainConfig, corpus: np.ndarray | None, n: int, rng: np.random.Generator
+) -> _Rows:
+    """n windows from anywhere in the stream."""
+    T = config.context
+    lengths = np.full(n, T)
+    if corpus is not None:
+        starts = rng.integers(len(corpus) - T, size=n)
+        windows = corpus[starts[:, None] + np.arange(T + 1)]  # each with its last target
+        return _Rows([], windows.ravel(), (T + 1) * np.arange(n), lengths)
+    # The windows follow each other, from a start far enough in to be anywhere in a string.
+    offset = rng.integers(round(8 * (g.mean_length + 2)))
+    starts = offset + T * np.arange(n)
+    strings = _sample_tokens(g, starts[-1] + T + 1, rng)
+    return _Rows(strings, _join(g, strings), starts, lengths)
+
+
+def _aligned_rows(
+    g: Grammar, config: TrainConfig, corpus: np.ndarray | None, n: int, rng: np.random.Generator
+) -> _Rows:
+    """n rows of one string each, the shortest first."""
+    strings = [x[: config.context] for x in _strings(g, corpus, n, rng)]
+    strings.sort(key=len)
+    sizes = np.array([len(x) + 2 for x in strings])  # with BOS and EOS
+    starts = sizes.cumsum() - sizes
+    lengths = np.minimum(sizes - 1, config.context)  # EOS is a target, but not an input
+    return _Rows(strings, _join(g, strings), starts, lengths)
+
+
+def _packed_rows(
+    g: Grammar, config: TrainConfig, corpus: np.ndarray | None, n: int, rng: np.random.Generator
+) -> _Rows:
+    """n rows that each begin with a BOS. The last string of a row is cut short."""
+    T = config.context
+    fresh = itertools.chain.from_iterable(_strings(g, corpus, n, rng) for _ in itertools.count())
+    strings, row_sizes = [], []
+    for _ in range(n):
+        size = 0
+        while size <= T:  # a row needs T inputs and one more target
+            strings.append(next(fresh)[: T - size])
+            size += len(strings[-1]) + 2
+        row_sizes.append(size)
+    starts = np.cumsum(row_sizes) - row_sizes
+    return _Rows(strings, _join(g, strings), starts, np.full(n, T))
+
+
+_WINDOWS = {"random": _random_rows, "aligned": _aligned_rows, "packed": _packed_rows}
+
+
+def _targets(g: Grammar, config: TrainConfig, rows: _Rows) -> np.ndarray:
+    """What follows each place of the stream: a token, or a distribution over the vocabulary."""
+    if config.targets == "sampled":
+        return rows.stream[1:].astype(np.int64)
+    after_eos = np.zeros((1, g.eos + 1))
+    tables = [part for table in parse.next_token(g, rows.strings) for part in (table, after_eos)]
+    truth = np.zeros((len(rows.stream), g.vocab_size), np.float32)
+    truth[:, : g.eos + 1] = np.concatenate(tables)
+    truth[rows.stream == g.eos, g.bos] = 1  # BOS always follows EOS
+    return truth
+
+
+def _cut(rows: _Rows, targets: np.ndarray, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The inputs and the targets of the chosen rows, padded to the longest of them."""
+    columns = np.arange(rows.lengths[chosen].max())
+    padding = columns >= rows.lengths[chosen, None]  # (B, T)
+    places = np.where(padding, 0, rows.starts[chosen, None] + columns)
+    cut_targets = targets.take(places, axis=0)
+    cut_targets[padding] = IGNORE if targets.ndim == 1 else 0
+    return rows.stream[places].astype(np.int64), cut_targets
 
 
 def masked(g: Grammar, ids: np.ndarray, rng: np.random.Generator) -> Batch:
+    """A masked LM's batch, from (B, T) ids."""
+    inputs, targets = _mask(g, ids.astype(np.int64), rng)
+    tokens = max(int((targets != IGNORE).sum()), 1)
+    return Batch(torch.from_numpy(inputs), torch.from_numpy(targets), tokens, divisor=tokens)
+
+
+def _mask(g: Grammar, ids: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """15% of the terminals are targets. Of those, 80% become MASK, 10% any terminal, 10% stay."""
-    chosen, fate = (rng.random(ids.shape) < 0.15) & (ids < g.eos), rng.random(ids.shape)
-    noise = np.where(fate < 0.8, g.mask, rng.integers(g.eos, size=ids.shape))
-    inputs, n = np.where(chosen & (fate < 0.9), noise, ids), max(int(chosen.sum()), 1)
-    return Batch(_tensor(inputs), _tensor(ids).where(torch.from_numpy(chosen), IGNORE), n, n)
+    is_target = (rng.random(ids.shape) < _MASKED_SHARE) & (ids < g.eos)
+    roll = rng.random(ids.shape)
+    any_terminal = rng.integers(g.eos, size=ids.shape)
+    replacement = np.select([roll < 0.8, roll < 0.9], [g.mask, any_terminal], default=ids)
+    inputs = np.where(is_target, replacement, ids)
+    targets = np.where(is_target, ids, IGNORE)
+    return inputs, targets
 
 
-def _aligned(
-    g: Grammar, config: TrainConfig, corpus: np.ndarray | None, steps: int, rng: np.random.Generator
-) -> list[Batch]:
-    rows = steps * config.batch_size
+def _mean_targets_per_row(g: Grammar, config: TrainConfig) -> float:
+    """Roughly; it only sets the gradient's scale."""
+    length = g.finite.mean_length
+    if config.objective == "masked":
+        return _MASKED_SHARE * config.context * length / (length + 2)
+    if config.windows == "aligned":
+        return min(length + 1, config.context)
+    return config.context
+
+
+def _steps_per_chunk(g: Grammar, config: TrainConfig) -> int:
+    """Enough for each generator to draw many strings, but few enough for the targets to fit."""
+    tokens_per_step = config.batch_size * config.context
+    if config.revision == 1:
+        return max(1, 100_000 // tokens_per_step)
+    wanted = 2**15 // config.context
+    most = 2**24 // (tokens_per_step * g.vocab_size)  # 64 MiB of exact targets
+    return max(1, min(wanted, most))
+
+
+# Strings and streams
+
+
+def _strings(
+    g: Grammar, corpus: np.ndarray | None, n: int, rng: np.random.Generator
+) -> list[np.ndarray]:
+    """n fresh strings, or n from the finite training set."""
     if corpus is None:
-        xs = g.sample(rows, rng)
-    else:
-        begins, ends = np.flatnonzero(corpus == g.bos) + 1, np.flatnonzero(corpus == g.eos)
-        xs = [corpus[begins[i] : ends[i]] for i in rng.integers(len(ends), size=rows)]
-    xs = [x[: config.context] for x in xs]  # the rest would be parsed and never seen
-    xs.sort(key=len)  # strings of like length share a batch, so little of it is padding
-    stream, sizes = _join(g, xs), np.array([len(x) + 2 for x in xs])
-    targets = _truth(g, xs) if config.targets == "exact" else stream[1:]
-    made, divisor = [], float((sizes - 1).clip(max=config.context).sum() / steps)
-    for chosen in rng.permutation(np.arange(rows).reshape(steps, -1)):
-        columns = np.arange(min(sizes[chosen].max() - 1, config.context))
-        real = columns < sizes[chosen, None] - 1  # (B, T)
-        places = ((sizes.cumsum() - sizes)[chosen, None] + columns) * real
-        wanted = _tensor(targets[places])
-        wanted[torch.from_numpy(~real)] = 0 if config.targets == "exact" else IGNORE
-        made.append(Batch(_tensor(stream[places]), wanted, int(real.sum()), divisor))
-    return made
+        return g.sample(n, rng)
+    starts = np.flatnonzero(corpus == g.bos) + 1
+    ends = np.flatnonzero(corpus == g.eos)
+    return [corpus[starts[i] : ends[i]] for i in rng.integers(len(ends), size=n)]
 
 
 def _sample_tokens(g: Grammar, tokens: int, rng: np.random.Generator) -> list[np.ndarray]:
     """Strings that fill a stream of at least this many tokens."""
-    xs: list[np.ndarray] = []
+    strings: list[np.ndarray] = []
     while tokens > 0:
         more = g.sample(int(tokens / (g.mean_length + 2)) + 1, rng)
-        xs, tokens = xs + more, tokens - sum(len(x) + 2 for x in more)
-    return xs
+        strings += more
+        tokens -= sum(len(x) + 2 for x in more)
+    return strings
 
 
-def _join(g: Grammar, xs: list[np.ndarray]) -> np.ndarray:
-    return np.concatenate([part for x in xs for part in ([g.bos], x, [g.eos])])
+def _join(g: Grammar, strings: list[np.ndarray]) -> np.ndarray:
+    """BOS x EOS BOS x EOS ..."""
+    bos, eos = np.array([g.bos]), np.array([g.eos])
+    return np.concatenate([part for x in strings for part in (bos, x, eos)])
 
 
-def _truth(g: Grammar, xs: list[np.ndarray]) -> np.ndarray:
-    """The distribution of the token after each place of _join(g, xs): (places, vocabulary)."""
-    blank = np.zeros((1, g.eos + 1))
-    tables = np.concatenate([part for table in parse.next_token(g, xs) for part in (table, blank)])
-    truth = np.zeros((len(tables), g.vocab_size), np.float32)
-    truth[:, : g.eos + 1] = tables
-    truth[np.cumsum([len(x) + 2 for x in xs]) - 1, g.bos] = 1  # BOS follows EOS
-    return truth
+def _concatenate(parts: list[_Rows]) -> _Rows:
+    """The rows of all the parts, over one stream, so that the parser is called once."""
+    offsets = np.cumsum([0] + [len(part.stream) for part in parts[:-1]])
+    return _Rows(
+        strings=[x for part in parts for x in part.strings],
+        stream=np.concatenate([part.stream for part in parts]),
+        starts=np.concatenate([p.starts + at for p, at in zip(parts, offsets, strict=True)]),
+        lengths=np.concatenate([part.lengths for part in parts]),
+    )
 
 
 def _corpus(g: Grammar, config: TrainConfig) -> np.ndarray:
-    """The finite training set, as one stream in the smallest integer type."""
-    rng, left, parts = np.random.default_rng([config.seed, 3]), config.train_tokens or 0, []
-    with progress(total=left, desc="training set", unit_scale=True) as bar:
-        while left > 0:
-            part = _join(g, _sample_tokens(g, min(left, 1_000_000), rng))
+    """The finite training set: one stream of whole strings, in the smallest integer type."""
+    rng = np.random.default_rng([config.seed, Stream.CORPUS])
+    missing = config.train_tokens or 0
+    parts = []
+    with progress(total=missing, desc="training set", unit_scale=True) as bar:
+        while missing > 0:
+            part = _join(g, _sample_tokens(g, min(missing, 1_000_000), rng))
             ends = np.flatnonzero(part == g.eos) + 1
-            part = part[: ends[np.searchsorted(ends[:-1], left)]]  # whole strings
+            last_string = np.searchsorted(ends[:-1], missing)
+            part = part[: ends[last_string]]
             parts.append(part.astype(np.min_scalar_type(g.vocab_size)))
-            left -= len(part)
+            missing -= len(part)
             bar.update(len(part))
     return np.concatenate(parts)
 
 
-def _tensor(array: np.ndarray) -> Tensor:
-    return torch.from_numpy(array if array.dtype == np.float32 else array.astype(np.int64))
+# Working ahead
+
+
+def _pool(workers: int) -> Executor:
+    if not workers:
+        return ThreadPoolExecutor(1)
+    spawn = multiprocessing.get_context("spawn")  # a forked worker would hold the folder's lock
+    return ProcessPoolExecutor(workers, spawn, initializer=_follow_the_trainer)
+
+
+def _follow_the_trainer() -> None:
+    """A worker leaves Ctrl-C to the trainer, which saves first, and ends if the trainer dies."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    trainer = multiprocessing.parent_process()
+    assert trainer is not None
+
+    def end_with_the_trainer() -> None:
+        trainer.join()
+        os._exit(0)
+
+    threading.Thread(target=end_with_the_trainer, daemon=True).start()
+
+
+def _revision_1_chunk(
+    g: Grammar, config: TrainConfig, corpus: np.ndarray | None, index: int, own_rows: range
+) -> list[_Step]:
+    """As _chunk, for runs that draw all rows from one generator: every process makes them all."""
+    steps = _steps_per_chunk(g, config)
+    rng = np.random.default_rng([config.seed, Stream.REVISION_1_BATCHES, index])
+    rows = _WINDOWS[config.windows](g, config, corpus, steps * config.batch_size, rng)
+    targets = _targets(g, config, rows)
+    divisor = float(rows.lengths.sum() / steps)
+
+    rows_of_step = np.arange(steps * config.batch_size).reshape(steps, -1)
+    if config.windows == "aligned":
+        rows_of_step = rng.permutation(rows_of_step)
+    chunk = []
+    for chosen in rows_of_step:
+        step_inputs, step_targets = _cut(rows, targets, chosen)
+        if config.objective == "masked":
+            step_inputs, step_targets = _mask(g, step_inputs, rng)
+            divisor = max(int((step_targets != IGNORE).sum()), 1)
+        chunk.append((step_inputs[own_rows], step_targets[own_rows], divisor))
+    return chunk

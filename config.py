@@ -7,77 +7,105 @@ beats the preset.
 """
 
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from typing import Any, Literal
 
+import grammar
 from cli import InputError, flag
+from grammar import Grammar
 
 
 @dataclass(frozen=True)
 class TrainConfig:
-    preset: Literal["paper", "demo", "laptop", "gpt2_demo", "gpt2_laptop"] = flag(
+    preset: Literal["paper", "demo", "laptop", "hard", "gpt2_demo", "gpt2_laptop"] = flag(
         "paper",
-        "replaces the defaults below: demo learns in a minute, and laptop in ten; the gpt2 ones "
-        "are slower, and keep the paper's block and windows",
+        "replaces the defaults below: demo learns in a minute, laptop in ten, and hard takes an "
+        "hour; the gpt2 ones learn more slowly, and keep the GPT-2 block and random windows",
     )
     data: str = flag("cfg3f", "a built-in grammar, or a grammar file")
     out: str | None = flag(None, "the run folder (default: runs/DATA-POS-PRESET-seedSEED)")
-    seed: int = flag(0, "fixes the initial weights and every batch", 0)
+    seed: int = flag(0, "fixes the initial weights and every batch", least=0)
     overwrite: bool = flag(False, "delete the run in the folder and start afresh")
     # The model
     objective: Literal["causal", "masked"] = flag(
         "causal", "predict the next token, or masked tokens as the paper's DeBERTa does"
     )
-    pos: str = flag("rot", "the kind of attention: abs, rel, rot, pos or uni")
-    layers: int = flag(12, "blocks with attention", 1)
-    heads: int = flag(12, "attention heads; --pos uni changes the default to 8", 1)
-    dim: int = flag(768, "the model's width; --pos uni changes the paper's to 1024", 1)
-    context: int = flag(512, "the most tokens that the model sees at once", 2)
-    dropout: float = flag(0.0, "the dropout rate", 0)
-    block: Literal["gpt2", "modern"] = flag("gpt2", "the paper's block, or one that learns faster")
+    pos: str = flag("rot", "the type of attention: abs, rel, rot, pos or uni")
+    layers: int = flag(12, "blocks with attention", least=1)
+    heads: int = flag(12, "attention heads; --pos uni changes the default to 8", least=1)
+    dim: int = flag(768, "the model's width; --pos uni changes the paper's to 1024", least=1)
+    context: int = flag(512, "the most tokens that the model sees at once", least=2)
+    dropout: float = flag(0.0, "the dropout rate", least=0)
+    block: Literal["gpt2", "modern"] = flag("gpt2", "the GPT-2 block, or one that learns faster")
     canon: bool = flag(False, "add Canon layers, short causal convolutions, to each block")
     # The data
-    batch_size: int = flag(96, "rows in a step, over all processes", 1)
-    windows: Literal["random", "aligned"] = flag(
-        "random", "cut rows anywhere from a stream of strings, or give each string its own row"
+    batch_size: int = flag(96, "rows in a step, over all processes", least=1)
+    windows: Literal["random", "aligned", "packed"] = flag(
+        "random", "cut rows anywhere from a stream of strings, one for each string, or from a BOS"
     )
     targets: Literal["sampled", "exact"] = flag(
         "sampled", "learn the next token, or the parser's distribution of it"
     )
     invalid_penalty: float = flag(
-        0.0, "add this times the probability given to impossible tokens to the loss", 0
+        0.0, "add this times the probability given to impossible tokens to the loss", least=0
     )
-    train_tokens: int | None = flag(None, "reuse a training set of this size (default: fresh)", 1)
-    mean_length: float | None = flag(None, "re-weight the grammar to this mean length", 0.01)
+    train_tokens: int | None = flag(
+        None, "reuse a training set of this size (default: fresh)", least=1
+    )
+    mean_length: float | None = flag(None, "re-weight the grammar to this mean length", least=0.01)
     implicit: int | None = flag(
-        None, "turn each terminal into a bag of tokens, out of this many", 1
+        None, "turn each terminal into a bag of tokens, out of this many", least=1
     )
     overlapping: bool = flag(False, "let those bags share tokens")
     nonuniform: bool = flag(False, "weigh a bag's k-th token by k")
     perturb: Literal["none", "t_random", "nt_random", "nt_deterministic"] = flag(
         "none", "put mistakes into the training strings; see robust.py"
     )
-    gamma: float = flag(1.0, "the share of strings that --perturb acts on", 0)
+    gamma: float = flag(1.0, "the share of strings that --perturb acts on", least=0)
     # The optimiser
-    steps: int = flag(100_000, "optimiser steps", 1)
+    steps: int = flag(100_000, "optimiser steps", least=1)
     optimizer: Literal["adamw", "soap"] = flag("adamw", "what updates the blocks' matrices")
-    lr: float = flag(3e-4, "the peak learning rate", 0)
-    weight_decay: float = flag(0.1, "decoupled weight decay, on the weight matrices", 0)
-    warmup: int = flag(0, "steps over which the learning rate rises", 0)
-    cooldown: float = flag(1.0, "the last share of the steps, over which the rate falls to 0", 0)
-    cooldown_power: float = flag(1.0, "1 falls in a line; 2 spends longer at low rates", 0)
+    lr: float = flag(3e-4, "the peak learning rate", least=0)
+    weight_decay: float = flag(0.1, "decoupled weight decay, on the weight matrices", least=0)
+    warmup: int = flag(0, "steps over which the learning rate rises", least=0)
+    cooldown: float = flag(
+        1.0, "the last share of the steps, over which the rate falls to 0", least=0
+    )
+    cooldown_power: float = flag(1.0, "1 falls in a line; 2 spends longer at low rates", least=0)
     # Measuring and saving
-    eval_every: int = flag(1000, "steps between held-out evaluations", 1)
-    save_every: int = flag(1000, "steps between checkpoints", 1)
-    snapshots: tuple[int, ...] = flag((), "steps at which to keep the model, for probe.py", 1)
-    held_out: int | None = flag(None, "held-out strings (default: up to 200, by their cost)", 1)
-    samples: int | None = flag(None, "strings to generate at the end (default: up to 2000)", 1)
+    eval_every: int = flag(1000, "steps between held-out evaluations", least=1)
+    save_every: int = flag(1000, "steps between checkpoints", least=1)
+    snapshots: tuple[int, ...] = flag((), "steps at which to keep the model, for probe.py", least=1)
+    held_out: int | None = flag(
+        None, "held-out strings (default: up to 200, by their cost)", least=1
+    )
+    samples: int | None = flag(
+        None, "strings to generate at the end (default: up to 2000)", least=1
+    )
     # The machine
     device: str = flag("auto", "cpu, cuda, cuda:N or mps")
-    precision: Literal["auto", "float32", "bfloat16"] = flag(
-        "auto", "auto is bfloat16 on a GPU that has it"
+    precision: Literal["auto", "fastest", "float32", "bfloat16"] = flag(
+        "auto", "auto is bfloat16 on a GPU that has it; fastest, on such a CPU too"
     )
-    micro_batch: int | None = flag(None, "rows in one forward pass (default: what fits)", 1)
+    micro_batch: int | None = flag(None, "rows in one forward pass (default: what fits)", least=1)
     compile: bool | None = flag(None, "use torch.compile (default: on CUDA)")
+    workers: int | None = flag(
+        None,
+        "processes that make batches (default: 2 for each GPU that needs the parser)",
+        least=0,
+    )
+    # Added at the end, so that the settings above keep their places
+    reach: tuple[int, ...] = flag(
+        (),
+        "with rel and the modern block: how many tokens each layer sees; the last number serves "
+        "all further layers (default: 128)",
+        least=1,
+    )
+    soap_refresh: int = flag(10, "steps between SOAP's refreshes of its bases", least=1)
+    soap_bfloat16: bool = flag(False, "where the model runs in bfloat16, let SOAP's products too")
+    revision: int = flag(
+        2, "1 trains as version 0.1 did; a run that is continued keeps its own", least=1
+    )
 
     def __post_init__(self) -> None:
         if self.targets == "exact" and self.train_tokens:
@@ -101,68 +129,152 @@ class TrainConfig:
             raise InputError("--dropout must be below 1")
         if self.cooldown > 1:
             raise InputError("--cooldown is a share of the steps, so it must be at most 1")
+        if self.revision > 2:
+            raise InputError("--revision is 1 or 2")
 
 
 # What may differ when a run is continued. None of it changes the weights, beyond rounding.
 MAY_CHANGE = (
-    *("out", "overwrite", "device", "micro_batch", "compile"),
-    *("eval_every", "save_every", "snapshots"),
+    "out",
+    "overwrite",
+    "device",
+    "micro_batch",
+    "compile",
+    "workers",
+    "eval_every",
+    "save_every",
+    "snapshots",
+    "samples",
 )
 
-_TUNED: dict[str, Any] = {  # how every small preset is optimised
+# How every small preset is optimised.
+_SOAP_ON_EXACT_TARGETS: dict[str, Any] = {
     "targets": "exact",
     "optimizer": "soap",
     "warmup": 40,
     "cooldown": 0.9,
     "cooldown_power": 2.0,
+}
+# The quick recipe changes the model and the rows too. docs/training.md explains each part.
+_QUICK_RECIPE: dict[str, Any] = {
+    **_SOAP_ON_EXACT_TARGETS,
+    "block": "modern",
+    "canon": True,
+    "windows": "aligned",
+    "lr": 0.008,
     "compile": False,
 }
-_QUICK = _TUNED | {"block": "modern", "canon": True, "windows": "aligned", "lr": 0.008}
-_DEMO = {"data": "demo", "layers": 3, "heads": 4, "dim": 64}
-_CFG3B = {"data": "cfg3b", "heads": 3, "dim": 96, "batch_size": 6, "invalid_penalty": 3.0}
+
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {},
-    "demo": _QUICK
-    | _DEMO
-    | {"context": 128, "batch_size": 16}
-    | {"steps": 1000, "eval_every": 50, "save_every": 250},
-    "laptop": _QUICK
-    | _CFG3B
-    | {"layers": 3}
-    | {"steps": 5800, "eval_every": 725, "save_every": 725, "snapshots": (100, 400, 1600)},
-    "gpt2_demo": _TUNED
-    | _DEMO
-    | {"context": 96, "batch_size": 8, "lr": 0.01}
-    | {"steps": 3000, "eval_every": 300, "save_every": 600},
-    "gpt2_laptop": _TUNED
-    | _CFG3B
-    | {"layers": 6, "context": 384, "lr": 0.004, "compile": True, "held_out": 100, "samples": 200}
-    | {"steps": 14_000, "eval_every": 250, "snapshots": (250, 1000, 4000)},
+    "demo": {
+        **_QUICK_RECIPE,
+        "data": "demo",
+        "layers": 3,
+        "heads": 4,
+        "dim": 64,
+        "context": 128,
+        "batch_size": 16,
+        "steps": 1000,
+        "eval_every": 50,
+        "save_every": 250,
+    },
+    "laptop": {
+        **_QUICK_RECIPE,
+        "data": "cfg3b",
+        "layers": 3,
+        "heads": 3,
+        "dim": 96,
+        "batch_size": 6,
+        "invalid_penalty": 3.0,
+        "steps": 5800,
+        "eval_every": 725,
+        "save_every": 725,
+        "snapshots": (100, 400, 1600),
+    },
+    "hard": {
+        **_QUICK_RECIPE,
+        "data": "cfg3f",
+        "layers": 4,
+        "heads": 2,
+        "dim": 128,
+        "reach": (32, 32, 128),
+        "windows": "packed",
+        "batch_size": 8,
+        "precision": "fastest",
+        "compile": True,
+        "soap_refresh": 20,
+        "soap_bfloat16": True,
+        "steps": 30_000,
+        "held_out": 200,
+        "samples": 2000,
+    },
+    "gpt2_demo": {
+        **_SOAP_ON_EXACT_TARGETS,
+        "data": "demo",
+        "layers": 3,
+        "heads": 4,
+        "dim": 64,
+        "context": 96,
+        "batch_size": 8,
+        "lr": 0.01,
+        "compile": False,
+        "steps": 3000,
+        "eval_every": 300,
+        "save_every": 600,
+    },
+    "gpt2_laptop": {
+        **_SOAP_ON_EXACT_TARGETS,
+        "data": "cfg3b",
+        "layers": 6,
+        "heads": 3,
+        "dim": 96,
+        "context": 384,
+        "batch_size": 6,
+        "invalid_penalty": 3.0,
+        "lr": 0.004,
+        "compile": True,
+        "steps": 14_000,
+        "eval_every": 250,
+        "snapshots": (250, 1000, 4000),
+        "held_out": 100,
+        "samples": 200,
+    },
 }
 
 
 def train_config(flags: dict[str, Any]) -> TrainConfig:
-    """Lay the given flags over their preset, and the preset over the defaults."""
-    settings = dict(PRESETS[flags.get("preset", "paper")])
+    """Lay the given flags over their preset, and the preset over the defaults.
+
+    A few flags move other defaults too, to what suits them.
+    """
+    defaults = dict(PRESETS[flags.get("preset", "paper")])
     if flags.get("pos") == "uni":
-        settings.setdefault("dim", 1024)
-        settings["heads"] = 8  # with fewer, its long windows are lost
+        defaults.setdefault("dim", 1024)
+        defaults["heads"] = 8  # with fewer, its long windows are lost
     if flags.get("objective") == "masked":
-        settings.setdefault("lr", 1e-4)  # this rate and this warm-up are Appendix A.3's
-        settings.setdefault("warmup", 2000)
-        settings.update(pos="rel", targets="sampled", windows="random")
+        defaults.setdefault("lr", 1e-4)  # this rate and this warm-up are Appendix A.3's
+        defaults.setdefault("warmup", 2000)
+        defaults.update(pos="rel", targets="sampled", windows="random")
     if flags.get("perturb") == "t_random" and flags.get("gamma") != 0:
-        settings["targets"] = "sampled"  # every span is possible, so parsing is slow
-    if (settings | flags).get("targets") == "sampled":
-        settings["invalid_penalty"] = 0.0
-    return TrainConfig(**settings | flags)
+        defaults["targets"] = "sampled"  # every span is possible, so parsing is slow
+
+    chosen = vars(TrainConfig()) | defaults | flags
+    if chosen["targets"] == "sampled":
+        defaults["invalid_penalty"] = 0.0
+    is_modern_rel = chosen["block"] == "modern" and chosen["pos"] == "rel"
+    if is_modern_rel and chosen["objective"] == "causal" and chosen["revision"] > 1:
+        defaults.setdefault("reach", (128,))
+    else:
+        defaults["reach"] = ()
+    return TrainConfig(**defaults | flags)
 
 
 def from_saved(saved: dict[str, Any]) -> TrainConfig:
-    """The config of a run, from its config.json. JSON gives a tuple back as a list."""
-    settings = dict(saved)
+    """The config of a run, from its config.json."""
+    settings: dict[str, Any] = {"revision": 1} | saved  # format 1 has no such setting
     for name, value in saved.items():
-        if isinstance(value, list):
+        if isinstance(value, list):  # JSON has no tuples
             settings[name] = tuple(value)
     return TrainConfig(**settings)
 
@@ -170,8 +282,44 @@ def from_saved(saved: dict[str, Any]) -> TrainConfig:
 def differences(saved: TrainConfig, wanted: TrainConfig) -> list[str]:
     """The settings that forbid continuing a saved run. Its grammar is compared by its rules."""
     wanted = replace(wanted, held_out=wanted.held_out or saved.held_out)
-    return [
-        f"--{name} {old} (not {new})"
-        for name, old in vars(saved).items()
-        if name not in (*MAY_CHANGE, "data") and old != (new := getattr(wanted, name))
-    ]
+    if saved.revision == 1:  # which it keeps, with the form of rel that goes with it
+        wanted = replace(wanted, revision=1, reach=saved.reach)
+    found = []
+    for name, old in vars(saved).items():
+        new = getattr(wanted, name)
+        if old != new and name not in (*MAY_CHANGE, "data"):
+            found.append(f"--{name} {old} (not {new})")
+    return found
+
+
+def clean_grammar(config: TrainConfig) -> Grammar:
+    """The grammar that a run saves, and to which its KL and its accuracy refer."""
+    g = grammar.load(config.data)
+    if config.mean_length:
+        g = g.with_mean_length(config.mean_length)
+    g = g.finite
+    if config.implicit:
+        from implicit import with_bags
+
+        g = with_bags(g, config.implicit, config.overlapping, config.nonuniform)
+    return g
+
+
+def training_grammar(g: Grammar, config: TrainConfig) -> Grammar:
+    """The grammar of the training strings: the clean one, unless they are perturbed."""
+    if config.perturb == "none":
+        return g
+    from robust import perturb
+
+    return perturb(g, config.perturb, config.gamma)
+
+
+class Stream(IntEnum):
+    """Each use of random numbers has its own stream, as in default_rng([seed, Stream.ROWS])."""
+
+    REVISION_1_BATCHES = 0
+    HELD_OUT = 1  # used without the seed
+    CORPUS = 3
+    FINAL_SAMPLES = 4
+    ROWS = 20
+    STEP_ORDER = 21

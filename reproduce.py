@@ -25,15 +25,13 @@ import torch
 import dyck
 import experiments
 import grammar
-import implicit
 import report
 import runs
 from attention_stats import AttentionStatsConfig
 from cli import InputError, flag, notice, progress, read_flags, run_script
-from config import TrainConfig, differences
+from config import clean_grammar, differences
 from evaluate import EvaluateConfig
 from experiments import Job, Scale
-from grammar import Grammar
 from model import GPT
 from probe import ProbeConfig
 from robust import RobustConfig
@@ -128,18 +126,9 @@ def _conflict(job: Job, folder: Path) -> str:
         return ""
     wanted = job.config
     changes = differences(runs.read_config(folder), wanted)
-    if not changes and runs.read_grammar(folder).digest != _grammar(wanted).digest:
+    if not changes and runs.read_grammar(folder).digest != clean_grammar(wanted).digest:
         changes.append(f"other rules than {wanted.data} has now")
     return ", ".join(changes)
-
-
-def _grammar(config: TrainConfig) -> Grammar:
-    """The grammar that train.py would save."""
-    g = grammar.load(config.data)
-    g = g.with_mean_length(config.mean_length) if config.mean_length else g.finite
-    if config.implicit:
-        g = implicit.with_bags(g, config.implicit, config.overlapping, config.nonuniform)
-    return g
 
 
 _CONFIGS: dict[str, Any] = {

@@ -20,6 +20,7 @@ makes its result record what it came from, so that out_of_date() can tell when t
 import errno
 import hashlib
 import json
+import math
 import os
 import re
 import sys
@@ -27,18 +28,18 @@ import tempfile
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import IO, Any
 
 import torch
 
 from cli import InputError, notice
-from config import TrainConfig, from_saved
+from config import TrainConfig, differences, from_saved, train_config
 from grammar import Grammar, Rule
 from model import GPT, ModelConfig
 
-FORMAT = 1
+FORMAT = 2  # format 1 lacks some settings, which config.from_saved fills in
 
 
 # Loading a run
@@ -344,7 +345,7 @@ def _record(path: Path) -> dict[str, Any]:
     return {}
 
 
-# Beginning a run
+# Beginning a run, and continuing it
 
 _TRAINING_FILES = ("last.pt", "best.pt", "log.jsonl", "grammar.json", "config.json")
 # A result may lack a record, and then it owns these files. A new analysis needs no entry.
@@ -361,6 +362,76 @@ _UNRECORDED_FILES = {
         *(f"attention_result{n}{by}.png" for n in "789" for by in ("", "_by_layer", "_by_head")),
     ],
 }
+
+
+def default_folder(config: TrainConfig, data: Grammar) -> Path:
+    model = "masked" if config.objective == "masked" else config.pos
+    return Path(f"runs/{data.name}-{model}-{config.preset}-seed{config.seed}")
+
+
+def config_for(folder: Path, flags: dict[str, Any]) -> TrainConfig:
+    """The config that these flags mean in this folder, where a started run keeps its revision."""
+    if is_started(folder) and not flags.get("overwrite"):
+        return train_config(flags | {"revision": read_config(folder).revision})
+    return train_config(flags)
+
+
+def begin(folder: Path, config: TrainConfig, g: Grammar, *, held_out: int) -> TrainConfig:
+    """Create a run, or check that the folder holds this very one. Returns the config to train by.
+
+    `held_out` is the default number of held-out strings for a new run.
+    """
+    if config.overwrite or not is_started(folder):
+        config = replace(config, held_out=config.held_out or held_out)
+        create(folder, config, g)
+        return config
+
+    saved = read_config(folder)
+    changes = differences(saved, config)
+    if not _same_rules(read_grammar(folder), g):
+        changes.append(f"--data {saved.data} (whose rules were not those of {config.data})")
+    if changes:
+        raise InputError(
+            f"{folder} holds a run with {', '.join(changes)}; "
+            "choose another --out, or add --overwrite to start afresh"
+        )
+    return replace(config, held_out=saved.held_out)
+
+
+def _same_rules(a: Grammar, b: Grammar) -> bool:
+    """Up to rounding, in which two machines' re-weightings may differ."""
+    if a.symbols != b.symbols or len(a.rules) != len(b.rules):
+        return False
+    return all(
+        (one.lhs, one.rhs) == (other.lhs, other.rhs)
+        and math.isclose(one.prob, other.prob, rel_tol=1e-6)
+        for one, other in zip(a.rules, b.rules, strict=True)
+    )
+
+
+def resume(folder: Path, model: GPT) -> dict[str, Any] | None:
+    """Load the last checkpoint, if there is one, and drop the log's lines that came after it."""
+    checkpoint = None
+    step = 0
+    if (folder / "last.pt").exists():
+        try:
+            checkpoint = restore(folder / "last.pt", model)
+        except InputError as error:
+            way_on = _other_checkpoints(folder, "last")
+            raise InputError(f"{error}; --overwrite trains afresh, and {way_on}") from None
+        step = checkpoint["step"]
+    write_log(folder, [line for line in read_log(folder) if line["step"] <= step])
+    if is_started(folder):
+        notice(f"resuming at step {step}")
+    return checkpoint
+
+
+def log_and_keep_best(folder: Path, model: GPT, line: dict[str, Any]) -> None:
+    """Add a line to the log, and save the model if its held-out loss is the lowest so far."""
+    best = folder / "best.pt"
+    if not best.exists() or line["loss"] < read_checkpoint(best)["loss"]:
+        save(best, model, line)
+    write_log(folder, [*read_log(folder), line])
 
 
 def create(folder: Path, config: TrainConfig, g: Grammar) -> None:

@@ -1,5 +1,6 @@
 """Train a GPT on a grammar, on one device or under torchrun (Appendix A.3).
 
+Each step takes a batch of fresh strings, predicts every next token, and lowers the cross-entropy.
 The defaults are the paper's. The same command again continues a run that was stopped.
 
     python train.py --preset demo
@@ -10,11 +11,10 @@ The defaults are the paper's. The same command again continues a run that was st
 import math
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,72 +23,358 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import evaluate
-import grammar
-import implicit
-import machine
 import optim
+import parse
 import plots
-import robust
 import runs
 from batches import Batch, batches
 from cli import InputError, notice, progress, read_flags, run_script
-from config import TrainConfig, differences, train_config
+from config import Stream, TrainConfig, clean_grammar, train_config, training_grammar
 from grammar import Grammar
-from machine import Machine
+from machine import Machine, start, stop_signals
 from model import GPT
 
 
-def train(config: TrainConfig, g: Grammar, folder: Path, model: GPT, here: Machine) -> None:
+def plain_loop(model: GPT, g: Grammar, config: TrainConfig) -> None:
+    """All of training, on a CPU, with nothing measured or saved. full_loop takes the same steps."""
+    optimizers = optim.create(model, config)
+    data = batches(g, config)
+    for step in range(config.steps):
+        batch = next(data)
+        logits = model(batch.inputs)  # (B, T, vocabulary)
+        loss = summed_loss(logits, batch.targets, config.invalid_penalty, batch.inputs)
+        mean_loss = loss / batch.divisor
+        mean_loss.backward()
+        optim.step(optimizers, config, step)  # sets the rate, updates, and clears the gradients
+
+
+def summed_loss(
+    logits: Tensor, targets: Tensor, invalid_penalty: float = 0.0, inputs: Tensor | None = None
+) -> Tensor:
+    """Cross-entropy against (B, T) tokens, or against (B, T, vocabulary) true distributions.
+
+    The penalty, which the paper lacks, adds the probability given to impossible tokens. The truth
+    gives them none, so it is still the best prediction.
+    """
+    loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten(0, 1), reduction="sum")
+    if not invalid_penalty:
+        return loss
+
+    not_padding = targets.any(dim=2, keepdim=True)
+    impossible = (targets == 0) & not_padding  # (B, T, vocabulary)
+    if inputs is not None:
+        # Before a row's first BOS, what is impossible depends on tokens that the model cannot see.
+        vocab_size = logits.size(2)
+        bos = vocab_size - 2  # the vocabulary ends with BOS and MASK
+        after_first_bos = (inputs == bos).cumsum(dim=1) > 0
+        impossible &= after_first_bos[:, :, None]
+    probabilities = logits.softmax(dim=2)
+    return loss + invalid_penalty * (probabilities * impossible).sum()
+
+
+# The same loop for real use: on a GPU, in several processes, scored, saved, and able to continue.
+
+
+def full_loop(model: GPT, g: Grammar, config: TrainConfig, folder: Path, machine: Machine) -> None:
     """Train to the last step, from the folder's last checkpoint if it has one."""
-    optimizers, step, tokens = optim.create(model, config), 0, 0
-    if saved := here.on_first(partial(_resume, folder, model)):
-        step, tokens = saved["step"], saved["tokens"]
-        optim.load_state(optimizers, saved.pop("optimizers"))
+    optimizers = optim.create(model, config, bfloat16=machine.bfloat16 and config.soap_bfloat16)
+    step = 0
+    tokens = 0
+    checkpoint = machine.on_first(lambda: runs.resume(folder, model))
+    if checkpoint is not None:
+        step = checkpoint["step"]
+        tokens = checkpoint["tokens"]
+        optim.load_state(optimizers, checkpoint.pop("optimizers"))
     if step == config.steps:
         return
-    # DDP copies the first process's weights to the others.
-    network = for_training(model, config, here)
-    rows = config.micro_batch or here.on_first(partial(rows_that_fit, model, here))
-    config = replace(config, micro_batch=rows)
 
-    def save() -> None:
-        _check_finite(sum(p.detach().sum().item() for p in model.parameters()), step)
+    network = machine.prepare(model, compile=config.compile, dynamic=config.windows == "aligned")
+    if config.micro_batch is None:
+        rows = machine.on_first(lambda: machine.rows_that_fit(model.config))
+        config = replace(config, micro_batch=rows)
+    data = _own_batches(g, config, step, machine)
+    held_out = _held_out(g, config) if machine.first else None
+
+    def save_last() -> None:
+        _require_finite(sum(p.detach().sum() for p in model.parameters()), step)
         state = {"step": step, "tokens": tokens, "optimizers": optim.state(optimizers)}
         runs.save(folder / "last.pt", model, state)
 
-    look = {"disable": not here.first, "leave": True, "delay": 0, "smoothing": 0.05}
-    with (
-        machine.stop_signals() as signals,
-        closing(batches(robust.perturb(g, config.perturb, config.gamma), config, step)) as data,
-        progress(total=config.steps, initial=step, unit="step", **look) as bar,
-    ):
+    def save_snapshot() -> None:
+        runs.save(folder / f"step{step}.pt", model, {"step": step})
+
+    def score_and_log() -> None:
+        assert held_out is not None
+        scores = _score(model, g, held_out)
+        _require_finite(scores["loss"], step)
+        line = {"step": step, "tokens": tokens, "train_loss": train_loss} | scores
+        runs.log_and_keep_best(folder, model, line)
+        shown = f"loss {line['loss']:.5f}" if line["kl"] is None else f"KL {line['kl']:.5f}"
+        bar.set_postfix_str(shown, refresh=False)
+
+    def asked_to_stop() -> bool:
+        return machine.total(len(signals)) > 0  # if one process is asked, all stop
+
+    bar = progress(total=config.steps, initial=step, disable=not machine.first, **_BAR)
+    with stop_signals() as signals, closing(data), bar:
         while step < config.steps:
             if config.dropout:  # seeded by the step, so that a restart draws the same masks
-                torch.manual_seed(hash((config.seed, step, here.rank)))
+                torch.manual_seed(hash((config.seed, step, machine.rank)))
             batch = next(data)
-            loss = backward(network, batch, config, here, lambda: here.total(len(signals)) > 0)
+            loss = accumulate_gradients(network, batch, config, machine, stop=asked_to_stop)
             if loss is None:
-                here.on_first(save)
+                machine.on_first(save_last)
                 break
             optim.step(optimizers, config, step)
+
             step += 1
-            tokens += batch.inputs.numel() if config.objective == "masked" else batch.tokens
+            tokens_read = batch.inputs.numel() if config.objective == "masked" else batch.tokens
+            tokens += int(machine.total(tokens_read))
             bar.update()
 
+            finished = step == config.steps
             if step % 50 == 0:  # seldom, since reading the loss makes the host wait for a GPU
-                here.on_first(partial(_check_finite, loss.item(), step))
-            if step % config.eval_every == 0 or step == config.steps:
-                line = {"step": step, "tokens": tokens, "train_loss": here.total(loss.item())}
-                shown = here.on_first(partial(_evaluate, config, g, folder, model, line))
-                bar.set_postfix_str(shown, refresh=False)
+                _require_finite(machine.total(loss.item()), step)
+            if step % config.eval_every == 0 or finished:
+                train_loss = machine.total(loss.item()) / max(machine.total(batch.tokens), 1)
+                machine.on_first(score_and_log)
             if step in config.snapshots:
-                here.on_first(partial(runs.save, folder / f"step{step}.pt", model, {"step": step}))
-            if step % config.save_every == 0 or step == config.steps:
-                here.on_first(save)
-    if here.total(len(signals)):
+                machine.on_first(save_snapshot)
+            if step % config.save_every == 0 or finished:
+                machine.on_first(save_last)
+
+    if asked_to_stop():
         again = "the same command without --overwrite" if config.overwrite else "the same command"
         notice(f"stopped and saved at step {step}; run {again} to continue")
-        sys.exit(130 if here.first else 0)  # torchrun would kill the first if another failed sooner
+        sys.exit(130 if machine.first else 0)  # or torchrun would kill the first as it speaks
+
+
+_BAR: dict[str, Any] = {"unit": "step", "leave": True, "delay": 0, "smoothing": 0.05}
+
+
+def accumulate_gradients(
+    network: nn.Module,
+    batch: Batch,
+    config: TrainConfig,
+    machine: Machine,
+    *,
+    stop: Callable[[], bool] = lambda: False,
+) -> Tensor | None:
+    """The forward and backward pass over this process's rows, a micro-batch at a time.
+
+    Returns their summed loss, or None if stop() cut the work short.
+    """
+    rows = len(batch.inputs)
+    pieces = math.ceil(rows / (config.micro_batch or rows))
+    inputs = machine.send(batch.inputs).tensor_split(pieces)
+    targets = machine.send(batch.targets).tensor_split(pieces)
+    # DDP averages the processes' gradients, where we want their sum.
+    scale = machine.processes / batch.divisor
+
+    total = torch.zeros((), device=machine.device)
+    for i in progress(range(pieces), disable=not machine.first, delay=5):
+        if stop():
+            return None
+        with _sharing_gradients(network, now=i == pieces - 1):
+            with torch.autocast(machine.device.type, torch.bfloat16, enabled=machine.bfloat16):
+                logits = network(inputs[i])
+            loss = summed_loss(logits.float(), targets[i], config.invalid_penalty, inputs[i])
+            (loss * scale).backward()
+        total += loss.detach()
+    return total
+
+
+def _sharing_gradients(network: nn.Module, *, now: bool) -> Any:
+    """Processes share their gradients once a step, in the last micro-batch's backward pass."""
+    if isinstance(network, DistributedDataParallel) and not now:
+        return network.no_sync()
+    return nullcontext()
+
+
+def _own_batches(g: Grammar, config: TrainConfig, step: int, machine: Machine) -> Any:
+    """This process's rows of each batch, from this step on."""
+    workers = config.workers
+    if workers is None:  # one thread keeps up, unless a GPU waits for the parser
+        workers = 2 if machine.device.type == "cuda" and config.targets == "exact" else 0
+    data = training_grammar(g, config)
+    rank, processes = machine.rank, machine.processes
+    return batches(data, config, step, rank=rank, processes=processes, workers=workers)
+
+
+def _require_finite(value: Any, step: int) -> None:
+    if not math.isfinite(value):
+        raise InputError(
+            f"training diverged: the loss or the weights are {float(value)} at step {step}. "
+            "The checkpoints are from before that; try a lower learning rate"
+        )
+
+
+class _HeldOut(NamedTuple):
+    strings: list[np.ndarray]
+    tables: list[np.ndarray] | None  # their true next-token distributions, parsed once
+
+
+def _held_out(g: Grammar, config: TrainConfig) -> _HeldOut:
+    """The strings that training is scored on. They are the same for every seed."""
+    strings = g.sample(config.held_out or 1, np.random.default_rng(Stream.HELD_OUT))
+    strings = [x[: config.context] for x in strings]  # the model sees no more
+    if config.objective == "masked":
+        return _HeldOut(strings, tables=None)
+    return _HeldOut(strings, parse.next_token(g, strings))
+
+
+def _score(model: GPT, g: Grammar, held_out: _HeldOut) -> dict[str, Any]:
+    """The held-out loss and, for a causal model, the KL."""
+    setup = evaluate.setup_for(model)
+    scores: dict[str, Any]
+    model.eval()
+    if model.config.causal:
+        found = evaluate.divergence(model, g, held_out.strings, setup, tables=held_out.tables)
+        scores = {"loss": float(found.loss.mean()), "kl": float(found.kl.mean())}
+    else:
+        rng = np.random.default_rng(Stream.HELD_OUT)
+        g.sample(len(held_out.strings), rng)  # the masks are drawn after the strings
+        scores = {"loss": evaluate.masked_loss(model, g, held_out.strings, rng, setup), "kl": None}
+    model.train()
+    return scores
+
+
+# The command line
+
+
+def main() -> None:
+    flags = read_flags(TrainConfig, __doc__)
+    config = train_config(flags)
+    g = clean_grammar(config)
+    data = training_grammar(g, config)
+    # What cannot be built or sampled is refused before any work.
+    runs.model_config(config, g)
+    data.sample(1, np.random.default_rng(0))
+    folder = Path(config.out) if config.out else runs.default_folder(config, data)
+
+    with ExitStack() as until_the_end:
+        with start(config.device, config.precision) as machine:
+            _check_processes(config, folder, machine)
+            machine.on_first(lambda: until_the_end.enter_context(runs.lock(folder)))
+            config = machine.on_first(lambda: runs.config_for(folder, flags))
+            torch.manual_seed(config.seed)
+            model = GPT(runs.model_config(config, g)).to(machine.device)
+            strings = evaluate.affordable(model, most=200, operations=2e11)
+            config = machine.on_first(lambda: runs.begin(folder, config, g, held_out=strings))
+            machine.on_first(lambda: _print_plan(config, g, folder, model, machine))
+            finished = machine.on_first((folder / "train.json").exists)
+            if not finished:
+                full_loop(model, g, config, folder, machine)
+        if machine.first:
+            machine.take_all_cores()
+            _conclude(config, folder, machine.device)
+
+
+def _check_processes(config: TrainConfig, folder: Path, machine: Machine) -> None:
+    if config.batch_size % machine.processes:
+        raise InputError(
+            f"{machine.processes} processes cannot share --batch_size {config.batch_size}"
+        )
+    seen_by_any = machine.total(runs.is_started(folder)) > 0
+    seen_by_first = machine.on_first(lambda: runs.is_started(folder))
+    if seen_by_any and not seen_by_first and not config.overwrite:
+        raise InputError(
+            f"{folder} is on another machine than the first, which would start it again; "
+            "put it on a disk that the machines share, or copy it to each of them"
+        )
+
+
+def _print_plan(
+    config: TrainConfig, g: Grammar, folder: Path, model: GPT, machine: Machine
+) -> None:
+    row_length: float = config.context
+    if config.windows == "aligned":
+        row_length = min(g.mean_length + 1, config.context)
+    tokens = config.steps * config.batch_size * row_length
+    precision = "bfloat16" if machine.bfloat16 else "float32"
+    notice(f"{folder}: {g.name}, {config.pos} attention, {model.parameter_count:,} parameters")
+    notice(
+        f"{config.steps:,} steps, about {tokens:,.0f} tokens, on {machine.processes} x "
+        f"{machine.device.type} in {precision}; {config.held_out} held-out strings"
+    )
+
+    operations = 6 * model.parameter_count * tokens
+    days = operations / 2e11 / 86400  # at a laptop's 200 GFLOP/s
+    if machine.device.type != "cuda" and days > 1:
+        notice(
+            f"without a GPU this may take {days:,.0f} days; try --preset laptop or --preset demo"
+        )
+    strings = g.sample(1000, np.random.default_rng(0))
+    too_long = np.mean([len(x) >= config.context for x in strings])
+    if too_long > 0.01:
+        notice(f"warning: {too_long:.0%} of {g.name}'s strings overrun --context {config.context}")
+    for step in config.snapshots:
+        if step > config.steps:
+            notice(f"no snapshot at step {step:,}, since training ends at step {config.steps:,}")
+
+
+def _conclude(config: TrainConfig, folder: Path, device: torch.device) -> None:
+    """Generate with the best model, and save and print how the run went."""
+    causal = config.objective == "causal"
+    if (folder / "train.json").exists():
+        result = runs.read_json(folder / "train.json")
+        if not causal or config.samples in (None, result["samples"]):
+            _print_result(config, result)
+            return
+
+    analysis = runs.open_analysis("train", folder, {"samples": config.samples}, device)
+    model = analysis.run.model
+    best = runs.read_checkpoint(folder / "best.pt")
+    result = {key: best[key] for key in ("step", "tokens", "loss", "kl")}
+    if causal:
+        samples = config.samples or evaluate.affordable(model)
+        empty_prompts = np.zeros((samples, 0), int)
+        rng = np.random.default_rng([config.seed, Stream.FINAL_SAMPLES])
+        setup = evaluate.setup_for(model)
+        written = evaluate.complete(model, analysis.run.grammar, empty_prompts, rng, setup=setup)
+        result |= written.summary()
+    try:
+        with runs.saving(analysis, result) as files:
+            _draw_curve(config, result, runs.read_log(folder), files / "curve.png")
+    finally:
+        _print_result(config, result)
+
+
+# For each objective, the key and the name of the figure that training is judged by.
+_MEASURE = {"causal": ("kl", "KL to the grammar"), "masked": ("loss", "loss on masked tokens")}
+
+
+def _print_result(config: TrainConfig, result: dict[str, Any]) -> None:
+    key, name = _MEASURE[config.objective]
+    print(f"best model: step {result['step']:,}, after {result['tokens']:,} tokens")
+    print(f"{name}: {result[key]:.6f} nats per token, on {config.held_out} strings")
+    if config.perturb != "none":
+        print(f"trained on perturbed strings; KL and accuracy refer to the clean {config.data}")
+    if config.objective == "causal":
+        print(f"accuracy: {evaluate.rate_text(result)}")
+        if config.samples is None and result["samples"] < evaluate.MOST_SAMPLES:
+            notice(f"only {result['samples']} strings, to save time; --samples scores more")
+
+
+def _draw_curve(config: TrainConfig, result: dict[str, Any], log: list[dict], path: Path) -> None:
+    key, name = _MEASURE[config.objective]
+    if config.objective == "causal":
+        finding = f"{result['accuracy']:.2%} of the best model's strings are valid"
+    else:
+        finding = f"the best {name} is {result[key]:.4f}"
+    title = f"{Path(config.data).stem}, {config.pos} attention: {finding}"
+    millions = [line["tokens"] / 1e6 for line in log]
+    values = [line[key] for line in log]
+    panels = {"": {name: (millions, values)}}
+    x_label = "training tokens, millions"
+    plots.lines(path, title, panels, x=x_label, y=f"{name}, nats per token", log_y=True)
+
+
+# Older names, kept for the programs that use them.
+
+
+def train(config: TrainConfig, g: Grammar, folder: Path, model: GPT, here: Machine) -> None:
+    full_loop(model, g, config, folder, here)
 
 
 def backward(
@@ -98,220 +384,20 @@ def backward(
     here: Machine,
     stop: Callable[[], bool] = lambda: False,
 ) -> Tensor | None:
-    """Add up the gradient of this process's part of the batch, a micro-batch at a time.
-
-    Returns its share of the batch's mean loss, or None if stop() cut it short.
-    """
-    mine = [here.send(t.chunk(here.processes)[here.rank]) for t in (batch.inputs, batch.targets)]
-    count = math.ceil(len(mine[0]) / (config.micro_batch or len(mine[0])))
-    pieces = list(zip(*(t.tensor_split(count) for t in mine), strict=True))
-    total = torch.zeros((), device=here.device)
-    for i, (inputs, targets) in enumerate(progress(pieces, disable=not here.first, delay=5), 1):
-        if stop():
-            return None
-        with ExitStack() as context:
-            if isinstance(network, DistributedDataParallel) and i < len(pieces):
-                context.enter_context(network.no_sync())  # share gradients once, at the end
-            with torch.autocast(here.device.type, torch.bfloat16, enabled=here.bfloat16):
-                logits = network(inputs)
-            loss = summed_loss(logits.float(), targets, config.invalid_penalty, inputs)
-            # One divisor for the whole batch, so how it is split does not matter. DDP averages
-            # over processes, where we want their sum.
-            (loss * (here.processes / batch.divisor)).backward()
-        total += loss.detach() / batch.tokens
-    return total
-
-
-def summed_loss(
-    logits: Tensor, targets: Tensor, invalid_penalty: float = 0.0, inputs: Tensor | None = None
-) -> Tensor:
-    """Cross-entropy against tokens or distributions. With the penalty, the truth still wins.
-
-    Before the inputs' first BOS, what is impossible depends on unseen tokens, so it goes free.
-    """
-    loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten(0, 1), reduction="sum")
-    if invalid_penalty:
-        impossible = (targets == 0) & targets.any(2, keepdim=True)  # padding has no targets
-        if inputs is not None:
-            bos = logits.size(2) - 2
-            impossible &= (inputs == bos).cumsum(1)[..., None] > 0
-        loss = loss + invalid_penalty * (logits.softmax(2) * impossible).sum()
-    return loss
+    """accumulate_gradients for a whole batch. Returns this process's share of its mean loss."""
+    inputs = batch.inputs.chunk(here.processes)[here.rank]
+    targets = batch.targets.chunk(here.processes)[here.rank]
+    own_rows = batch._replace(inputs=inputs, targets=targets)
+    loss = accumulate_gradients(network, own_rows, config, here, stop=stop)
+    return None if loss is None else loss / batch.tokens
 
 
 def for_training(model: GPT, config: TrainConfig, here: Machine) -> nn.Module:
-    """The model as training calls it. Evaluation and checkpoints use the plain one."""
-    network: Any = model
-    if config.compile or (config.compile is None and here.device.type == "cuda"):
-        if machine.can_compile(here.device):
-            notice("compiling, so the first steps will be slow")
-            network = torch.compile(model, dynamic=config.windows == "aligned")
-        else:
-            notice("torch.compile does not work here (is a compiler missing?); going without it")
-    if here.processes > 1:
-        network = DistributedDataParallel(network, gradient_as_bucket_view=True)
-    return network
+    return here.prepare(model, compile=config.compile, dynamic=config.windows == "aligned")
 
 
 def rows_that_fit(model: GPT, here: Machine) -> int:
-    """Rows whose activations fill about half of a GPU, or 1 GiB elsewhere."""
-    c, device, size = model.config, here.device, 2 if here.bfloat16 else 4
-    scores = (2 if c.causal else 8) * c.heads * c.context if c.pos == "rel" else 0
-    row = size * c.layers * c.context * (24 * c.dim + scores) + 16 * c.context * c.vocab_size
-    memory = torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else 2**30
-    return max(1, memory // row)
-
-
-def _check_finite(value: float, step: int) -> None:
-    if not np.isfinite(value):
-        raise InputError(
-            f"training diverged: the loss or the weights are {value} at step {step}. "
-            "The checkpoints are from before that; try a lower learning rate"
-        )
-
-
-def _evaluate(config: TrainConfig, g: Grammar, folder: Path, model: GPT, line: dict) -> str:
-    """Score the held-out strings, add a line to the log, and keep the model if it is the best."""
-    rng, setup = np.random.default_rng(1), evaluate.setup_for(model)
-    xs = g.sample(config.held_out or 1, rng)
-    if config.objective == "masked":
-        line |= {"loss": evaluate.masked_loss(model.eval(), g, xs, rng, setup), "kl": None}
-    else:
-        found = evaluate.divergence(model.eval(), g, xs, setup)
-        line |= {"loss": float(found.loss.mean()), "kl": float(found.kl.mean())}
-    model.train()
-    _check_finite(line["loss"], line["step"])
-    best = folder / "best.pt"
-    if not best.exists() or line["loss"] < runs.read_checkpoint(best)["loss"]:
-        runs.save(best, model, line)
-    runs.write_log(folder, [*runs.read_log(folder), line])
-    return f"loss {line['loss']:.5f}" if line["kl"] is None else f"KL {line['kl']:.5f}"
-
-
-def _resume(folder: Path, model: GPT) -> dict[str, Any] | None:
-    """Load the last checkpoint, and drop the log lines that will now be written again."""
-    saved = runs.restore(folder / "last.pt", model) if (folder / "last.pt").exists() else None
-    step = saved["step"] if saved else 0
-    runs.write_log(folder, [line for line in runs.read_log(folder) if line["step"] <= step])
-    if saved or runs.is_started(folder):
-        notice(f"resuming at step {step}")
-    return saved
-
-
-def _grammar(config: TrainConfig) -> Grammar:
-    """The run's clean grammar, which it saves, and to which its KL and its accuracy refer."""
-    g = grammar.load(config.data)
-    g = g.with_mean_length(config.mean_length) if config.mean_length else g.finite
-    if config.implicit:
-        g = implicit.with_bags(g, config.implicit, config.overlapping, config.nonuniform)
-    return g
-
-
-def _open_run(config: TrainConfig, g: Grammar, folder: Path, model: GPT) -> TrainConfig:
-    """Begin a run, or check that the folder holds this very one. Returns the config as saved."""
-    if config.overwrite or not runs.is_started(folder):
-        config = replace(config, held_out=config.held_out or evaluate.affordable(model, 200, 2e11))
-        runs.create(folder, config, g)
-        return config
-    saved = runs.read_config(folder)
-    config = replace(config, held_out=config.held_out or saved.held_out)
-    changes = differences(saved, config)
-    if not _same_rules(runs.read_grammar(folder), g):
-        changes.append(f"--data {saved.data} (whose rules were not those of {config.data})")
-    if changes:
-        raise InputError(
-            f"{folder} holds a run with {', '.join(changes)}; "
-            "choose another --out, or add --overwrite to start afresh"
-        )
-    return config
-
-
-def _same_rules(a: Grammar, b: Grammar) -> bool:
-    """Up to rounding, in which two machines' re-weightings may differ."""
-    if (a.symbols, [r[:2] for r in a.rules]) != (b.symbols, [r[:2] for r in b.rules]):
-        return False
-    return np.allclose([r.prob for r in a.rules], [r.prob for r in b.rules], 1e-6, 0)
-
-
-def _introduce(config: TrainConfig, g: Grammar, folder: Path, model: GPT, here: Machine) -> None:
-    row = config.context if config.windows == "random" else min(g.mean_length + 1, config.context)
-    tokens = config.steps * config.batch_size * row
-    notice(f"{folder}: {g.name}, {config.pos} attention, {model.parameter_count:,} parameters")
-    notice(
-        f"{config.steps:,} steps, about {tokens:,.0f} tokens, on {here.processes} x "
-        f"{here.device.type} in {'bfloat16' if here.bfloat16 else 'float32'}; "
-        f"{config.held_out} held-out strings"
-    )
-    days = 6 * model.parameter_count * tokens / 2e11 / 86400  # at 200 GFLOP/s, a laptop's pace
-    if here.device.type != "cuda" and days > 1:
-        notice(
-            f"without a GPU this may take {days:,.0f} days; try --preset laptop or --preset demo"
-        )
-    lengths = [len(x) for x in g.sample(1000, np.random.default_rng(0))]
-    if (share := np.mean(np.array(lengths) >= config.context)) > 0.01:
-        notice(f"warning: {share:.0%} of {g.name}'s strings overrun --context {config.context}")
-
-
-def _conclude(config: TrainConfig, folder: Path, device: torch.device) -> None:
-    """Generate with the best model, if it is a causal one. Show and save how the run went."""
-    path, log, causal = folder / "train.json", runs.read_log(folder), config.objective == "causal"
-    if not path.exists():
-        best = runs.read_checkpoint(folder / "best.pt")
-        result = {key: best[key] for key in ("step", "tokens", "loss", "kl")}
-        if causal:
-            run = runs.load(folder, device)
-            n = config.samples or evaluate.affordable(run.model)
-            prompts, rng = np.zeros((n, 0), int), np.random.default_rng([config.seed, 4])
-            setup = evaluate.setup_for(run.model)
-            result |= evaluate.complete(run.model, run.grammar, prompts, rng, 1.0, setup).summary()
-        runs.write_json(path, result)
-    result = runs.read_json(path)
-    key, name = ("kl", "KL to the grammar") if causal else ("loss", "loss on masked tokens")
-    print(f"best model: step {result['step']:,}, after {result['tokens']:,} tokens")
-    print(f"{name}: {result[key]:.6f} nats a token, on {config.held_out} strings")
-    if config.perturb != "none":
-        print(f"trained on perturbed strings; KL and accuracy refer to the clean {config.data}")
-    finding = f"the best {name} is {result[key]:.4f}"
-    if causal:
-        print(f"accuracy: {evaluate.rate_text(result)}")
-        finding = f"{result['accuracy']:.2%} of the best model's strings are valid"
-        if (n := result["samples"]) < evaluate.MOST_SAMPLES and not config.samples:
-            notice(f"only {n} strings, to save time; evaluate.py --samples scores more")
-    curve = ([line["tokens"] / 1e6 for line in log], [line[key] for line in log])
-    plots.lines(
-        folder / "curve.png",
-        f"{Path(config.data).stem}, {config.pos} attention: {finding}",
-        {"": {name: curve}},
-        x="training tokens, millions",
-        y=f"{name}, nats a token",
-        log_y=True,
-    )
-
-
-def main() -> None:
-    config = train_config(read_flags(TrainConfig, __doc__))
-    g = _grammar(config)
-    data = robust.perturb(g, config.perturb, config.gamma)
-    data.sample(1, np.random.default_rng(0))  # what cannot be sampled is refused before any work
-    kind = "masked" if config.objective == "masked" else config.pos
-    folder = Path(config.out or f"runs/{data.name}-{kind}-{config.preset}-seed{config.seed}")
-    torch.manual_seed(config.seed)
-    model = GPT(runs.model_config(config, g))
-    with ExitStack() as held:
-        with machine.start(config.device, config.precision) as here:
-            if config.batch_size % here.processes:
-                raise InputError(
-                    f"{here.processes} processes cannot share --batch_size {config.batch_size}"
-                )
-            model.to(here.device)
-            here.on_first(lambda: held.enter_context(runs.lock(folder)))
-            config = here.on_first(partial(_open_run, config, g, folder, model))
-            here.on_first(partial(_introduce, config, g, folder, model, here))
-            if not here.on_first((folder / "train.json").exists):  # or else it has finished
-                train(config, g, folder, model, here)
-        if here.first:
-            here.take_all_cores()
-            _conclude(config, folder, here.device)
+    return here.rows_that_fit(model.config)
 
 
 if __name__ == "__main__":

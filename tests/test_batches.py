@@ -1,3 +1,4 @@
+from contextlib import closing
 from itertools import islice
 
 import numpy as np
@@ -25,15 +26,67 @@ def whole_strings(row):
     return [piece[1:-1] for piece in pieces if piece[-1] == G.eos]
 
 
-@pytest.mark.parametrize("windows", ["random", "aligned"])
+@pytest.mark.parametrize("windows", ["random", "aligned", "packed"])
 @pytest.mark.parametrize("train_tokens", [None, 2000])
 def test_a_batch_depends_only_on_the_seed_and_the_step(windows, train_tokens):
     same = {"windows": windows, "train_tokens": train_tokens}
-    unbroken = take(200, **same)
-    for a, b in zip(unbroken[95:], take(105, first=95, steps=7, **same), strict=True):
+    unbroken = take(300, **same)
+    for a, b in zip(unbroken[195:], take(105, first=195, steps=7, **same), strict=True):
         assert torch.equal(a.inputs, b.inputs) and torch.equal(a.targets, b.targets)
     assert not torch.equal(unbroken[0].inputs, take(1, seed=1, **same)[0].inputs)
-    assert len({batch.inputs.numpy().tobytes() for batch in unbroken}) > 150
+    assert len({batch.inputs.numpy().tobytes() for batch in unbroken}) > 225
+
+
+@pytest.mark.parametrize("revision", [1, 2])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"objective": "masked"},
+        {"windows": "aligned", "targets": "exact"},
+        {"windows": "packed", "targets": "exact"},
+        {"train_tokens": 2000},
+    ],
+    ids=str,
+)
+def test_processes_share_out_the_same_rows(settings, revision):
+    config = TrainConfig(batch_size=8, context=128, revision=revision, **settings)
+    parts = [batches(G, config, 250, rank=rank, processes=4) for rank in range(4)]
+    for whole, *shares in islice(zip(batches(G, config, 250), *parts, strict=True), 10):
+        assert sum(share.tokens for share in shares) == whole.tokens
+        for rank, share in enumerate(shares):
+            own = slice(2 * rank, 2 * rank + 2), slice(share.inputs.size(1))  # with less padding
+            assert torch.equal(share.inputs, whole.inputs[own]) and share.divisor == whole.divisor
+            torch.testing.assert_close(share.targets, whole.targets[own])
+
+
+def test_a_process_samples_and_parses_only_its_own_rows(monkeypatch):
+    sampled, parsed = [], []
+    sample, next_token = grammar.Grammar.sample, parse.next_token
+    monkeypatch.setattr(
+        grammar.Grammar, "sample", lambda g, n, rng: sampled.append(n) or sample(g, n, rng)
+    )
+    monkeypatch.setattr(
+        parse, "next_token", lambda g, xs: parsed.append(len(xs)) or next_token(g, xs)
+    )
+    config = TrainConfig(batch_size=8, context=512, windows="aligned", targets="exact")
+    counts = []
+    for processes in (1, 4):
+        with closing(batches(G, config, processes=processes)) as data:
+            next(data)
+        counts.append((sum(sampled), sum(parsed)))  # of this chunk and the one ahead
+        sampled.clear()
+        parsed.clear()
+    assert counts == [(2 * 64 * 8,) * 2, (2 * 64 * 2,) * 2]
+
+
+def test_packed_rows_begin_with_bos_and_are_full():
+    for batch in take(20, windows="packed"):
+        assert (batch.inputs[:, 0] == G.bos).all() and batch.tokens == 8 * 128
+        assert torch.equal(batch.inputs[:, 1:], batch.targets[:, :-1])
+        for inputs, targets in zip(batch.inputs, batch.targets, strict=True):
+            row = torch.cat([inputs, targets[-1:]])  # a string that is cut short gets no EOS
+            assert parse.accepts(G, whole_strings(row)).all() and len(whole_strings(row)) >= 1
 
 
 def test_random_windows_hold_fresh_strings_and_start_anywhere():
@@ -54,7 +107,7 @@ def test_aligned_rows_are_whole_strings():
     assert take(1, windows="aligned", context=10)[0].inputs.shape == (8, 10)
 
 
-@pytest.mark.parametrize("windows", ["random", "aligned"])
+@pytest.mark.parametrize("windows", ["random", "aligned", "packed"])
 def test_exact_targets_are_the_distribution_of_the_sampled_ones(windows):
     pairs = zip(take(50, windows=windows), take(50, windows=windows, targets="exact"), strict=True)
     drawn, expected = [], []
@@ -83,7 +136,9 @@ def test_a_finite_training_set_is_reused():
 
 def test_grouping_by_length_gives_short_strings_no_extra_weight():
     g, weights = grammar.from_text("S -> a | b b b b b b b b b"), np.zeros(2)
-    for batch in islice(batches(g, TrainConfig(batch_size=8, context=128, windows="aligned")), 970):
+    for batch in islice(
+        batches(g, TrainConfig(batch_size=8, context=128, windows="aligned")), 1024
+    ):
         weights += np.bincount(batch.targets[:, 0], minlength=2) / batch.divisor
     assert weights[0] / weights.sum() == pytest.approx(0.5, abs=0.02)
 

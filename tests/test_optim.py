@@ -41,6 +41,50 @@ def test_warm_up_and_cool_down():
     assert optim.schedule(TrainConfig(steps=10, cooldown_power=2), 5) == 0.25
 
 
+def soap_as_published(w, gradients, lr, decay, beta1=0.95, beta2=0.99, eps=1e-8):
+    """Algorithms 3 and 4 of Vyas et al., line by line, refreshing the eigenvectors at each step."""
+    m, n = w.shape
+    M, V, L, R = 0, 0, 0, 0
+    QL, QR = torch.eye(m, dtype=w.dtype), torch.eye(n, dtype=w.dtype)
+    for t, G in enumerate(gradients, 1):
+        G_ = QL.T @ G @ QR
+        M = beta1 * M + (1 - beta1) * G
+        M_ = QL.T @ M @ QR
+        V = beta2 * V + (1 - beta2) * G_ * G_
+        N_ = (M_ / (1 - beta1**t)) / (V / (1 - beta2**t) + eps**2).sqrt()
+        N = QL @ N_ @ QR.T
+        w = w - lr * decay * w - lr * N
+        L = beta2 * L + (1 - beta2) * G @ G.T
+        R = beta2 * R + (1 - beta2) * G.T @ G
+        QL, QR = torch.linalg.qr(L @ QL).Q, torch.linalg.qr(R @ QR).Q
+    return w
+
+
+@pytest.mark.parametrize("bfloat16, tolerance", [(False, 1e-4), (True, 1e-2)])
+@pytest.mark.parametrize("reverse", [False, True])
+def test_soap_is_the_papers_algorithm(bfloat16, tolerance, reverse):
+    # The paper does not sort its bases, so it gets gradients whose largest directions come first.
+    # Ours must give the same from the reverse order too, where the sorting has work to do.
+    torch.manual_seed(0)
+    sizes = torch.diag(torch.tensor([8.0, 4, 2, 1]))
+    gradients = (sizes + 0.3 * torch.randn(30, 2, 4, 4)).double()  # steps of two matrices
+    start = torch.randn(2, 4, 4).double()
+
+    def arranged(t):
+        return t.flip(-2, -1) if reverse else t.clone()
+
+    weights = [arranged(w).requires_grad_() for w in start]
+    soap = optim.Soap(weights, 0.02, 0.1, refresh_every=1, bfloat16=bfloat16)
+    for step in gradients:
+        for w, gradient in zip(weights, step, strict=True):
+            w.grad = arranged(gradient)
+        soap.step()
+    for i, w in enumerate(weights):
+        expected = soap_as_published(start[i], gradients[:, i], 0.02, 0.1)
+        assert (expected - start[i]).abs().max() > 0.3
+        torch.testing.assert_close(arranged(w.detach()), expected, rtol=0, atol=tolerance)
+
+
 def test_soap_solves_a_badly_conditioned_problem_that_adam_cannot():
     torch.manual_seed(0)
     a, b = (torch.linalg.qr(torch.randn(n, n)).Q * torch.logspace(0, -1.3, n) for n in (8, 12))

@@ -137,8 +137,12 @@ def test_json_keys_remain(name):
     assert not set(pins.read("keys")[name]) - pins.key_paths(pins.outputs(name))
 
 
-@pytest.mark.parametrize("preset", pins.read("losses"))
-def test_first_losses(preset):
-    found = pins.first_losses(preset)
-    for key, pinned in pins.read("losses")[preset].items():
+@pytest.mark.parametrize(
+    "file, flags, preset",
+    [("losses", "", preset) for preset in pins.read("losses")]
+    + [("losses_revision_1", "--revision 1", preset) for preset in pins.read("losses_revision_1")],
+)
+def test_first_losses(file, flags, preset):
+    found = pins.first_losses(preset, flags)
+    for key, pinned in pins.read(file)[preset].items():
         assert found[key] == pytest.approx(pinned, abs=DRIFT / 5)

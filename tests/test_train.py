@@ -5,6 +5,7 @@ import os
 import resource
 import shutil
 import signal
+import socket
 import subprocess
 import time
 from dataclasses import fields
@@ -12,11 +13,16 @@ from dataclasses import fields
 import pytest
 import torch
 from conftest import DEVICE, TINY, command, refusal, script
+from release.pins import call
 from torch.distributed.run import get_args_parser
 
+import grammar
+import machine
 import runs
-from cli import InputError, read_flags
+import train
+from cli import InputError, read_flags, run_script
 from config import TrainConfig, train_config
+from model import ATTENTION, GPT
 
 # Every part that has state or draws random numbers. On a CPU, runs repeat bit for bit.
 LONG = f"--preset demo {TINY} --steps 120 --dropout 0.1 --device cpu"
@@ -57,10 +63,23 @@ def test_what_a_run_writes(tiny_run):
     assert (folder / "curve.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_it_learns(tmp_path):
+def test_the_full_loop_takes_the_steps_of_the_plain_one(tmp_path):
+    flags = f"--preset demo {TINY} --steps 12 --invalid_penalty 2 --device cpu --out {tmp_path}"
+    call("train", flags)
+    config, g = runs.read_config(tmp_path), grammar.load("demo")
+    torch.manual_seed(config.seed)
+    model = GPT(runs.model_config(config, g))
+    train.plain_loop(model, g, config)
+    torch.testing.assert_close(dict(weights(tmp_path)), dict(model.state_dict()), rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("pos", ATTENTION)
+def test_the_quick_recipe_learns_with_every_attention(tmp_path, monkeypatch, pos):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "g.cfg").write_text("S -> A B | B A\nA -> a b | b b a\nB -> b a | a a")
-    script("train", "--preset demo --data g.cfg --steps 150 --samples 200", cwd=tmp_path)
-    result = json.loads((tmp_path / "runs/g-rot-demo-seed0/train.json").read_text())
+    flags = "--data g.cfg --layers 1 --dim 32 --steps 150 --eval_every 150 --samples 200"
+    call("train", f"--preset demo --pos {pos} {flags}")
+    result = json.loads((tmp_path / f"runs/g-{pos}-demo-seed0/train.json").read_text())
     assert result["accuracy"] > 0.97 and result["kl"] < 0.003
 
 
@@ -71,6 +90,15 @@ def test_the_same_command_shows_the_results_and_another_is_refused(tiny_run, tmp
     assert again.stdout == tiny_run[1].stdout and steps_logged(folder) == [4, 6]
     message = refusal("train", TINY, "--steps 7 --data cfg3b --out", folder)
     assert "--steps 6 (not 7)" in message and "--data demo" in message
+
+
+def test_a_finished_run_can_be_scored_on_more_strings(tiny_run, tmp_path, capsys):
+    folder = shutil.copytree(tiny_run[0], tmp_path / "run")
+    before = (folder / "last.pt").read_bytes()
+    printed = call("train", f"{TINY} --steps 6 --samples 20 --snapshots 9 --out {folder}")
+    assert "of 20 strings" in printed and runs.read_json(folder / "train.json")["samples"] == 20
+    assert (folder / "last.pt").read_bytes() == before
+    assert "no snapshot at step 9, since training ends at step 6" in capsys.readouterr().err
 
 
 def test_overwrite_keeps_the_users_files(tiny_run, tmp_path):
@@ -109,6 +137,63 @@ def test_ctrl_c_saves_and_a_second_trainer_is_refused(unbroken, tmp_path):
     assert process.returncode == 130
     assert "resuming at step" in script("train", LONG, "--out", tmp_path).stderr
     torch.testing.assert_close(weights(tmp_path), unbroken, rtol=0, atol=0)
+
+
+def test_a_closed_terminal_saves_and_workers_change_nothing(unbroken, tmp_path):
+    process = launch(tmp_path, LONG, "--eval_every 3 --workers 1", until="best.pt")
+    os.killpg(process.pid, signal.SIGHUP)  # as a terminal does, to the worker too
+    assert "stopped and saved" in process.communicate(timeout=60)[1]
+    assert process.returncode == 130
+    call("train", f"{LONG} --out {tmp_path}")
+    torch.testing.assert_close(weights(tmp_path), unbroken, rtol=0, atol=0)
+
+
+def test_nohup_is_respected():
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    with machine.stop_signals() as caught:
+        signal.raise_signal(signal.SIGHUP)
+        signal.raise_signal(signal.SIGTERM)
+    signal.signal(signal.SIGHUP, before)
+    assert caught == [signal.SIGTERM]
+
+
+def test_a_run_that_only_another_machine_holds_is_refused(tiny_run, tmp_path):
+    """Two processes in different directories stand for machines without a shared disk."""
+    shutil.copytree(tiny_run[0], tmp_path / "1/run")
+    (tmp_path / "0").mkdir()
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": "2"}
+    line = command("train", TINY, "--steps 6 --device cpu --out run")
+    processes = [
+        subprocess.Popen(
+            line,
+            cwd=tmp_path / rank,
+            env=os.environ | group | {"RANK": rank},
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for rank in "01"
+    ]
+    for process in processes:
+        assert "put it on a disk that the machines share" in process.communicate(timeout=120)[1]
+        assert process.returncode == 1
+    assert not (tmp_path / "0/run").exists()
+
+
+def test_only_a_usable_cuda_gpu_is_chosen_by_default(monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # as with too old a driver
+    assert [machine.pick_device(name).type for name in ("auto", "mps")] == ["cpu", "mps"]
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert machine.pick_device().type == "cuda"
+
+
+@pytest.mark.parametrize("allocate", [lambda: torch.empty(2**60), lambda: bytearray(2**60)])
+def test_running_out_of_memory_gives_one_line(allocate):
+    with pytest.raises(SystemExit, match=r"^error: out of memory; [^\n]*--micro_batch"):
+        run_script(allocate)
 
 
 @pytest.mark.parametrize("kind", ["--windows aligned", "--objective masked --warmup 0"])
@@ -201,6 +286,8 @@ def test_a_flag_beats_the_preset_and_the_preset_the_default():
     assert config("--preset laptop --targets sampled").invalid_penalty == 0
     shapes = [config(f"--pos uni {more}") for more in ("", "--preset demo", "--heads 4 --dim 840")]
     assert [(c.heads, c.dim) for c in shapes] == [(8, 1024), (8, 64), (4, 840)]
+    reaches = ["--pos rel", "--preset demo --pos rel", "--preset hard --pos abs"]
+    assert [config(line).reach for line in reaches] == [(), (128,), ()]
     for bad in ("--steps 0", "--lr nan", "--steps many", "--step 3", "--preset big", "--dropout 1"):
         with pytest.raises(InputError):
             config(bad)

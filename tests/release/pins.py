@@ -11,6 +11,8 @@ The code that is recorded is that of the current directory. The pins are written
     flags.json      each script's flags, with their choices
     keys.json       the JSON keys that the scripts write or print
     losses.json     the first losses of each preset
+
+losses_revision_1.json has those of the release itself, which `--revision 1` must still give.
 """
 
 import ast
@@ -103,12 +105,14 @@ def log(folder):
     return [json.loads(line) for line in Path(folder, "log.jsonl").read_text().splitlines()]
 
 
-def first_losses(preset):
+def first_losses(preset, more_flags=""):
     """The training and held-out losses of three steps. The run goes in the current directory."""
     flags = f"--preset {preset} --steps 3 --eval_every 1 --held_out 2 --samples 1 --no-compile"
     if preset == "paper":
         flags += " --layers 2 --heads 2 --dim 32 --batch_size 4"
-    call("train", f"{flags} --device cpu --out {preset}")
+    if preset == "hard":  # which would choose its precision by the CPU
+        flags += " --pos rel --precision float32"
+    call("train", f"{flags} {more_flags} --device cpu --out {preset}")
     return {key: [line[key] for line in log(preset)] for key in ("train_loss", "loss")}
 
 
