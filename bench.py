@@ -291,9 +291,9 @@ def _peak(config: BenchConfig, hardware: Machine) -> Iterator[_Row]:
     for pos in ("abs", "rot", "rel", "pos", "uni"):
         settings = train_config({"pos": pos})
         model = GPT(runs.model_config(settings, g)).to(hardware.device)
-        settings = replace(settings, micro_batch=train.rows_that_fit(model, hardware))
+        settings = replace(settings, micro_batch=hardware.rows_that_fit(model.config))
         torch.compiler.reset()
-        network = train.for_training(model, settings, hardware)
+        network = hardware.prepare(model, compile=True)
         optimizers = optim.create(model, settings)
         with closing(batches(g, settings)) as data:
             some = _take(data, steps)
@@ -315,7 +315,7 @@ def _train_on(
     hardware: Machine,
 ) -> None:
     for batch in some:
-        train.backward(network, batch, settings, hardware)
+        train.accumulate_gradients(network, batch, settings, hardware)
         optim.step(optimizers, settings, step=0)
 
 

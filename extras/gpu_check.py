@@ -43,7 +43,6 @@ from config import TrainConfig, train_config
 from model import ATTENTION, GPT
 
 _ROOT = Path(__file__).resolve().parent.parent
-_QUICK_PRESET = "laptop"
 
 # The stages of a group run side by side. Those that are timed have the GPU to themselves. Each
 # group must end so many seconds after the check began, so it inherits the time that others left.
@@ -109,7 +108,7 @@ def _attention(stage: _Stage) -> _Findings:
     variants: dict[str, dict[str, Any]] = {"masked": {"objective": "masked"}}
     for pos in ATTENTION:
         variants[f"gpt2 {pos}"] = {"pos": pos}
-        variants[f"modern {pos}"] = {"pos": pos, "preset": _QUICK_PRESET}
+        variants[f"modern {pos}"] = {"pos": pos, "preset": "hard"}
     if stage.on_gpu:
         size = {"layers": 2, "heads": 4, "dim": 256, "context": 301}  # odd, as no kernel likes it
     else:
@@ -195,7 +194,7 @@ def _short_run(stage: _Stage, folder: Path, *more: str) -> list[str]:
 
 def _resumable_run(stage: _Stage, folder: Path) -> list[str]:
     """SOAP and AdamW both have state to restore. Float32 keeps a GPU's rounding from growing."""
-    return _short_run(stage, folder, "--preset", _QUICK_PRESET, "--precision", "float32")
+    return _short_run(stage, folder, "--preset", "demo", "--precision", "float32")
 
 
 def _resume(stage: _Stage) -> _Findings:
@@ -314,7 +313,7 @@ def _speed(stage: _Stage) -> _Findings:
 
     with machine.start(stage.device, "auto") as hardware:
         model = GPT(runs.model_config(config, g)).to(hardware.device)
-        config = replace(config, micro_batch=train.rows_that_fit(model, hardware))
+        config = replace(config, micro_batch=hardware.rows_that_fit(model.config))
         flops = flops_per_token(model)
         yield {"parameters": model.parameter_count, "flops_per_token": flops, "goal": _GOALS[pos]}
 
@@ -332,13 +331,13 @@ def _seconds_per_step(
     model: GPT, config: TrainConfig, hardware: machine.Machine, data: Iterator[Batch], steps: int
 ) -> float:
     """The mean time of so many training steps, after as many again to compile and warm up."""
-    network = train.for_training(model, config, hardware)
-    optimizers = optim.create(model, config)
+    network = hardware.prepare(model, compile=config.compile)
+    optimizers = optim.create(model, config, bfloat16=hardware.bfloat16 and config.soap_bfloat16)
 
     def take_steps(first: int) -> float:
         began = time.perf_counter()
         for step in range(first, first + steps):
-            loss = train.backward(network, next(data), config, hardware)
+            loss = train.accumulate_gradients(network, next(data), config, hardware)
             optim.step(optimizers, config, step)
         # Reading the loss waits until the GPU has done all the work before it.
         _require(loss is not None and bool(loss.isfinite()), "the loss is not finite")
@@ -351,7 +350,8 @@ def _seconds_per_step(
 # Learning: five minutes of cfg3f.
 
 _FIRST_GUESS_FOR_AN_H100 = (
-    "--layers 8 --dim 384 --heads 6 --context 512 --batch_size 64 --lr 0.002 --warmup 200 --compile"
+    "--layers 8 --dim 384 --heads 6 --context 512 --batch_size 64 --lr 0.002 --warmup 200 "
+    "--compile --workers 4"
 )
 _TINY = "--layers 1 --dim 16 --heads 2 --context 64 --batch_size 2 --held_out 2 --no-compile"
 _SECONDS_TO_LEARN = 300  # with compiling
@@ -363,7 +363,7 @@ def _learn(stage: _Stage) -> _Findings:
     began = time.time()
     folder = Path(stage.out, "cfg3f")
     size = _FIRST_GUESS_FOR_AN_H100 if stage.on_gpu else _TINY
-    flags = f"--preset {_QUICK_PRESET} --data cfg3f --pos rel --windows random {size}".split()
+    flags = f"--preset hard --data cfg3f --pos rel --windows random {size}".split()
     seconds_per_step = _pace(stage, train_config(read_flags(TrainConfig, None, flags)))
 
     # The learning rate falls to zero at the last step, so the steps must be known beforehand.
@@ -398,7 +398,8 @@ def _learn(stage: _Stage) -> _Findings:
 def _pace(stage: _Stage, config: TrainConfig) -> float:
     """The seconds that a step takes, with the making of its batch."""
     g = grammar.load(config.data)
-    with machine.start(stage.device, "auto") as hardware, closing(batches(g, config)) as data:
+    data = batches(g, config, workers=config.workers or 0)
+    with machine.start(stage.device, config.precision) as hardware, closing(data):
         model = GPT(runs.model_config(config, g)).to(hardware.device)
         return _seconds_per_step(model, config, hardware, data, steps=100 if stage.on_gpu else 2)
 

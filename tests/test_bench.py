@@ -3,6 +3,7 @@ import math
 import os
 import signal
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ import bench
 import grammar
 import ingredients
 from cli import InputError
-from config import MAY_CHANGE, train_config
+from config import MAY_CHANGE, TrainConfig, train_config
 from extras import gpu_check, parser_limits
 from generate import generate
 from model import ATTENTION, GPT, Cache, ModelConfig
@@ -94,6 +95,15 @@ def test_the_count_of_arithmetic_is_torchs_less_the_masked_half():
         model(torch.zeros(1, context, dtype=torch.long)).sum().backward()
     masked = layers * 2 * 6 * dim * context / 2  # two products, for half of the keys
     assert gpu_check.flops_per_token(model) == counter.get_total_flops() / context - masked
+
+
+def test_every_count_of_processes_supplies_the_same_tokens(monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 2)
+    monkeypatch.setattr(bench, "TrainConfig", partial(TrainConfig, batch_size=2, context=16))
+    one, two = bench._supply(bench.BenchConfig(data="mini", repeats=1), None)
+    assert (one["processes"], two["processes"]) == (1, 2)
+    assert one["tokens"] == two["tokens"] == bench._SUPPLY_STEPS * 2 * 16
+    assert two["tokens_per_second"] == 2 * two["tokens_per_second_per_process"]
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/status"), reason="it reads Linux's /proc")

@@ -65,9 +65,11 @@ def test_the_pretend_gpu_allows_what_a_real_one_would():
         assert host.numpy().tolist() == [0, 1, 2]
 
 
+IN_THIS_PROCESS = "--no-compile --workers 0"
 MODELS = {
     **{f"gpt2 {pos}": f"--pos {pos}" for pos in ATTENTION},
     **{f"modern {pos}": f"--preset demo --pos {pos} --invalid_penalty 3" for pos in ATTENTION},
+    "hard": "--preset hard --pos rel --layers 2 --reach 4 32",
     "masked": "--objective masked",
     "dropout and micro-batches": "--pos rel --dropout 0.1 --micro_batch 2 --canon",
 }
@@ -76,8 +78,8 @@ MODELS = {
 @pytest.mark.parametrize("flags", MODELS.values(), ids=MODELS)
 def test_training_in_bfloat16(flags):
     """The GPT-2 block is trained by AdamW, and the modern one by SOAP."""
-    flags = f"{pins.TINY} --dim 16 --steps 3 --eval_every 3 --no-compile --out run {flags}"
-    call_on_gpu("train", flags)
+    short = "--dim 16 --steps 3 --eval_every 3 --out run"
+    call_on_gpu("train", f"{pins.TINY} {short} {IN_THIS_PROCESS} {flags}")
     (line,) = pins.log("run")
     assert line["step"] == 3 and line["loss"] < 0.97 * np.log(6)  # better than a uniform guess
 
@@ -85,7 +87,7 @@ def test_training_in_bfloat16(flags):
 @pytest.mark.parametrize("name", ["rel", "modern_rot", "masked"])
 def test_a_run_from_the_cpu_continues_as_it_would_have_there(name):
     shutil.copytree(pins.FOLDERS / name, name)
-    call_on_gpu("train", f"{pins.STOPPED[name]} --no-compile --out {name}", bfloat16=False)
+    call_on_gpu("train", f"{pins.STOPPED[name]} {IN_THIS_PROCESS} --out {name}", bfloat16=False)
     expected = pins.read("folders")[name]["end"]["logits"]
     assert pins.logits(name, "last")["logits"] == pytest.approx(expected, abs=1e-3)
 
@@ -133,6 +135,16 @@ def test_an_analysis(script, name, more):
     on_cpu = json.loads(pins.call(script, f"{flags} --device cpu"))
     on_gpu = json.loads(call_on_gpu(script, flags, bfloat16=False))
     assert numbers_in(on_gpu) == pytest.approx(numbers_in(on_cpu), abs=1e-3, nan_ok=True)
+
+
+def test_probes_in_bfloat16_agree_roughly():
+    shutil.copytree(pins.FOLDERS / "finished", "run")
+    flags = "run --steps 2 --samples 8 --batch_size 4 --heads 2 --dim 8 --no-all_layers --json"
+    on_cpu = json.loads(pins.call("probe", f"{flags} --device cpu"))
+    on_gpu = json.loads(call_on_gpu("probe", flags))
+    assert numbers_in(on_gpu["ancestors"]) == pytest.approx(
+        numbers_in(on_cpu["ancestors"]), abs=0.05
+    )
 
 
 @pytest.mark.filterwarnings("ignore:.*without cuDNN")
