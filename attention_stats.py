@@ -1,8 +1,9 @@
 """Results 6 to 9: where attention goes (sections 5.1 and 5.2, Appendix D).
 
 A[j, i] is the weight that query j gives to key i. Much of it depends on the distance j - i alone
-(Result 6). Take away the mean at each distance, and the rest, B, favours the last tokens of
-nonterminals, or NT ends (7), from other NT ends (8), and most of all from adjacent ones (9).
+(Result 6). Take away the mean at each distance, the position bias, and call the rest B. The paper
+finds B high where the key is an NT end, the last token under a nonterminal (Result 7); where the
+query is one too (Result 8); and most of all where the two ends are adjacent (Result 9).
 
 The model is any callable from (batch, length) ids to a list with a (batch, heads, length, length)
 tensor of weights for each layer:
@@ -40,6 +41,11 @@ if TYPE_CHECKING:
 
 # The averages as section 5 defines them, for one head. Each walks over all pairs of tokens in a
 # pool of strings, and puts each pair's number into the cells whose condition the pair meets.
+#
+# The paper's labels, on the levels l from 2 to L - 1 (1 is the root, and L the terminals):
+#   b_l(i) = 1   token i is an NT end on level l
+#   b#(i)        the level nearest the root on which token i is an NT end: its "deepest" end
+#   p_l(i)       which nonterminal of level l is above token i, counting from the left
 
 Pool = Sequence[tuple[Derivation, np.ndarray]]  # each string's labels, and the head's (T, T) A
 OFFSETS = (-2, -1, 0, 1, 2)  # Result 7's delta
@@ -51,7 +57,7 @@ def plain_beyond(pool: Pool) -> dict[int, float]:
     cells = defaultdict(list)
     for _, A in pool:
         for j, i in _pairs(A):
-            cells[j - i].append(A[j, : i + 1].sum())
+            cells[j - i].append(A[j, : i + 1].sum())  # the keys up to i are p or more away
     return _averages(cells)
 
 
@@ -84,7 +90,7 @@ def plain_to_ends(pool: Pool) -> dict[tuple[int, int], float]:
 
 
 def plain_ends_to_ends(pool: Pool) -> dict[tuple[int, int, int], float]:
-    """Result 8, by (l, delta1, delta2): the same where b_l(i + delta1) = b_l(j + delta2) = 1."""
+    """Result 8, by (l, delta1, delta2): B's average where b_l(i+delta1) = b_l(j+delta2) = 1."""
     cells = defaultdict(list)
     for d, j, i, B in _without_position_bias(pool):
         for key_offset, query_offset in product(_PAIR_OFFSETS, _PAIR_OFFSETS):
@@ -95,17 +101,18 @@ def plain_ends_to_ends(pool: Pool) -> dict[tuple[int, int, int], float]:
 
 
 def plain_adjacent_ends(pool: Pool) -> dict[tuple[int, int, int], float]:
-    """Result 9, by (l', l, r): the same where b#(j) = l', b#(i) = l and p_l(j) - p_l(i) = r.
+    """Result 9, by (l', l, r): B's average where b#(j) = l', b#(i) = l and p_l(j) - p_l(i) = r.
 
-    p_l(i) numbers the nonterminals of level l from the left, so r is a distance in nonterminals.
+    So r is the distance from the key to the query, in nonterminals of the key's level.
     """
     cells = defaultdict(list)
     for d, j, i, B in _without_position_bias(pool):
         query_level = _deepest_end(d, j)
         key_level = _deepest_end(d, i)
         if query_level is not None and key_level is not None:
-            p = d.indices[key_level - 1]
-            cells[query_level, key_level, int(p[j] - p[i])].append(B)
+            p_l = d.indices[key_level - 1]  # row 0 is level 1
+            r = int(p_l[j] - p_l[i])
+            cells[query_level, key_level, r].append(B)
     return _averages(cells)
 
 
@@ -137,13 +144,16 @@ Attention = Callable[[Tensor], Sequence[Tensor]]
 R_LIMIT = 12  # Result 9's distance r runs below this
 _STRINGS_STREAM = 8  # each use of random numbers has its own stream
 _BOOTSTRAP_STREAM = 11
-_GROUPS = 50
-_RESAMPLES = 200
+_GROUPS = 50  # for the 95% intervals, the strings are split into so many groups,
+_RESAMPLES = 200  # and the groups are resampled so many times
 
 
 @dataclass(frozen=True)
 class Stats:
-    """Averages, each with (layers, heads) first; NaN where no pair counts. Index 0 is level 2."""
+    """The averages above, as arrays. A cell in which no pair falls is NaN.
+
+    Each has the axes (layers, heads) before those shown. On an axis of levels, index 0 is level 2.
+    """
 
     by_distance: np.ndarray  # (p,): the position bias
     beyond: np.ndarray  # (p,): Result 6
@@ -155,7 +165,7 @@ class Stats:
 def measure(
     attention: Attention, g: Grammar, samples: int = 1000, seed: int = 0, setup: Setup = Setup()
 ) -> Stats:
-    """The averages over so many fresh strings."""
+    """The averages over `samples` fresh strings."""
     return _add_up(attention, g, samples, seed, setup).stats()
 
 
@@ -172,8 +182,8 @@ class _Totals:
         self.sums: dict[tuple[str, int], Any] = defaultdict(float)  # by field and group
         self.counts: dict[tuple[str, int], Any] = defaultdict(float)
 
-    def add(self, name: str, string: int, sums: Tensor, counts: Tensor) -> None:
-        group = string % _GROUPS
+    def add(self, name: str, string_number: int, sums: Tensor, counts: Tensor) -> None:
+        group = string_number % _GROUPS
         self.sums[name, group] += sums.cpu().double().numpy()
         self.counts[name, group] += counts.cpu().double().numpy()
 
@@ -187,7 +197,7 @@ class _Totals:
         """The averages over these groups, or over all."""
         groups = self.groups if groups is None else groups
         by_distance = self.average("by_distance", groups)
-        longest = np.isfinite(by_distance[0, 0]).sum()  # no pair is further apart
+        longest = np.isfinite(by_distance[0, 0]).sum()  # the longest string: NaN from there on
         return Stats(
             by_distance=by_distance[..., :longest],
             beyond=self.average("beyond", groups)[..., :longest],
@@ -207,7 +217,7 @@ def _add_up(attention: Attention, g: Grammar, samples: int, seed: int, setup: Se
         if len(d.tokens) > T:
             totals.truncated += 1
         at_distance = _sums_by_distance(A, setup.context)  # (layers, heads, p)
-        at_or_beyond = at_distance.flip(-1).cumsum(dim=-1).flip(-1)
+        at_or_beyond = at_distance.flip(-1).cumsum(dim=-1).flip(-1)  # summed from the far end
         pairs = (T - torch.arange(setup.context)).clamp(min=0)  # T - p pairs are p apart
         totals.add("by_distance", n, at_distance, pairs)
         totals.add("beyond", n, at_or_beyond, pairs)
@@ -222,12 +232,17 @@ def _add_up(attention: Attention, g: Grammar, samples: int, seed: int, setup: Se
     for n, (d, A) in enumerate(_patterns(attention, g, samples, seed, setup)):
         position = torch.arange(A.size(-1), device=A.device)
         distance = position[:, None] - position[None, :]  # (query, key)
-        is_pair = (distance >= 0).float()
-        B = (A - bias[..., distance.abs()]) * is_pair
+        is_pair = (distance >= 0).float()  # 0 where the key comes after the query
+        bias_of_pair = bias[..., distance.abs()]  # (layers, heads, query, key)
+        B = (A - bias_of_pair) * is_pair
+        ones = is_pair[None, None]  # in the place of B, its sums count each cell's pairs
         labels = _labels(d, A.device)
-        for name, sums_of in _BOUNDARY_SUMS.items():
-            counts = sums_of(is_pair[None, None], labels)  # a sum of ones counts the pairs
-            totals.add(name, n, sums_of(B, labels), counts)
+        for name, sums_of in [
+            ("to_ends", _to_ends_sums),
+            ("ends_to_ends", _ends_to_ends_sums),
+            ("adjacent_ends", _adjacent_ends_sums),
+        ]:
+            totals.add(name, n, sums=sums_of(B, labels), counts=sums_of(ones, labels))
     return totals
 
 
@@ -249,7 +264,8 @@ def _sums_by_distance(A: Tensor, context: int) -> Tensor:
     """For each p below `context`, the sum over j of A[j, j - p]: a diagonal of A."""
     T = A.size(-1)
     sums = [A.diagonal(offset=-p, dim1=-2, dim2=-1).sum(dim=-1) for p in range(T)]
-    return F.pad(torch.stack(sums, dim=-1).cpu().double(), (0, context - T))
+    by_distance = torch.stack(sums, dim=-1).cpu().double()  # (layers, heads, T)
+    return F.pad(by_distance, (0, context - T))
 
 
 class _Labels(NamedTuple):
@@ -262,25 +278,26 @@ class _Labels(NamedTuple):
 
 def _labels(d: Derivation, device: torch.device) -> _Labels:
     ends = torch.from_numpy(d.boundaries[1:-1]).to(device)
-    deepest_ends = ends & (ends.cumsum(dim=0) == 1)  # the first level that ends, from the root
+    ends_so_far = ends.cumsum(dim=0)  # going down from the root
+    deepest_ends = ends & (ends_so_far == 1)
     indices = torch.from_numpy(d.indices[1:-1]).to(device)
     return _Labels(ends, deepest_ends, indices)
 
 
 # The next three take B as (layers, heads, query j, key i), and return its sum in each cell.
-# In their einsums, x and y are the layer and the head, and k and q the key's and query's offsets.
+# In their einsums, l is the level, and k and q are the key's and the query's offsets.
 
 
 def _to_ends_sums(B: Tensor, labels: _Labels) -> Tensor:
     near_end = _shifted(labels.deepest_ends, OFFSETS, T=B.size(-1))  # (level, offset, key)
     by_key = B.sum(dim=-2)  # the condition is on the key alone
-    return torch.einsum("xyi,lki->xylk", by_key, near_end)
+    return torch.einsum("...i,lki->...lk", by_key, near_end)
 
 
 def _ends_to_ends_sums(B: Tensor, labels: _Labels) -> Tensor:
     near_end = _shifted(labels.ends, _PAIR_OFFSETS, T=B.size(-1))  # (level, offset, position)
-    by_query = torch.einsum("xyji,lki->xyjlk", B, near_end)
-    return torch.einsum("xyjlk,lqj->xylkq", by_query, near_end)
+    by_query = torch.einsum("...ji,lki->...jlk", B, near_end)
+    return torch.einsum("...jlk,lqj->...lkq", by_query, near_end)
 
 
 def _adjacent_ends_sums(B: Tensor, labels: _Labels) -> Tensor:
@@ -298,19 +315,18 @@ def _adjacent_ends_sums(B: Tensor, labels: _Labels) -> Tensor:
 
     query, key = ((j >= i) & (r < R_LIMIT)).nonzero().T  # the pairs that count
     sums = B.new_zeros(layers, heads, levels * levels * R_LIMIT)
-    sums.index_add_(2, cell[query, key], B[..., position[query], position[key]])
+    values = B[..., position[query], position[key]]  # (layers, heads, pairs)
+    sums.index_add_(dim=2, index=cell[query, key], source=values)  # each pair into its cell
     return sums.view(layers, heads, levels, levels, R_LIMIT)
 
 
-_BOUNDARY_SUMS = {
-    "to_ends": _to_ends_sums,
-    "ends_to_ends": _ends_to_ends_sums,
-    "adjacent_ends": _adjacent_ends_sums,
-}
-
-
 def _shifted(marks: Tensor, offsets: Sequence[int], T: int) -> Tensor:
-    """[l, k, i] is marks[l, i + offsets[k]] for i < T, and 0 outside the string."""
+    """[l, k, i] is marks[l, i + offsets[k]] for i < T, and 0 outside the string.
+
+    marks         0 0 1 0 1
+    offset -1     0 0 0 1 0
+    offset +1     0 1 0 1 0
+    """
     margin = max(abs(offset) for offset in offsets)
     padded = F.pad(marks.float(), (margin, margin))
     starts = [margin + offset for offset in offsets]
@@ -358,7 +374,7 @@ def _check_arguments(attention: Attention, g: Grammar, samples: int, setup: Setu
 
 
 class View(NamedTuple):
-    """One of Results 7 to 9, as a table for each head."""
+    """One of Results 7 to 9 as a table for each head, whose rows are levels or pairs of levels."""
 
     name: str  # its field of Stats
     values: np.ndarray  # (layers, heads, rows, columns)
@@ -368,9 +384,14 @@ class View(NamedTuple):
     x: str  # what the columns are
 
     def peaks(self, table: np.ndarray, among: int = 1) -> tuple[int, int]:
-        """How many of a table's rows have that column among their highest, and how many could."""
+        """In how many rows the `peak` column is one of the `among` highest, and out of how many.
+
+        A row counts only if it has a number in that column, and another to compare it with.
+        """
         filled = np.isfinite(table)
-        rows = table[filled[:, self.peak] & (filled.sum(axis=1) > 1)]  # that cell and another
+        has_peak = filled[:, self.peak]
+        has_another = filled.sum(axis=1) > 1
+        rows = table[has_peak & has_another]
         higher_cells = (rows > rows[:, [self.peak]]).sum(axis=1)
         return int((higher_cells < among).sum()), len(rows)
 
@@ -396,7 +417,8 @@ def views(stats: Stats) -> dict[str, View]:
         peak=offset_pairs.index((0, 0)),
         x="the offsets from key and query to ends",
     )
-    # r = 0 only where a token attends to itself, so the adjacent end is at r = 1.
+    # The paper says that B is highest at r = 0, or at r = 1 where there is no r = 0. By its formula
+    # r = 0 only where a token attends to itself, so the table starts at the adjacent end, r = 1.
     adjacent_ends = View(
         name="adjacent_ends",
         values=stats.adjacent_ends.reshape(layers, heads, levels * levels, R_LIMIT)[..., 1:],
@@ -410,8 +432,9 @@ def views(stats: Stats) -> dict[str, View]:
 
 def median_distances(stats: Stats) -> np.ndarray:
     """For each layer and head, the furthest distance with over half its attention at or beyond."""
-    half = stats.beyond[..., :1] / 2
-    return (stats.beyond > half).sum(axis=-1) - 1
+    total = stats.beyond[..., :1]  # at distance 0 or beyond: below 1, since BOS is left out
+    is_over_half = stats.beyond > total / 2  # true for p = 0, 1, ... up to the median
+    return is_over_half.sum(axis=-1) - 1
 
 
 def findings(stats: Stats) -> dict[str, float]:
@@ -428,7 +451,7 @@ def findings(stats: Stats) -> dict[str, float]:
 
 
 def _bootstrap(totals: _Totals, seed: int) -> dict[str, Interval]:
-    """Each finding's 95% interval, from drawing the groups again. A single string gives none."""
+    """Each finding's 95% interval, from resampling the groups. A single string gives none."""
     groups = len(totals.groups)
     if groups < 2:
         return {}

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from model import GPT
     from runs import Run
 
-MOST_SAMPLES = 2000  # strings behind a figure, where the model is quick enough
+MOST_SAMPLES = 2000  # strings for each score, if the model is quick enough
 # Each use of a seed has its own stream of random numbers.
 _SCORE_STREAM = 2
 _DIVERSITY_STREAM = 9
@@ -45,6 +45,8 @@ _progress = partial(tqdm, delay=2, leave=False, mininterval=1)
 
 @dataclass(frozen=True)
 class Completions:
+    """The model's strings, one for each prompt."""
+
     strings: list[np.ndarray]  # prompts included, without BOS and EOS
     ended: np.ndarray  # a string that did not end within the context is invalid
     valid: np.ndarray
@@ -72,11 +74,13 @@ def complete(
     """Finish each of the (n, cut) prompts, and parse the results."""
     prompts = _checked_prompts(g, prompts)
     check_model(model, g, setup)
-    generator = torch.Generator(setup.device).manual_seed(int(rng.integers(2**62)))
+    torch_seed = int(rng.integers(2**62))
+    generator = torch.Generator(setup.device).manual_seed(torch_seed)
     with_bos = np.insert(prompts, 0, g.bos, axis=1)
     ids = torch.tensor(with_bos, dtype=torch.long, device=setup.device)
 
-    rows, log_probs = [], []
+    rows = []
+    log_probs = []
     with _progress(total=len(ids), desc="generating") as bar:
         for batch in ids.split(setup.batch_size):
             done, log_prob = generate(model, batch, g.eos, setup.context, temperature, generator)
@@ -91,7 +95,7 @@ def complete(
 
 
 def sample_prompts(g: Grammar, n: int, cut: int, rng: np.random.Generator) -> np.ndarray:
-    """The first `cut` tokens of n fresh strings that have as many: (n, cut)."""
+    """The first `cut` tokens of n fresh strings, passing over any that are shorter: (n, cut)."""
     if n < 1 or cut < 0:
         raise InputError(f"samples must be 1 or more and the cut 0 or more, not {n} and {cut}")
     share = np.mean([len(x) >= cut for x in g.sample(1000, rng)])
@@ -104,7 +108,7 @@ def sample_prompts(g: Grammar, n: int, cut: int, rng: np.random.Generator) -> np
 
 
 def checked_cut(g: Grammar, cut: int | None, setup: Setup) -> int:
-    """The prompts' length. By default it is the grammar's own, or less if many are shorter."""
+    """The prompts' length. By default it is g.cut, or less if over 35% of strings are shorter."""
     if cut is None:
         lengths = [len(x) for x in g.sample(1000, np.random.default_rng(0))]
         cut = min(g.cut, int(np.percentile(lengths, 35)))
@@ -138,10 +142,12 @@ def divergence(
 ) -> Divergence:
     """Compare the model's next token with the truth, after each prefix of each string.
 
+    With the true distribution p and the model's q, KL = sum p log(p / q) = cross-entropy - entropy.
     To score the same strings again and again, parse them once: `tables=parse.next_token(g, xs)`.
     """
     xs = parse.checked_strings(g, xs)
-    if tables is not None and [t.shape for t in tables] != [(len(x) + 1, g.eos + 1) for x in xs]:
+    shapes = [(len(x) + 1, g.eos + 1) for x in xs]  # a row for each prefix; the terminals and EOS
+    if tables is not None and [table.shape for table in tables] != shapes:
         raise InputError("`tables` must be parse.next_token(g, xs), for these whole strings")
     check_model(model, g, setup)
     room = setup.context - 1  # BOS takes one place
@@ -160,7 +166,8 @@ def divergence(
         predictions = _log_probabilities(model, g, strings, setup)
         for i, truth, prediction in zip(batch, truths, predictions, strict=True):
             p = torch.from_numpy(truth)  # (length + 1, terminals + 1)
-            log_q = prediction[: len(p)].where(p > 0, 0)  # 0 log 0 counts as 0
+            log_q = prediction[: len(p)]  # without the padding
+            log_q = log_q.where(p > 0, 0)  # 0 log 0 counts as 0
             cross_entropy = -(p * log_q).sum(dim=1).mean()
             entropy = -torch.xlogy(p, p).sum(dim=1).mean()
             loss[i] = cross_entropy
@@ -174,7 +181,7 @@ def _log_probabilities(
     """The model's log P(next token), on the CPU: (strings, longest + 1, terminals + 1)."""
     ids = pad_sequence([torch.tensor([g.bos, *x]) for x in strings], batch_first=True)
     logits = model(ids.to(setup.device)).cpu().double()
-    # Mass on BOS or MASK is not given back to the other tokens, so it counts as an error.
+    # BOS and MASK are dropped after the softmax, so any probability on them raises the KL.
     return logits.log_softmax(dim=2)[:, :, : g.eos + 1]
 
 
@@ -197,14 +204,14 @@ def score(
     seed: int = 0,
     setup: Setup = Setup(),
 ) -> tuple[dict[str, Any], list[np.ndarray]]:
-    """A row of Figure 4, and the strings that its accuracy at cut 0 and temperature 1 counted."""
-    prompt_rng, model_rng, truth_rng = (
-        np.random.default_rng([seed, _SCORE_STREAM, i]) for i in range(3)
-    )
+    """Accuracy, entropy and KL (Figure 4); and the model's unprompted strings at temperature 1."""
+    prompt_rng = np.random.default_rng([seed, _SCORE_STREAM, 0])
+    model_rng = np.random.default_rng([seed, _SCORE_STREAM, 1])
+    truth_rng = np.random.default_rng([seed, _SCORE_STREAM, 2])
     cuts = (0, checked_cut(g, cut, setup))
     prompts = {length: sample_prompts(g, samples, length, prompt_rng) for length in cuts}
-    completions = {}
-    for temperature in dict.fromkeys([1.0, *temperatures]):  # each once
+    completions = {}  # by the cut and the temperature
+    for temperature in dict.fromkeys([1.0, *temperatures]):  # in order, without repeats
         for length in prompts:
             completions[length, temperature] = complete(
                 model, g, prompts[length], model_rng, temperature, setup
@@ -283,7 +290,10 @@ def _require_terminals(g: Grammar, index: int, x: np.ndarray) -> None:
 def _require_in_language(g: Grammar, index: int, x: np.ndarray, table: np.ndarray) -> None:
     """`table` is the next-token table of x, or of as much of x as fits the context."""
     is_whole = len(table) == len(x) + 1
-    possible = table[-1, g.eos] > 0 if is_whole else table[-1].any()
+    if is_whole:
+        possible = table[-1, g.eos] > 0  # the string can end here
+    else:
+        possible = table[-1].any()  # something can follow this prefix
     if not possible:
         raise InputError(
             f"string {index} is not in the language of {g.name}, so it has no true next tokens; "
@@ -291,7 +301,7 @@ def _require_in_language(g: Grammar, index: int, x: np.ndarray, table: np.ndarra
         )
 
 
-# How much to ask of a GPT
+# The batch size and the number of strings that suit a GPT
 
 
 def setup_for(model: "GPT") -> Setup:
@@ -302,9 +312,11 @@ def setup_for(model: "GPT") -> Setup:
     if device.type == "cuda":
         unclaimed, _ = torch.cuda.mem_get_info(device)
         idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        fit = max((unclaimed + idle) // 2 // row_bytes, 1)
-        # The batch size decides what a seed draws. A power of two seldom moves with free memory.
-        rows = 2 ** int(math.log2(fit))
+        free = unclaimed + idle
+        rows_that_fit = max(free // 2 // row_bytes, 1)
+        # A seed's samples depend on the batch size. Rounding down to a power of two keeps it the
+        # same when the free memory changes a little.
+        rows = 2 ** int(math.log2(rows_that_fit))
     else:
         rows = max(2**28 // row_bytes, 32)
     return Setup(context=config.context, batch_size=min(rows, 1024), device=device)
@@ -315,7 +327,8 @@ def affordable(model: "GPT", most: int = MOST_SAMPLES, operations: float = 2e12)
     if next(model.parameters()).is_cuda:
         return most
     per_string = 2 * model.parameter_count * model.config.context  # if it fills the context
-    return min(max(int(operations / per_string), 4), most)
+    strings = max(int(operations / per_string), 4)
+    return min(strings, most)
 
 
 def rate_text(summary: dict[str, Any]) -> str:
@@ -377,7 +390,7 @@ def main() -> None:
         runs.require_causal(folder, "generating strings")
 
     scored = []  # each result, with the settings of its run's training
-    unsaved = []
+    unsaved = []  # a result that cannot be saved is still printed, and the error comes last
     try:
         for folder, flags in folders.items():
             analysis = runs.open_analysis("evaluate", folder, flags, device)

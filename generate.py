@@ -2,8 +2,8 @@
 
 A model is any callable from a (batch, length) tensor of ids, each row beginning with BOS, to
 (batch, length, vocabulary) logits. It is given the whole prefix for each new token, unless it has
-a method `new_caches(capacity)`. Then it is called as `model(new_ids, caches)`, and each cache has
-`.length` and `.keep(rows)`, as in model.py.
+a method `new_caches(capacity)` that gives key-value caches, as in model.py. Then it is called as
+`model(new_ids, caches)`. A cache holds `.length` tokens, and `.keep(rows)` drops the other rows.
 
     rows, log_prob = generate(model, torch.full((100, 1), g.bos), g.eos, context=512)
 """
@@ -51,7 +51,7 @@ def generate(
     caches = _checked_caches(model, prompts, context)
 
     batch, prompt_length = prompts.shape
-    ids = prompts.new_zeros(batch, context + 1)
+    ids = prompts.new_zeros(batch, context + 1)  # the last token is drawn, but never read
     ids[:, :prompt_length] = prompts
     lengths = prompts.new_full((batch,), context + 1)
     log_prob = torch.zeros(batch, device=ids.device)
@@ -92,7 +92,9 @@ def _log_softmax(logits: Tensor, temperature: float) -> Tensor:
 
 
 def _rows_to_keep(ended: Tensor) -> Tensor:
-    """The rows that go on. The last ones fill the gaps, so the others' caches need not move.
+    """The rows that have not ended, in an order that moves as few of the caches' rows as it can.
+
+    A row keeps its place, unless it is beyond the new batch size. Those rows fill the gaps:
 
     row     0  1  2  3  4
     ended   .  x  .  x  .     gives 0 4 2
@@ -100,7 +102,8 @@ def _rows_to_keep(ended: Tensor) -> Tensor:
     going = (~ended).nonzero()[:, 0]
     count = len(going)
     kept = torch.arange(count, device=ended.device)
-    kept[ended[:count]] = going[going >= count]
+    is_gap = ended[:count]
+    kept[is_gap] = going[going >= count]
     return kept
 
 
@@ -129,9 +132,9 @@ def check_model(model: Model, g: Grammar, setup: Setup = Setup(), *, causal: boo
 def check_vocabulary(model: object, g: Grammar) -> None:
     """Refuse a model, or a method of one, that says it has other tokens than g.
 
-    A plain function says nothing. If it gives logits, check_model can measure them.
+    A plain function has no config to read, so it passes. check_model also counts its logits.
     """
-    size = _stated(model, "vocab_size")
+    size = _config_field(model, "vocab_size")
     if size is not None and size != g.vocab_size:
         raise InputError(_vocabulary_fault(size, g))
     terminals = getattr(_owner(model), "terminals", g.terminals)
@@ -158,19 +161,22 @@ def _refuse_looking_ahead(model: Model, g: Grammar, ids: Tensor, logits: Tensor)
 
 
 def _checked_caches(model: Any, prompts: Tensor, context: int) -> list[Any]:
-    """Empty caches, if the model has any, once they have given the logits of a full pass."""
+    """Empty caches, if the model has any. A trial checks that they do not change its logits."""
     if not hasattr(model, "new_caches") or not len(prompts):
         return []
     length = min(_TRIAL_LENGTH, context)
-    first = int(prompts[0, 0])  # BOS, so every smaller id is in the vocabulary too
-    ids = (first + torch.arange(length, device=prompts.device)[None]) % (first + 1)
+    bos = int(prompts[0, 0])  # every smaller id is in the vocabulary too
+    position = torch.arange(length, device=prompts.device)
+    ids = (bos + position[None]) % (bos + 1)  # BOS, 0, 1, 2, ...: (1, length)
     full = model(ids)
+
     caches = model.new_caches(length)
-    pieces = [piece for piece in ids.tensor_split([-2, -1], dim=1) if piece.size(1)]
-    cached = torch.cat([model(piece, caches) for piece in pieces], dim=1)
+    pieces = [ids[:, :-2], ids[:, -2:-1], ids[:, -1:]]  # a prompt, and then one token at a time
+    cached = torch.cat([model(piece, caches) for piece in pieces if piece.numel()], dim=1)
     # A GPU's matrix products and 16-bit numbers round far more coarsely.
     precise = full.device.type == "cpu" and full.element_size() >= 4
-    if _differ(full, cached, tolerance=1e-3 if precise else 0.05) and _is_repeatable(model, ids):
+    tolerance = 1e-3 if precise else 0.05
+    if _differ(full, cached, tolerance) and _is_repeatable(model, ids):
         raise InputError(
             "the model's logits with caches differ from those of a full pass: some layer ignores "
             "its cache. Mend it, or go without caches by passing `lambda ids: model(ids)`"
@@ -189,7 +195,7 @@ def _check_request(prompts: Tensor, context: int, temperature: float) -> None:
 
 
 def _refuse_masked_lm(model: object) -> None:
-    if _stated(model, "causal") is False:
+    if _config_field(model, "causal") is False:
         raise InputError("this needs a causal model, and a masked LM sees later tokens")
 
 
@@ -203,7 +209,8 @@ def _vocabulary_fault(size: int, g: Grammar) -> str:
 def _trial_ids(model: object, g: Grammar, setup: Setup) -> Tensor:
     """BOS and the beginning of one of g's strings: (1, length)."""
     string = max(g.sample(4, np.random.default_rng(0)), key=len)
-    length = min(_TRIAL_LENGTH, setup.context, _stated(model, "context") or setup.context)
+    model_context = _config_field(model, "context") or setup.context
+    length = min(_TRIAL_LENGTH, setup.context, model_context)
     return torch.tensor([[g.bos, *string[: length - 1]]], device=setup.device)
 
 
@@ -228,6 +235,6 @@ def _owner(model: object) -> object:
     return getattr(model, "__self__", model)
 
 
-def _stated(model: object, name: str) -> Any:
+def _config_field(model: object, name: str) -> Any:
     """A field of the model's config, if it has one, as a GPT does."""
     return getattr(getattr(_owner(model), "config", None), name, None)

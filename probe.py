@@ -10,23 +10,20 @@ of those with one for each layer:
     scores = probe.measure(model.hidden_states, g)
     scores[-1]["diagonal"]["ancestors_at_ends"][2].value
 
-The script probes a run's layers and snapshots, and shows the baselines beside them:
+The script probes a run's layers and snapshots. Its tables and figures are in linear_probe.py.
 
     python probe.py runs/cfg3b-rot-laptop-seed0
 """
 
 from __future__ import annotations
 
-import json
 import logging
 import math
-import os
-import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import asdict, dataclass, field, fields, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -37,18 +34,12 @@ from tqdm import tqdm
 import parse
 from generate import Setup, check_vocabulary
 from grammar import Derivation, Grammar, InputError
-from intervals import Interval, percent_text, wilson
+from intervals import Interval, wilson
 
 if TYPE_CHECKING:
     from model import GPT
-    from plots import Grid
-    from runs import Run
 
-_log = logging.getLogger("cfglab")
-
-# Shapes: B strings, T tokens, H heads. "levels" are those between the root and the terminals.
-
-MASKS = {"full": math.inf, "tridiagonal": 1, "diagonal": 0}  # the delta of equation 4.3
+# Shapes: B strings, T tokens, H heads of the probe.
 
 
 def probe_logits(
@@ -63,8 +54,8 @@ def probe_logits(
     `f` is the H linear maps f_r side by side, and `positions` is P, (H, context, d'). Both are
     fitted. This is attention whose weights depend on the positions alone, so G is linear in E.
 
-    The softmax runs over the whole string, so even with delta = 0 it tells G the string's length.
-    `mask_first` departs from the paper to prevent that.
+    The softmax divides by a sum over all T positions. So even with delta = 0, w depends on the
+    string's length, and G can use that. `mask_first` departs from the paper to prevent it.
     """
     T = len(states)
     H = len(positions)
@@ -79,7 +70,11 @@ def probe_logits(
     w = w.masked_fill(too_far, 0.0)
 
     values = f(states).view(T, H, -1)  # f_r(E_k): (T, H, outputs)
-    return torch.einsum("rik,kro->io", w, values)
+    by_head = w @ values.transpose(0, 1)  # the sum over k: (H, T, outputs)
+    return by_head.sum(dim=0)  # the sum over r
+
+
+MASKS = {"full": math.inf, "tridiagonal": 1, "diagonal": 0}  # the paper's names for each delta
 
 
 @dataclass(frozen=True)
@@ -100,7 +95,7 @@ PAPER = Settings(steps=30_000, batch_size=60, heads=16, dim=1024, lr=0.003)  # A
 
 
 class Probe(nn.Module):
-    """The parameters f and P of one probe."""
+    """The parameters f and P of one probe. At first, each head attends to a window around i."""
 
     def __init__(self, width: int, outputs: int, context: int, delta: float, s: Settings) -> None:
         super().__init__()
@@ -119,7 +114,13 @@ class Probe(nn.Module):
 # Fitting and scoring.
 
 Hidden = Callable[[Tensor], Tensor | Sequence[Tensor]]  # one layer's states, or several layers'
-METRICS = ("ancestors", "ancestors_at_ends", "boundaries", "boundary_precision", "boundary_recall")
+METRICS = (
+    "ancestors",  # how often s_l(i) is right, over all tokens (Result 4)
+    "ancestors_at_ends",  # the same, over the NT ends of level l (Result 5)
+    "boundaries",  # how often b_l(i) is right
+    "boundary_precision",  # the share of the guessed NT ends that are true
+    "boundary_recall",  # the share of the true NT ends that are guessed
+)
 
 # Each use of strings has its own random stream, so no probe is scored on what it was fitted to.
 _FITTING_STREAM = 5
@@ -137,7 +138,7 @@ class Rate(NamedTuple):
     positions: int
 
 
-Scores = dict[str, dict[int, Rate]]  # by metric, then by level
+Scores = dict[str, dict[int, Rate]]  # by metric, then by level; the root is level 1
 
 
 def measure(
@@ -148,23 +149,23 @@ def measure(
     setup: Setup = Setup(),
     keep: Path | None = None,
 ) -> list[dict[str, Scores]]:
-    """Fit probes, and score them on fresh strings: for each layer that `hidden` gives, by mask.
+    """Fit a probe for each layer and mask, and score it on fresh strings: scores[layer][mask].
 
-    `masks` may also give each of those layers its own, by its place in the list. With `keep`,
-    progress is saved in that file, and the same call on the same model resumes it.
+    To give each layer its own masks, pass them as {0: ["diagonal"], 1: ["full"]}. `keep` is a file
+    in which to save progress, so that the same call on the same model resumes an interrupted fit.
     """
     _check_settings(settings, setup)
     examples = _example_states(hidden, g, settings, setup)
     _warn_if_truncated(g, settings, setup)
+    masks_by_layer = _masks_by_layer(masks, layers=len(examples))
 
-    probes = _ProbeSet(examples, _masks_by_layer(masks, len(examples)), g, settings, setup.context)
-    probes.to(setup.device)
+    probes = _ProbeSet(examples, masks_by_layer, g, settings, setup.context).to(setup.device)
     _fit(probes, hidden, g, settings, setup, keep)
     return _score(probes, hidden, g, settings, setup)
 
 
 def probed_levels(g: Grammar) -> list[list[int]]:
-    """The symbols of levels 2 to L - 1. The root and the terminals need no probe."""
+    """The symbols of levels 2 to L - 1. Level 1, the root, and L, the terminals, need no probe."""
     levels = g.require_levels()
     if len(levels) < 3:
         raise InputError(f"{g.name} has no level between its root and its terminals")
@@ -172,12 +173,12 @@ def probed_levels(g: Grammar) -> list[list[int]]:
 
 
 class _Batch(NamedTuple):
-    """Strings with their true labels, padded to the longest."""
+    """Strings with their true labels on the probed levels, padded to the longest."""
 
     ids: Tensor  # (B, up to T + 2): what the model reads
-    real: Tensor  # (B, T): False on padding
-    ancestors: Tensor  # (B, T, levels): the ancestor's place among its level's symbols
-    boundaries: Tensor  # (B, T, levels): False on padding
+    real: Tensor  # (B, T): True on a string's own tokens, False on padding
+    ancestors: Tensor  # (B, T, levels): s_l(i), as its place among the symbols of level l
+    boundaries: Tensor  # (B, T, levels): b_l(i), and False on padding
 
 
 def _label(g: Grammar, derivations: list[Derivation], setup: Setup) -> _Batch:
@@ -194,19 +195,27 @@ def _label(g: Grammar, derivations: list[Derivation], setup: Setup) -> _Batch:
     boundaries = np.zeros((B, T, len(levels)), dtype=bool)
     for row, d in enumerate(derivations):
         length = min(len(d.tokens), T)
+        symbol_ids = d.ancestors[1:-1, :length]  # without the root and terminals: (levels, length)
         real[row, :length] = True
-        ancestors[row, :length] = place_in_level[d.ancestors[1:-1, :length]].T
+        ancestors[row, :length] = place_in_level[symbol_ids].T
         boundaries[row, :length] = d.boundaries[1:-1, :length].T
 
-    # A masked LM reads the padding too. So after BOS, its string and EOS, a row goes on with the
-    # batch's next strings, as a row does in training.
-    framed = [np.concatenate([[g.bos], d.tokens, [g.eos]]) for d in derivations]
-    starts = np.cumsum([0] + [len(string) for string in framed[:-1]])
-    columns = np.arange(min(T + 2, setup.context))
-    ids = np.concatenate(framed).take(starts[:, None] + columns, mode="wrap")
+    ids = _input_ids(g, derivations, width=min(T + 2, setup.context))
+    tensors = [torch.from_numpy(x).to(setup.device) for x in (ids, real, ancestors, boundaries)]
+    return _Batch(*tensors)
 
-    arrays = (ids, real, ancestors, boundaries)
-    return _Batch(*(torch.from_numpy(array).to(setup.device) for array in arrays))
+
+def _input_ids(g: Grammar, derivations: list[Derivation], width: int) -> np.ndarray:
+    """A row for each string. A masked LM reads the padding too, so as in training it is more text.
+
+    strings   a a b      rows   BOS a a   b   EOS
+              b                 BOS b EOS BOS a
+    """
+    framed = [np.concatenate([[g.bos], d.tokens, [g.eos]]) for d in derivations]
+    text = np.concatenate(framed)
+    starts = np.flatnonzero(text == g.bos)
+    places = starts[:, None] + np.arange(width)  # (B, width)
+    return text[places % len(text)]  # after the last string comes the first
 
 
 @torch.no_grad()
@@ -221,7 +230,7 @@ def _read_states(hidden: Hidden, batch: _Batch) -> list[Tensor]:
 
 
 def _example_states(hidden: Hidden, g: Grammar, settings: Settings, setup: Setup) -> list[Tensor]:
-    """A first look at the model: each layer's states on a few strings, (tokens, width)."""
+    """Each layer's states on a few strings, (tokens, width), to size and whiten the probes by."""
     check_vocabulary(hidden, g)
     rng = np.random.default_rng([settings.seed, _EXAMPLE_STREAM])
     batch = _label(g, g.sample_derivations(_EXAMPLE_STRINGS, rng), setup)
@@ -248,7 +257,8 @@ class _Logits(NamedTuple):
 class _ProbeSet(nn.Module):
     """A probe for each layer and mask. They are fitted side by side, to share the model's work.
 
-    They read whitened states. _Whitening, below, changes nothing but how soon they are fitted.
+    Each layer's states are first whitened: mapped linearly to mean 0 and covariance 1. A probe's
+    f could do that itself, so it changes only how many steps the fit needs.
     """
 
     def __init__(
@@ -260,10 +270,9 @@ class _ProbeSet(nn.Module):
         context: int,
     ) -> None:
         super().__init__()
-        self.names = [(layer, mask) for layer in range(len(masks)) for mask in masks[layer]]
+        self.layers = len(examples)
+        self.layers_and_masks = [(n, mask) for n in range(self.layers) for mask in masks[n]]
         self.whitenings = nn.ModuleList(_Whitening(states) for states in examples)
-        # These tell _ProgressFile one model from another.
-        self.mean_states = torch.cat([states.mean(dim=0).cpu() for states in examples])
 
         sizes = [len(symbols) for symbols in probed_levels(g)]
         self.levels = len(sizes)
@@ -272,19 +281,23 @@ class _ProbeSet(nn.Module):
         self.probes = nn.ModuleList()
         with torch.random.fork_rng(devices=[]):  # leaves the caller's random state as it was
             torch.default_generator.manual_seed(settings.seed)
-            for layer, mask in self.names:
+            for layer, mask in self.layers_and_masks:
                 width = examples[layer].size(1)
                 self.probes.append(Probe(width, outputs, context, MASKS[mask], settings))
 
     def each_logits(self, states: list[Tensor], real: Tensor) -> Iterator[_Logits]:
-        """Each probe's logits, in the order of `names`. One at a time, to save memory."""
+        """Each probe's logits, in the order of `layers_and_masks`, one at a time to save memory."""
         with _autocast(real.device):
             states = [whiten(x) for whiten, x in zip(self.whitenings, states, strict=True)]
-        for (layer, _), probe in zip(self.names, self.probes, strict=True):
+        for (layer, _), probe in zip(self.layers_and_masks, self.probes, strict=True):
             with _autocast(real.device):
                 logits = probe(states[layer], real)
-            *by_level, boundaries = logits.float().split(self.output_sizes, dim=-1)
-            yield _Logits(by_level[: self.levels], by_level[self.levels :], boundaries)
+            parts = logits.float().split(self.output_sizes, dim=-1)
+            yield _Logits(
+                ancestors=parts[: self.levels],
+                ancestors_at_ends=parts[self.levels : -1],
+                boundaries=parts[-1],
+            )
 
 
 def _fit(
@@ -295,12 +308,19 @@ def _fit(
     setup: Setup,
     keep: Path | None,
 ) -> None:
-    """Appendix A.4's AdamW, on fresh strings at each step, at a learning rate that falls to 0."""
+    """AdamW on fresh strings at each step (Appendix A.4). We let the learning rate fall to 0."""
     optimizer = torch.optim.AdamW(
         probes.parameters(), lr=settings.lr, betas=(0.9, 0.98), weight_decay=0.001, fused=True
     )
-    progress = _ProgressFile(keep, probes, optimizer, g, settings, setup)
-    steps = range(progress.resume(), settings.steps)
+    progress = None
+    first_step = 0
+    if keep is not None:
+        from linear_probe import _ProgressFile
+
+        progress = _ProgressFile(keep, probes, optimizer, g, settings, setup)
+        first_step = progress.resume()
+
+    steps = range(first_step, settings.steps)
     for step in tqdm(steps, desc="fitting", delay=2, leave=False, mininterval=1):
         rng = np.random.default_rng([settings.seed, _FITTING_STREAM, step])
         batch = _label(g, g.sample_derivations(settings.batch_size, rng), setup)
@@ -310,17 +330,18 @@ def _fit(
         optimizer.param_groups[0]["lr"] = settings.lr * (1 - step / settings.steps)
         optimizer.step()
         optimizer.zero_grad()
-        progress.save_if_due(steps_done=step + 1)
+        if progress is not None:
+            progress.save_if_due(steps_done=step + 1)
 
 
 def _loss(logits: _Logits, batch: _Batch) -> Tensor:
     """Cross-entropy for the ancestors, and the logistic loss for the boundaries (section 4.1)."""
 
     def cross_entropy(by_level: Sequence[Tensor]) -> Tensor:
-        losses = [
-            F.cross_entropy(scores.mT, batch.ancestors[..., level], reduction="none")
-            for level, scores in enumerate(by_level)
-        ]
+        losses = []
+        for level, scores in enumerate(by_level):
+            scores = scores.transpose(1, 2)  # torch wants the classes second: (B, symbols, T)
+            losses.append(F.cross_entropy(scores, batch.ancestors[..., level], reduction="none"))
         return torch.stack(losses, dim=-1)  # (B, T, levels)
 
     def mean(losses: Tensor, among: Tensor) -> Tensor:
@@ -328,11 +349,22 @@ def _loss(logits: _Logits, batch: _Batch) -> Tensor:
         return (losses * among).sum(dim=(0, 1)) / among.sum(dim=(0, 1)).clamp(min=1)
 
     real = batch.real[..., None]
-    logistic = F.softplus(logits.boundaries) - logits.boundaries * batch.boundaries
+    z = logits.boundaries
+    logistic = F.softplus(z) - z * batch.boundaries  # log(1 + e^z) - z b = -log P(b)
     ancestors = mean(cross_entropy(logits.ancestors), among=real)
     ancestors_at_ends = mean(cross_entropy(logits.ancestors_at_ends), among=batch.boundaries)
     boundaries = mean(logistic, among=real)
     return (ancestors + ancestors_at_ends + boundaries).sum()
+
+
+class _Count(NamedTuple):
+    """For each string and level, the right answers and all answers: each (B, levels)."""
+
+    hits: Tensor
+    tries: Tensor
+
+
+_Counts = dict[str, _Count]  # by metric
 
 
 @torch.no_grad()
@@ -344,16 +376,17 @@ def _score(
     def likeliest(by_level: Sequence[Tensor]) -> Tensor:
         return torch.stack([scores.argmax(dim=-1) for scores in by_level], dim=-1)
 
-    counts: list[list[_Counts]] = [[] for _ in probes.names]
+    counts: list[list[_Counts]] = [[] for _ in probes.layers_and_masks]
     for batch in _scoring_batches(g, settings, setup):
         states = _read_states(hidden, batch)
         for n, logits in enumerate(probes.each_logits(states, batch.real)):
             ancestors = likeliest(logits.ancestors)
             ancestors_at_ends = likeliest(logits.ancestors_at_ends)
-            counts[n].append(_count(batch, ancestors, ancestors_at_ends, logits.boundaries > 0))
+            boundaries = logits.boundaries > 0  # a probability over one half
+            counts[n].append(_count(batch, ancestors, ancestors_at_ends, boundaries))
 
-    scores: list[dict[str, Scores]] = [{} for _ in probes.whitenings]
-    for n, (layer, mask) in enumerate(probes.names):
+    scores: list[dict[str, Scores]] = [{} for _ in range(probes.layers)]
+    for n, (layer, mask) in enumerate(probes.layers_and_masks):
         scores[layer][mask] = _rates(counts[n])
     return scores
 
@@ -372,16 +405,13 @@ def _scoring_batches(g: Grammar, settings: Settings, setup: Setup) -> Iterator[_
             bar.update(len(derivations))
 
 
-_Counts = dict[str, tuple[Tensor, Tensor]]  # by metric, the hits and the tries: each (B, levels)
-
-
 def _count(
     batch: _Batch, ancestors: Tensor, ancestors_at_ends: Tensor, boundaries: Tensor
 ) -> _Counts:
     """Compare the guesses for the three questions, each (B, T, levels), with the truth."""
 
-    def hits_and_tries(right: Tensor, among: Tensor) -> tuple[Tensor, Tensor]:
-        return (right & among).sum(dim=1), among.sum(dim=1)
+    def hits_and_tries(right: Tensor, among: Tensor) -> _Count:
+        return _Count(hits=(right & among).sum(dim=1), tries=among.sum(dim=1))
 
     ends = batch.boundaries
     real = batch.real[..., None].expand_as(ends)
@@ -395,12 +425,13 @@ def _count(
 
 
 def _rates(batches: list[_Counts]) -> Scores:
+    """Each metric's rate on each level, over the strings of all batches."""
     scores: Scores = {}
     for metric in METRICS:
-        hits = torch.cat([counts[metric][0] for counts in batches]).cpu().numpy()
-        tries = torch.cat([counts[metric][1] for counts in batches]).cpu().numpy()
-        columns = range(hits.shape[1])  # column 0 is level 2
-        scores[metric] = {n + 2: _rate(hits[:, n], tries[:, n]) for n in columns}
+        hits = torch.cat([counts[metric].hits for counts in batches]).cpu().numpy()
+        tries = torch.cat([counts[metric].tries for counts in batches]).cpu().numpy()
+        by_level = [_rate(hits[:, n], tries[:, n]) for n in range(hits.shape[1])]
+        scores[metric] = dict(enumerate(by_level, start=2))
     return scores
 
 
@@ -408,14 +439,16 @@ def _rate(hits: np.ndarray, tries: np.ndarray) -> Rate:
     """The share of hits, from each string's counts.
 
     The positions of one string tend to be right or wrong together. So the interval rests on an
-    effective sample size: the number of independent tries whose share would vary as much.
+    effective sample size n. The share's variance is measured across strings, and n independent
+    tries would have the variance share (1 - share) / n. Equating the two gives n.
     """
     positions = int(tries.sum())
     if positions == 0:
         return Rate(0.0, (0.0, 1.0), 0)
     share = float(hits.sum() / positions)
-    variance = float(((hits - share * tries) ** 2).sum()) / positions**2  # of the share
-    if variance > 1e-20:
+    surplus = hits - share * tries  # each string's hits, less those that the share predicts
+    variance = float((surplus**2).sum()) / positions**2
+    if variance > 1e-20:  # not 0, up to rounding
         sample_size = min(positions, share * (1 - share) / variance)
     else:  # every string has the same share, so count each as one try
         sample_size = int(np.count_nonzero(tries))
@@ -426,7 +459,7 @@ def _rate(hits: np.ndarray, tries: np.ndarray) -> Rate:
 
 
 def majority(g: Grammar, settings: Settings = Settings(), setup: Setup = Setup()) -> Scores:
-    """The scores of always giving the commonest answer, for each metric and level its own."""
+    """The scores of always giving the commonest answer: try each constant, and keep the best."""
     _check_settings(settings, setup)
     batches = list(_scoring_batches(g, settings, setup))
 
@@ -443,8 +476,10 @@ def majority(g: Grammar, settings: Settings = Settings(), setup: Setup = Setup()
     tried.append(always(0, boundary=True))
     best: Scores = {}
     for metric in ("ancestors", "ancestors_at_ends", "boundaries"):
-        levels = tried[0][metric]
-        best[metric] = {level: max(scores[metric][level] for scores in tried) for level in levels}
+        best[metric] = {}
+        for level in tried[0][metric]:
+            rates = [scores[metric][level] for scores in tried]
+            best[metric][level] = max(rates, key=lambda rate: rate.value)
     return best
 
 
@@ -457,13 +492,16 @@ def ceiling(g: Grammar, settings: Settings = Settings(), setup: Setup = Setup())
     counts = []
     for batch in _scoring_batches(g, settings, replace(setup, device="cpu")):
         lengths = batch.real.sum(dim=1).tolist()
-        strings = [batch.ids[row, 1 : n + 1].cpu().numpy() for row, n in enumerate(lengths)]
+        after_bos = batch.ids[:, 1:].cpu().numpy()
+        strings = [ids[:length] for ids, length in zip(after_bos, lengths, strict=True)]
         guesses = torch.zeros_like(batch.ancestors)
         # table[i, a] is the probability, given the tokens up to i, that symbol a ends at token i.
         for row, table in enumerate(parse.symbol_ends(g, strings)):
             for n, symbols in enumerate(probed_levels(g)):
-                guesses[row, : lengths[row], n] = torch.from_numpy(table[:, symbols].argmax(axis=1))
-        counts.append(_count(batch, guesses, guesses, batch.boundaries))
+                likeliest = table[:, symbols].argmax(axis=1)  # (length,)
+                guesses[row, : lengths[row], n] = torch.from_numpy(likeliest)
+        # Only the second of the three questions matters, so the others get the true answers.
+        counts.append(_count(batch, batch.ancestors, guesses, batch.boundaries))
     return _rates(counts)["ancestors_at_ends"]
 
 
@@ -481,7 +519,8 @@ def untrained(model: GPT, seed: int = 0) -> GPT:
     return control.to(next(model.parameters()).device).eval()
 
 
-# Speed. Nothing in this part changes what a probe can express.
+# That is the whole method. This part makes the fit faster, and changes nothing that a probe can
+# express.
 
 
 def _batched_probe_logits(probe: Probe, states: Tensor, real: Tensor) -> Tensor:
@@ -498,7 +537,7 @@ def _batched_probe_logits(probe: Probe, states: Tensor, real: Tensor) -> Tensor:
         i = torch.arange(T, device=states.device)
         too_far = (i[:, None] - i[None, :]).abs() > probe.delta
         scores = scores.masked_fill(too_far, -math.inf)
-    largest = scores.detach().amax(dim=-1, keepdim=True)
+    largest = scores.detach().amax(dim=-1, keepdim=True)  # taken off, so that exp cannot overflow
     numerators = (scores - largest).exp()  # (H, T, T)
     sums = numerators @ real.T.float()  # over each string's own positions: (H, T, B)
     sums = sums.clamp(min=1e-15)  # with mask_first, a row of padding sums to 0
@@ -531,9 +570,10 @@ def _window_positions(heads: int, context: int, dim: int) -> Tensor:
     """A first P, (H, context, d'), with which each head attends to a window around i.
 
     P[r, i] holds the cosines and sines of i times some random frequencies. Then <P[r, i], P[r, k]>
-    is a sum of cosines of i - k: it peaks at k = i, and fades the sooner the higher they are.
+    is the sum of cos(frequency × (i - k)). It peaks at k = i, and higher frequencies make the peak
+    narrower.
     """
-    peak = 12
+    peak = 12  # <P[r, i], P[r, i]>: before the softmax, where distant positions have about 0
     window_widths = torch.logspace(0, 2.2, heads)  # from 1 token to about 160
     frequencies = torch.randn(heads, 1, dim) / window_widths[:, None, None]
     angles = torch.arange(context)[:, None] * frequencies  # (H, context, d')
@@ -545,7 +585,8 @@ def _window_positions(heads: int, context: int, dim: int) -> Tensor:
 class _Whitening(nn.Module):
     """A fixed affine map that gives states like the examples mean 0 and covariance 1.
 
-    A probe's f could absorb it, but is fitted in far fewer steps behind it.
+    It centres the states, turns them to the covariance's axes, and divides each axis by its
+    standard deviation.
     """
 
     mean: Tensor
@@ -570,84 +611,6 @@ def _autocast(device: torch.device) -> AbstractContextManager:
     if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
         return torch.autocast("cuda", dtype=torch.bfloat16)
     return nullcontext()
-
-
-# Resuming a long fit.
-
-_LEAST_SECONDS_BETWEEN_SAVES = 30
-_SHARE_OF_TIME_FOR_SAVING = 0.02  # at the paper's size the file is over a gigabyte
-
-
-class _ProgressFile:
-    """Saves the probes and their optimiser from time to time. Without a path, it does nothing."""
-
-    def __init__(
-        self,
-        path: Path | None,
-        probes: _ProbeSet,
-        optimizer: torch.optim.Optimizer,
-        g: Grammar,
-        settings: Settings,
-        setup: Setup,
-    ) -> None:
-        self.path = path
-        self.probes = probes
-        self.optimizer = optimizer
-        self.steps = settings.steps
-        self.next_save = time.monotonic() + _LEAST_SECONDS_BETWEEN_SAVES
-        self.about = repr((asdict(settings), probes.names, setup.context, g.to_text()))
-
-    def resume(self) -> int:
-        """Load the file if it holds this very fit, and return the number of steps done."""
-        if self.path is None or not self.path.exists():
-            return 0
-        with open(self.path, "rb") as file:
-            try:
-                saved = torch.load(file, map_location="cpu", weights_only=True)
-                same_settings = saved["about"] == self.about
-            except Exception:  # a bad file can make torch.load raise almost anything
-                raise InputError(
-                    f"{self.path} is damaged, or is not a probe's progress; delete it to fit again"
-                ) from None
-        if not same_settings or not self._is_same_model(saved["mean_states"]):
-            _log.warning(f"{self.path} is of another model, settings or version; fitting afresh")
-            return 0
-        self.probes.load_state_dict(saved["probes"])
-        self.optimizer.load_state_dict(saved["optimizer"])
-        return saved["step"]
-
-    def _is_same_model(self, mean_states: Tensor) -> bool:
-        """The model is only a callable, so it is recognised by its states on the same strings."""
-        ours = self.probes.mean_states
-        return ours.shape == mean_states.shape and torch.allclose(ours, mean_states, atol=1e-5)
-
-    def save_if_due(self, steps_done: int) -> None:
-        started = time.monotonic()
-        if self.path is None or (started < self.next_save and steps_done < self.steps):
-            return
-        state = {
-            "about": self.about,
-            "mean_states": self.probes.mean_states,
-            "probes": self.probes.state_dict(),
-            "optimizer": self.optimizer.state_dict(),
-            "step": steps_done,
-        }
-        partial = self.path.with_name(f"{self.path.name}.partial")
-        try:  # write beside the old file and then swap, so that there is always a whole one
-            with open(partial, "wb") as file:
-                torch.save(state, file)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(self.path)
-        except (OSError, RuntimeError):  # torch.save reports a full disk as a RuntimeError
-            _log.warning(f"could not write {self.path}; the fit goes on, but cannot be resumed")
-            self.path = None
-        finally:
-            with suppress(OSError):
-                partial.unlink()
-        cost = time.monotonic() - started
-        wait = max(_LEAST_SECONDS_BETWEEN_SAVES, cost / _SHARE_OF_TIME_FOR_SAVING)
-        self.next_save = time.monotonic() + wait
 
 
 # What measure() refuses, and what it warns of.
@@ -692,13 +655,13 @@ def _count_truncated(g: Grammar, settings: Settings, setup: Setup) -> int:
 def _warn_if_truncated(g: Grammar, settings: Settings, setup: Setup) -> None:
     truncated = _count_truncated(g, settings, setup)
     if truncated:
-        _log.warning(
+        logging.getLogger("cfglab").warning(
             f"warning: {truncated:,} of {settings.samples:,} strings overran the context of "
             f"{setup.context}; the probes' scores cover the tokens that fit"
         )
 
 
-# The idea ends here. The rest is the script: it probes a run folder, prints and draws.
+# The idea ends here. The rest is the command line.
 
 
 @dataclass(frozen=True)
@@ -754,230 +717,8 @@ class ProbeConfig:
     )
 
 
-def _settings(config: ProbeConfig, model: GPT) -> Settings:
-    """The preset's settings, under those that the flags give. A slow model gets fewer strings."""
-    from evaluate import affordable
-
-    if config.preset == "paper":
-        preset = PAPER
-    elif next(model.parameters()).is_cuda:
-        preset = Settings(steps=2000, batch_size=32, heads=16, dim=64)
-    else:
-        preset = Settings()
-        strings = affordable(model, most=preset.steps * preset.batch_size, operations=1e13)
-        preset = replace(preset, steps=max(100, strings // preset.batch_size))
-    preset = replace(preset, samples=affordable(model, most=preset.samples))
-    flags = {f.name: getattr(config, f.name) for f in fields(Settings)}
-    return replace(preset, **{name: value for name, value in flags.items() if value is not None})
-
-
-def _load_snapshots(run: Run) -> dict[int, GPT]:
-    """The run's other snapshots by step, on the CPU."""
-    import runs
-
-    models = {}
-    for step in runs.snapshots(run.folder):
-        if step != run.step:
-            try:
-                models[step] = runs.load(run.folder, checkpoint=f"step{step}").model
-            except InputError:
-                path = run.folder / f"step{step}.pt"
-                raise InputError(
-                    f"{path} is damaged, or holds another model; delete it, or pass "
-                    "--no-all_snapshots"
-                ) from None
-    return models
-
-
-def _warn_if_ambiguous(g: Grammar) -> None:
-    """Where a string has several parses, its labels cannot be known from the string."""
-    strings = g.sample(100, np.random.default_rng(0))
-    share = np.mean([count > 1 for count in parse.count_parses(g, strings, exact=False)])
-    if share > 0.1:
-        _log.warning(
-            f"warning: {share:.0%} of 100 strings of {g.name} have more than one parse, so no "
-            "probe can get every label right"
-        )
-
-
-def _study(run: Run, config: ProbeConfig, out: Path) -> dict[str, Any]:
-    """All that probe.json holds, with a Rate in the place of each fraction."""
-    from cli import notice
-    from evaluate import setup_for
-
-    g = run.grammar
-    settings = _settings(config, run.model)
-    setup = setup_for(run.model)
-    last_layer = len(run.model.blocks)
-    layer = last_layer if config.layer is None else config.layer
-    if layer > last_layer:
-        raise InputError(f"--layer is at most {last_layer} for this model")
-    probed_levels(g)  # refuses a grammar that has none
-    # Read now, so that a damaged one is found before the long fit, and none can change during it.
-    snapshots = _load_snapshots(run) if config.all_snapshots else {}
-    _warn_if_ambiguous(g)
-    with suppress(OSError):  # the result is printed even if it cannot be saved
-        out.mkdir(parents=True, exist_ok=True)
-
-    def probe_model(name: str, model: GPT, masks: dict[int, list[str]]) -> dict[int, dict]:
-        """The scores by layer and mask, for the layers and masks given."""
-        notice(f"probing {name}, at layer {', '.join(map(str, masks))}")
-
-        def hidden(ids: Tensor) -> list[Tensor]:
-            states = model.hidden_states(ids)
-            return [states[n] for n in masks]
-
-        keep = out / f".probe-{name.replace(' ', '')}-{layer}-{len(masks)}.pt"
-        scores = measure(hidden, g, dict(enumerate(masks.values())), settings, setup, keep)
-        return dict(zip(masks, scores, strict=True))
-
-    sweep_mask = config.sweep_mask
-    all_masks = {layer: list(MASKS)}
-    other_layers: dict[int, list[str]] = {}
-    if config.all_layers:
-        other_layers = {n: [sweep_mask] for n in range(last_layer + 1) if n != layer}
-    by_layer = probe_model(f"step {run.step}", run.model, all_masks | other_layers)
-    trained = by_layer[layer]
-    control = probe_model("untrained", untrained(run.model, settings.seed), all_masks)[layer]
-    by_step = {run.step: trained}
-    for step in list(snapshots):
-        model = snapshots.pop(step).to(setup.device)  # popped, so that one at a time is on a GPU
-        by_step[step] = probe_model(f"step {step}", model, {layer: [sweep_mask]})[layer]
-
-    result: dict[str, Any] = {
-        "run": config.run,
-        "data": g.name,
-        "step": run.step,
-        "layer": layer,
-        "settings": asdict(settings),
-        "sweep_mask": sweep_mask,
-        "truncated": _count_truncated(g, settings, setup),
-        "ceiling": ceiling(g, settings, setup),
-    }
-    for metric, rates in majority(g, settings, setup).items():
-        result[f"majority_{metric}"] = rates
-    for metric in METRICS:
-        result[metric] = {mask: trained[mask][metric] for mask in MASKS}
-        result[f"untrained_{metric}"] = {mask: control[mask][metric] for mask in MASKS}
-    result["layers"] = {n: by_layer[n][sweep_mask] for n in sorted(by_layer)}
-    result["snapshots"] = {step: by_step[step][sweep_mask] for step in sorted(by_step)}
-    return result
-
-
-def _as_json(result: dict[str, Any]) -> dict[str, Any]:
-    """Each Rate becomes its value. "intervals" and "positions" repeat the layout for the rest."""
-
-    def take(part: str, entry: Any) -> Any:
-        if isinstance(entry, dict):
-            return {key: take(part, inner) for key, inner in entry.items()}
-        return getattr(entry, part) if isinstance(entry, Rate) else entry
-
-    tables = {key: entry for key, entry in result.items() if isinstance(entry, dict)}
-    del tables["settings"]
-    return {
-        **take("value", result),
-        "intervals": take("interval", tables),
-        "positions": take("positions", tables),
-    }
-
-
-_Table = dict[str, dict[int, Rate]]  # by the row's label, then by level
-
-
-class _Figure(NamedTuple):
-    name: str  # the file is probe_NAME.png
-    title: str
-    tables: dict[str, _Table]  # by metric
-
-
-def _figures(result: dict[str, Any]) -> list[_Figure]:
-    """The paper's Figures 5, 7 and 19, and if there is a sweep, 20 and 21."""
-
-    def title(subject: str, metric: str, mask: str) -> str:
-        trained = min(result[metric][mask].values())
-        control = min(result[f"untrained_{metric}"][mask].values())
-        return (
-            f"{subject}, {result['data']}: at layer {result['layer']} the {mask} probe's worst "
-            f"level scores {trained.value:.1%}, against {control.value:.1%} untrained"
-        )
-
-    figures = []
-    boundary_metrics = ["boundaries", "boundary_precision", "boundary_recall"]
-    for name, subject, metrics, title_mask in [
-        ("ancestors", "Ancestors at every position", ["ancestors"], "full"),
-        ("ends", "Ancestors at NT ends", ["ancestors_at_ends"], "diagonal"),
-        ("boundaries", "Boundaries", boundary_metrics, "full"),
-    ]:
-        tables = {metric: result[metric] | _baselines(result, metric, MASKS) for metric in metrics}
-        figures.append(_Figure(name, title(subject, metrics[0], title_mask), tables))
-
-    mask = result["sweep_mask"]
-    for name, unit in [("layers", "layer"), ("snapshots", "step")]:
-        if len(result[name]) > 1:
-            tables = {}
-            for metric in METRICS:
-                rows = {f"{unit} {n}": scores[metric] for n, scores in result[name].items()}
-                tables[metric] = rows | _baselines(result, metric, [mask])
-            subject = f"The {mask} probe by {unit}"
-            figures.append(_Figure(name, title(subject, "ancestors", mask), tables))
-    return figures
-
-
-def _baselines(result: dict[str, Any], metric: str, masks: Collection[str]) -> _Table:
-    rows = {f"untrained, {mask}": result[f"untrained_{metric}"][mask] for mask in masks}
-    if f"majority_{metric}" in result:
-        rows["majority guess"] = result[f"majority_{metric}"]
-    if metric == "ancestors_at_ends" and "diagonal" in masks:
-        rows["ceiling, diagonal"] = result["ceiling"]
-    return rows
-
-
-def _grid(table: _Table) -> Grid:
-    """The table in percent. A rate over no positions stays blank."""
-    from plots import Grid
-
-    values = []
-    texts = []
-    for row in table.values():
-        rates = row.values()
-        values.append([100 * rate.value if rate.positions else np.nan for rate in rates])
-        texts.append([percent_text(r.value, r.interval) if r.positions else "" for r in rates])
-    levels = next(iter(table.values()))
-    return Grid(values, list(table), [f"NT{level}" for level in levels], texts)
-
-
-def _as_text(result: dict[str, Any], *, causal: bool) -> str:
-    import plots
-
-    heading = (
-        f"{result['run']}: {result['data']}, step {result['step']:,}, layer {result['layer']}; "
-        f"{result['settings']['samples']:,} fresh strings; ± covers the 95% interval"
-    )
-    if result["truncated"]:
-        heading += f"\n{result['truncated']:,} strings overran the context; scores cover what fits"
-    if not causal:
-        heading += "\nthe ceiling is a causal model's, and this masked LM may pass it"
-    parts = [heading]
-    for figure in _figures(result):
-        for metric, table in figure.tables.items():
-            parts.append(plots.table(f"{metric.replace('_', ' ')}, %", _grid(table)))
-    return "\n\n".join(parts)
-
-
-def _draw(result: dict[str, Any], folder: Path) -> None:
-    import plots
-
-    for figure in _figures(result):
-        panels = {}
-        for metric, table in figure.tables.items():
-            panels[metric.replace("_", " ")] = _grid(table)._replace(texts=None)  # no intervals
-        path = folder / f"probe_{figure.name}.png"
-        plots.heat_maps(
-            path, figure.title, panels, x="level", y="", unit="%", limits=(0, 100), across=2
-        )
-
-
 def main() -> None:
+    import linear_probe
     import machine
     import runs
     from cli import read_flags
@@ -986,17 +727,7 @@ def main() -> None:
     machine.tune_cpu()
     device = machine.pick_device(config.device)
     analysis = runs.open_analysis("probe", config.run, asdict(config), device)
-    result = _study(analysis.run, config, analysis.out)
-    saved = _as_json(result)
-    try:
-        with runs.saving(analysis, saved) as folder:
-            _draw(result, folder)
-    finally:
-        causal = analysis.run.model.config.causal
-        print(json.dumps(saved) if config.json else _as_text(result, causal=causal))
-        with suppress(OSError):
-            for progress_file in analysis.out.glob(".probe-*.pt*"):
-                progress_file.unlink()
+    linear_probe._study_and_report(analysis, config)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import torch
 from conftest import DEVICE, TINY, random_model, refusal, script
 
 import grammar
+import linear_probe
 import parse
 import probe
 import runs
@@ -186,9 +187,9 @@ def test_unbalanced_trees_are_probed_and_ambiguous_ones_get_a_warning(caplog):
     (found,) = probe.measure(lambda ids: tokens[ids], g, ["diagonal"], settings)
     guess = probe.majority(g, settings)["ancestors_at_ends"][6]
     assert found["diagonal"]["ancestors_at_ends"][6].value > guess.value
-    probe._warn_if_ambiguous(g)
+    linear_probe._warn_if_ambiguous(g)
     assert "more than one parse" not in caplog.text
-    probe._warn_if_ambiguous(grammar.load("cfg8c"))
+    linear_probe._warn_if_ambiguous(grammar.load("cfg8c"))
     assert "% of 100 strings of cfg8c have more than one parse" in caplog.text
 
 
@@ -242,8 +243,8 @@ def fit(model, keep=None, settings=BRIEF, g=G):
 
 
 def test_an_interrupted_fit_resumes_to_the_same_scores(tmp_path, monkeypatch):
-    monkeypatch.setattr(probe, "_LEAST_SECONDS_BETWEEN_SAVES", 0)
-    monkeypatch.setattr(probe, "_SHARE_OF_TIME_FOR_SAVING", math.inf)
+    monkeypatch.setattr(linear_probe, "_LEAST_SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(linear_probe, "_SHARE_OF_TIME_FOR_SAVING", math.inf)
     with pytest.raises(KeyboardInterrupt):
         fit(Counted(interrupt_at=6), tmp_path / "p.pt")  # after the first look and four steps
     model = Counted()
@@ -289,7 +290,7 @@ def test_the_slower_a_save_the_longer_the_wait(seconds, steps, tmp_path, monkeyp
     def clock():  # a step takes 21 seconds, and a save takes `seconds`
         return 21 * model.calls + seconds * len(saved_at)
 
-    monkeypatch.setattr(probe, "time", SimpleNamespace(monotonic=clock))
+    monkeypatch.setattr(linear_probe, "time", SimpleNamespace(monotonic=clock))
     monkeypatch.setattr(torch, "save", lambda state, file: saved_at.append(state["step"]))
     fit(model, tmp_path / "p.pt", replace(BRIEF, steps=12))
     assert saved_at == steps
@@ -376,7 +377,7 @@ def test_a_run_replaced_meanwhile_is_not_written_to(main, folder, monkeypatch, c
     def replace_the_run(g):
         runs.create(folder, runs.read_config(folder), G)
 
-    monkeypatch.setattr(probe, "_warn_if_ambiguous", replace_the_run)
+    monkeypatch.setattr(linear_probe, "_warn_if_ambiguous", replace_the_run)
     with pytest.raises(InputError, match="replaced"):
         main()
     assert "majority guess" in capsys.readouterr().out
