@@ -27,12 +27,13 @@ _NEWTON_STEPS = 200
 
 
 def tilted(rules: Sequence[Rule], total: np.ndarray) -> tuple[Rule, ...]:
-    """The rules under which a derivation is as likely as its share of Z[start]. All of them end.
+    """New probabilities, under which a derivation is as likely as its share of Z[start].
 
-    `total` is Z. A rule's new probability is prob * Z[b] * Z[c] * ... / Z[a].
+    `total` is Z. The rule a -> b c ... gets prob * Z[b] * Z[c] * ... / Z[a]. Z counts only the
+    derivations that end, so under the new rules they all do.
     """
-    z = total.tolist()
-    terms = [Rule(lhs, rhs, prob * math.prod(z[b] for b in rhs)) for lhs, rhs, prob in rules]
+    Z = total.tolist()
+    terms = [Rule(lhs, rhs, prob * math.prod(Z[b] for b in rhs)) for lhs, rhs, prob in rules]
     sums: dict[int, float] = defaultdict(float)  # Z again, but free of the solver's error
     for lhs, _, term in terms:
         sums[lhs] += term
@@ -69,10 +70,11 @@ def partition(rules: Sequence[Rule], terminals: int, symbols: int, z: float) -> 
     rules_of = _by_lhs(rules, symbols)
     total = [float(z)] * terminals + [0.0] * (symbols - terminals)
     for group in _recursive_groups(rules_of, terminals):
-        # The group's own equations: its symbols are renumbered, and the known Z join the weights.
+        # The group's own equations. Its symbols are numbered from 0, and each Z that is known from
+        # a lower group is multiplied into its rule's probability.
         place = {symbol: i for i, symbol in enumerate(group)}
         equations = []
-        others_end = z == 1
+        others_end = z == 1  # whether all that the group uses from below surely ends
         for symbol in group:
             for _, rhs, prob in rules_of[symbol]:
                 known = [total[b] for b in rhs if b not in place]
@@ -82,9 +84,9 @@ def partition(rules: Sequence[Rule], terminals: int, symbols: int, z: float) -> 
 
         if others_end and _surely_ends(equations, len(group)):
             solution = [1.0] * len(group)
-        elif any(equation.rhs for equation in equations):
+        elif any(equation.rhs for equation in equations):  # the group is recursive
             solution = _least_solution(equations, len(group), may_diverge=z > 1).tolist()
-        else:
+        else:  # one symbol, all of whose children are known
             solution = [sum(equation.prob for equation in equations)]
         if not math.isfinite(sum(solution)):
             return None
@@ -96,7 +98,8 @@ def partition(rules: Sequence[Rule], terminals: int, symbols: int, z: float) -> 
 def _surely_ends(equations: list[Rule], size: int) -> bool:
     """Whether some rule leaves the group, and its recursion does not grow on average.
 
-    Newton's method is at its worst where a group only just ends, so this settles that case exactly.
+    Then Z is exactly 1. Newton's method would come near that only slowly where the growth is
+    exactly 1, as in S -> S S [0.5] | 'a' [0.5].
     """
     if all(equation.rhs for equation in equations):
         return False
@@ -116,25 +119,28 @@ def _least_solution(equations: list[Rule], size: int, may_diverge: bool) -> np.n
 
     def terms_at(total: np.ndarray) -> np.ndarray:
         """Each equation's weight * Z[b] * Z[c] * ..."""
-        return weight * np.exp(np.bincount(owner, np.log(total[child]), len(equations)))
+        log_products = np.bincount(owner, weights=np.log(total[child]), minlength=len(equations))
+        return weight * np.exp(log_products)
 
-    # Begin with Z = f(f(... f(0))), as soon as every symbol that can end has a Z above 0.
+    # Begin with Z = f(f(... f(0))), taking f until every symbol that can end has a Z above 0.
     total: np.ndarray = np.zeros(size)
     while True:
-        grown = np.bincount(lhs, terms_at(total), size)
+        grown = np.bincount(lhs, weights=terms_at(total), minlength=size)
         if np.count_nonzero(grown) <= np.count_nonzero(total):
             break
         total = grown
 
-    # Z spans many magnitudes, so each step solves for its relative change.
+    # Z spans many magnitudes, so each step solves for its relative change. That is
+    # (I - J)^-1 @ gap = gap + J @ gap + J² @ gap + ..., where J[a, b] = df[a]/dZ[b] * Z[b] / Z[a].
     for _ in range(_NEWTON_STEPS):
         shares = np.where(total[lhs] > 0, terms_at(total) / total[lhs], 0)
-        gap = (np.bincount(lhs, shares, size) - 1).clip(min=0)  # f(Z) / Z - 1
+        growth = np.bincount(lhs, weights=shares, minlength=size)  # f(Z) / Z
+        gap = (growth - 1).clip(min=0)
         if gap.max() < 1e-14:
             break
         jacobian = np.column_stack([lhs[owner], child, shares[owner]])
         change = _geometric_series(jacobian, gap)
-        if change is None:  # up to z = 1, Z is finite, and the cause is rounding
+        if change is None:  # Z is infinite; or, if z <= 1 rules that out, rounding allows no better
             return np.full(size, np.inf) if may_diverge else total
         total = total * (1 + change)
     return total

@@ -30,8 +30,8 @@ class Numbers(NamedTuple):
     plus: np.ufunc
     times: np.ufunc
     zero: float
-    of: Callable  # a probability's weight
-    log: Callable  # the log of a weight's probability
+    of: Callable  # turns a probability into a weight
+    log: Callable  # turns a weight into a log probability
 
 
 PLAIN = Numbers(plus=np.add, times=np.multiply, zero=0.0, of=float, log=np.log)
@@ -67,7 +67,10 @@ class Chart:
 
     @cached_property
     def rows(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """By position: whether spans start there, how many, and the index past the last of them."""
+        """By position: whether spans start there, how many, and the index past the last of them.
+
+        start = [0, 0, 2] gives counts = [2, 0, 1] and past = [2, anything, 3].
+        """
         counts = np.bincount(self.start, minlength=self.size)
         past = np.empty(self.size, int)
         past[self.start] = np.arange(1, len(self.start) + 1)  # of repeated indices, the last wins
@@ -76,7 +79,7 @@ class Chart:
 
 # The two passes
 
-_Inside = dict[tuple[int, ...], Chart]
+_Inside = dict[tuple[int, ...], Chart]  # by a sequence of symbols, so the key of a alone is (a,)
 
 
 def _inside(g: Grammar, batch: Batch) -> _Inside:
@@ -89,17 +92,20 @@ def _inside(g: Grammar, batch: Batch) -> _Inside:
     size = len(batch.tokens)
 
     def certain(start: np.ndarray, width: int) -> Chart:
+        """Spans of one width, each with probability 1."""
         return Chart(start, start + width, np.full(len(start), numbers.of(1)), size)
 
-    inside: _Inside = {(): certain(np.arange(size), width=0)}
+    inside: _Inside = {(): certain(np.arange(size), width=0)}  # for an empty right-hand side
     for token in range(len(g.terminals)):
-        inside[token,] = certain((batch.tokens == token).nonzero()[0], width=1)
+        positions = (batch.tokens == token).nonzero()[0]
+        inside[token,] = certain(positions, width=1)
 
     for a in g.bottom_up or ():
         for _, rhs, _ in g.rules_of[a]:
             for k in range(1, len(rhs)):
-                if rhs[: k + 1] not in inside:
-                    inside[rhs[: k + 1]] = product(inside[rhs[:k]], inside[rhs[k],], numbers)
+                beginning = rhs[: k + 1]
+                if beginning not in inside:
+                    inside[beginning] = product(inside[rhs[:k]], inside[rhs[k],], numbers)
         inside[a,] = weighted_sum([(prob, inside[rhs]) for _, rhs, prob in g.rules_of[a]], numbers)
     return inside
 
@@ -137,22 +143,27 @@ def _beginnings(g: Grammar, a: int) -> dict[tuple[int, ...], float]:
 
 
 def log_probs(g: Grammar, batch: Batch) -> np.ndarray:
-    whole = _whole_strings(g, batch, _inside(g, batch))
-    return batch.numbers.log(whole[batch.edges[1:] - 1])
+    return batch.numbers.log(_string_weights(g, batch))
 
 
 @np.errstate(over="ignore")
 def parse_counts(g: Grammar, batch: Batch) -> np.ndarray:
     """As floats, which round a huge count."""
-    batch = batch._replace(numbers=COUNTS)
+    return _string_weights(g, batch._replace(numbers=COUNTS))
+
+
+def _string_weights(g: Grammar, batch: Batch) -> np.ndarray:
+    """Each string's inside[start, 0, len]."""
     whole = _whole_strings(g, batch, _inside(g, batch))
-    return whole[batch.edges[1:] - 1]
+    ends = batch.edges[1:] - 1  # a string ends at its gap
+    return whole[ends]
 
 
 def next_token_tables(g: Grammar, batch: Batch) -> list[np.ndarray]:
     inside = _inside(g, batch)
-    joint = _prefix(g, batch, inside)[: g.eos + 1]  # the terminals, and a row to write the end in
-    joint[g.eos] = _whole_strings(g, batch, inside)
+    prefix = _prefix(g, batch, inside)
+    joint = prefix[: g.eos + 1]  # the terminals' rows, and one more, which is overwritten
+    joint[g.eos] = _whole_strings(g, batch, inside)  # the string ends here
     table = _given_prefix(joint, batch.numbers, outcomes=g.eos + 1)
     return batch.by_string(table.T)
 
@@ -171,7 +182,7 @@ def symbol_end_tables(g: Grammar, batch: Batch) -> list[np.ndarray]:
 
 
 def spans_and_tails(g: Grammar, batch: Batch) -> Iterator[tuple[dict, dict]]:
-    """What trees.py builds on. Charts list every span, so there are no tails."""
+    """What trees.py builds on. Only earley.py skips spans, so here the tails are empty."""
     inside = _inside(g, batch)
     spans = []
     for a in range(len(g.symbols)):
@@ -182,11 +193,13 @@ def spans_and_tails(g: Grammar, batch: Batch) -> Iterator[tuple[dict, dict]]:
 
 def spans_by_string(spans: np.ndarray, edges: np.ndarray) -> Iterator[dict]:
     """From a batch's rows of (symbol, start, end) to each string's {(symbol, start): ends}."""
-    spans = spans[spans[:, 1].argsort(kind="stable")]
-    parts = np.split(spans, spans[:, 1].searchsorted(edges[1:-1]))
-    for part, edge in zip(parts, edges[:-1], strict=True):
+    by_start = spans[:, 1].argsort(kind="stable")
+    spans = spans[by_start]
+    first_spans = spans[:, 1].searchsorted(edges[1:-1])  # of each string after the first
+    for part, edge in zip(np.split(spans, first_spans), edges[:-1], strict=True):
+        part = part - [0, edge, edge]  # positions count from the string's own beginning
         ends = defaultdict(list)
-        for symbol, start, end in (part - [0, edge, edge]).tolist():
+        for symbol, start, end in part.tolist():
             ends[symbol, start].append(end)
         yield ends
 
@@ -202,7 +215,7 @@ def _whole_strings(g: Grammar, batch: Batch, inside: _Inside) -> np.ndarray:
 
 def _given_prefix(joint: np.ndarray, numbers: Numbers, outcomes: int) -> np.ndarray:
     """Divide each column by its prefix's probability: the sum of its first `outcomes` rows."""
-    if numbers is LOGS:
+    if numbers is LOGS:  # as in a softmax, subtract the largest so that exp does not underflow
         largest = joint.max(axis=0)
         joint = np.exp(joint - np.where(largest > -np.inf, largest, 0))
     total = joint[:outcomes].sum(axis=0)
@@ -221,7 +234,7 @@ def product(a: Chart, b: Chart, numbers: Numbers) -> Chart:
     right = past[middle] - 1  # the last partner of each
     pairs = partners.sum()
     if pairs > MAX_SPANS:
-        raise MemoryError
+        raise MemoryError  # in_batches then tries a smaller batch
     if pairs > len(left):
         # left = [4, 7], partners = [3, 1] and right = [12, 20] become
         # left = [4, 4, 4, 7] and right = [10, 11, 12, 20]
@@ -246,7 +259,8 @@ def weighted_sum(terms: list[tuple[float, Chart]], numbers: Numbers) -> Chart:
         extra = weight[repeats]
         spans = np.delete(spans, repeats)
         weight = np.delete(weight, repeats)
-        stays = repeats - np.arange(1, len(repeats) + 1)  # each deletion moves the rest down by 1
+        # spans = [a, a, b, b, b] has repeats = [1, 3, 4], and in [a, b] they stay at [0, 1, 1].
+        stays = repeats - np.arange(1, len(repeats) + 1)
         numbers.plus.at(weight, stays, extra)
     size = terms[0][1].size
     return Chart(spans >> 32, spans & 0xFFFFFFFF, weight, size)
@@ -266,7 +280,7 @@ def max_length(g: Grammar) -> int:
 def in_batches(
     answer: Callable[[Grammar, Batch], Iterable[_Answer]], g: Grammar, xs: list[np.ndarray]
 ) -> Iterator[_Answer]:
-    """Answer a batch of strings at a time, so that memory does not grow with their number.
+    """Call answer(g, batch) on batches of the strings, so memory does not grow with their number.
 
     A batch in which a probability underflows is parsed again in logs. One that takes too much
     memory or time is cut smaller, until a single string is to blame.
@@ -283,9 +297,9 @@ def in_batches(
     first = 0
     while first < len(xs):
         fitting = int(np.searchsorted(edges, edges[first] + budget, side="right")) - 1
-        stop = max(fitting, first + 1)
+        stop = max(fitting, first + 1)  # xs[first:stop] is what fits, but at least one string
         pieces = [_GAP] * (2 * (stop - first))
-        pieces[::2] = xs[first:stop]
+        pieces[::2] = xs[first:stop]  # string, gap, string, gap, ...
         tokens = np.concatenate(pieces)
         batch = Batch(tokens, edges[first : stop + 1] - edges[first], numbers)
         try:

@@ -1,4 +1,4 @@
-"""Results 2 and 3: are a model's strings as varied as the grammar's, and as often? (Appendix B).
+"""Results 2 and 3: do a model's strings have the grammar's variety and frequencies? (Appendix B).
 
 The first test counts the distinct sequences that each symbol became: by the birthday paradox, n
 samples without a repeat suggest at least about n^2 possibilities. The second compares how often
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from plots import Grid
 
 _MOST_PARSES = 1000  # with more, a string's best parse says little about how it was made
+_STRINGS_COUNTED = 21  # whose parses are counted to find that out
+_STRINGS_AT_ONCE = 100  # parsed between two updates of the progress bar
 
 
 def expansions(ds: list[Derivation]) -> dict[tuple[int, int], Counter]:
@@ -34,6 +36,7 @@ def expansions(ds: list[Derivation]) -> dict[tuple[int, int], Counter]:
     found: dict[tuple[int, int], Counter] = defaultdict(Counter)
     for d in ds:
         for lower in range(1, len(d.ancestors)):  # row `lower` is the paper's level lower + 1
+            # The ancestor at each boundary: that is every symbol of the level, once.
             sequence = d.ancestors[lower, d.boundaries[lower]].astype(np.int32)
             for upper in range(lower):
                 last_tokens = d.boundaries[upper]
@@ -42,13 +45,14 @@ def expansions(ds: list[Derivation]) -> dict[tuple[int, int], Counter]:
                 stops = (d.indices[lower, last_tokens] + 1).tolist()
                 start = 0
                 for symbol, stop in zip(symbols, stops, strict=True):
-                    found[symbol, lower + 1][sequence[start:stop].tobytes()] += 1
+                    expansion = sequence[start:stop].tobytes()
+                    found[symbol, lower + 1][expansion] += 1
                     start = stop
     return found
 
 
 def marginals(g: Grammar, ds: list[Derivation], length: int) -> np.ndarray:
-    """p(a, i) of B.2: the share of strings whose token i lies under symbol a: (symbols, length)."""
+    """p[a, i] of Appendix B.2: the share of strings whose token i lies under the symbol a."""
     counts = np.zeros((len(g.symbols), length))
     for d in ds:
         counts[d.ancestors, np.arange(len(d.tokens))] += 1
@@ -101,7 +105,8 @@ def applies(g: Grammar, valid: list[np.ndarray]) -> bool:
     if not valid:
         log.warning("no string is valid, so there is no diversity to measure")
         return False
-    if np.median(parse.count_parses(g, valid[:21], exact=False)) > _MOST_PARSES:
+    parses = parse.count_parses(g, valid[:_STRINGS_COUNTED], exact=False)
+    if np.median(parses) > _MOST_PARSES:
         log.warning(f"{g.name}'s strings have thousands of parses, so diversity is not measured")
         return False
     return True
@@ -110,9 +115,9 @@ def applies(g: Grammar, valid: list[np.ndarray]) -> bool:
 def _derivations(g: Grammar, valid: list[np.ndarray]) -> list[Derivation]:
     """The labels of each string's most probable parse."""
     found = []
-    firsts = range(0, len(valid), 100)
+    firsts = range(0, len(valid), _STRINGS_AT_ONCE)
     for first in tqdm(firsts, desc="parsing", delay=2, leave=False, mininterval=1):
-        parses = parse.best_parse(g, valid[first : first + 100], auxiliary=True)
+        parses = parse.best_parse(g, valid[first : first + _STRINGS_AT_ONCE], auxiliary=True)
         found += [trees.to_derivation(tree) for tree in parses if tree is not None]
     if not found:
         raise InputError(f"diversity needs at least one string in the language of {g.name}")

@@ -65,10 +65,11 @@ class _Entries(NamedTuple):
 
 
 class Parser:
-    """`next` is each row's next-token distribution, and `log_prefix` its prefix's probability.
+    """`next` is each row's next-token distribution, and `log_prefix` its prefix's log probability.
 
     With `spans`, it lists every (row, symbol, start, end) that it finds, and right recursion has
-    quadratically many. With `tails` too, it leaves out those that follow from its list of tails.
+    quadratically many. With `tails` too, it skips those, and lists how to bring them back; see
+    _skip_tails. Inside the parser, symbols have the numbers that _Rules gives them.
     """
 
     def __init__(
@@ -90,7 +91,8 @@ class Parser:
         self._resumed = _Growing(bool)  # whether a rule that waits for it has more to come after
         self._first_caller = _Growing(int)  # its callers are the waiting items from this one on
         self._first_caller.add(np.zeros(1, int))
-        self._first_call = _Growing(int)  # by position
+        self._first_call = _Growing(int)  # by position: where its calls begin in those tables
+        # A caller is an item that waits for a call. These three have an entry for each caller.
         self._caller_state = _Growing(int)
         self._caller_origin = _Growing(int)
         self._caller_weight = _Growing(dtype)
@@ -108,12 +110,14 @@ class Parser:
         chance = self.next[np.arange(rows), np.where(known, tokens, 0)] * known
         with np.errstate(divide="ignore"):
             self.log_prefix[:rows] += np.log(chance)
-        live = chance.nonzero()[0]
+        live = chance.nonzero()[0]  # the rows whose token is possible
 
+        # Items that wait for a nonterminal are stored until it ends.
         waiting = self._served_by(live, tokens[live])
         for_token = waiting.symbol >= self._rules.nonterminals
         self._remember(_select(waiting, ~for_token), rows)
 
+        # Scan: those that wait for the token itself move over it.
         row, _, state, origin, weight = _select(waiting, for_token)
         scanned = _Items(row, state, origin, weight / chance[row])
         self._position += 1
@@ -121,7 +125,8 @@ class Parser:
             self._note_spans(live, tokens[live], np.full_like(live, self._position - 1))
 
         items = self._complete(scanned, rows)
-        self._predict(self._look_ahead(items, rows))
+        wanted = self._look_ahead(items, rows)
+        self._predict(wanted)
 
     def _look_ahead(self, items: _Items, rows: int) -> np.ndarray:
         """Set the items to wait. Returns (rows, symbols): P(one of them needs the symbol next)."""
@@ -148,10 +153,14 @@ class Parser:
         self.next: np.ndarray = wanted[:, rules.nonterminals :] + opening
 
     def _served_by(self, live: np.ndarray, tokens: np.ndarray) -> _Waiting:
-        """The waiting items, and the rules that begin here, whose symbol begins with the token."""
+        """The items that the token can advance: those whose awaited symbol can begin with it.
+
+        Rules that begin at this position become items only here, once the token is known.
+        """
         rules = self._rules
         predicted = self._predicted_here > 0  # (rows, nonterminals)
 
+        # The nonterminals with a rule that begins with the token; then all that can begin with it.
         i, k = rules.opened_by_token.follow(tokens)
         opened = np.zeros(predicted.shape)
         opened[live[i], rules.opened_by_token.column[k]] = 1
@@ -160,6 +169,7 @@ class Parser:
         served[live, rules.nonterminals + tokens] = True
         old = _select(self._waiting, served[self._waiting.row, self._waiting.symbol])
 
+        # The rules that begin with one of those symbols, if their left-hand side is predicted.
         row, symbol = served.nonzero()
         i, k = rules.openings.follow(symbol)
         state = rules.openings.column[k]
@@ -170,12 +180,13 @@ class Parser:
     def _complete(self, moved: _Items, rows: int) -> _Items:
         """Finish the rules that end here, and move their callers, until no more rules end.
 
-        Returns all the items that have moved. A symbol's weight is whole only when everything that
+        Returns all the items that have moved. A symbol's weight is final only when everything that
         began after it is finished, so each round takes the latest origin of each row.
         """
         rules = self._rules
         items = []
-        pending = _select(moved, slice(0))  # finished rules. Their `state` is their left-hand side
+        # The finished rules, of which there are none yet. Their `state` is their left-hand side.
+        pending = _select(moved, slice(0))
         latest = np.full(rows, self._position)
         while True:
             items.append(moved)
@@ -198,8 +209,8 @@ class Parser:
             row, symbol, weight = rules.unary_parents.times_sparse(_Entries(row, lhs, weight), rows)
             call = self._call(latest[row], row, symbol)
             if self.spans is not None:
-                real = self._predicted.array[call] > 0
-                self._note_spans(row[real], symbol[real] + self._g.start, latest[row[real]])
+                called = self._predicted.array[call] > 0  # some unary parents were not looked for
+                self._note_spans(row[called], symbol[called] + self._g.start, latest[row[called]])
             i, state, origin, own_weight = self._callers(call)
             moved = _Items(row[i], state, origin, weight[i] * own_weight)
 
@@ -216,15 +227,17 @@ class Parser:
         rules = self._rules
         tails = (~rules.has_more[waiting.state]).nonzero()[0]
         lhs = rules.lhs[waiting.state[tails]]
-        maybe = ~self._resumed.array[self._call(waiting.origin[tails], waiting.row[tails], lhs)]
-        if not maybe.any():
+        own_call = self._call(waiting.origin[tails], waiting.row[tails], lhs)
+        in_chain = ~self._resumed.array[own_call]  # all the callers of its rule wait for a tail too
+        if not in_chain.any():
             return waiting
 
         # Each rule's left-hand side ends with its tail, and so do those above it by unary rules.
-        ending = _Entries(tails[maybe], lhs[maybe], waiting.weight[tails[maybe]])
+        ending = _Entries(tails[in_chain], lhs[in_chain], waiting.weight[tails[in_chain]])
         ending = rules.unary_parents.times_sparse(ending, len(waiting.row))
         item = ending.row
         call = self._call(waiting.origin[item], waiting.row[item], ending.column)
+        # An item is skipped unless a caller of one of those symbols has more to read.
         skipped = np.zeros(len(waiting.row), bool)
         skipped[item] = True
         skipped[item[self._resumed.array[call]]] = False
@@ -255,15 +268,15 @@ class Parser:
         self._first_call.add(np.array([self._predicted.size]))
         self._predicted.add(self._predicted_here[:rows].ravel())
         self._resumed.add(resumed)
-        self._first_caller.add(
-            self._caller_state.size + np.bincount(call, minlength=calls).cumsum()
-        )
+        callers_per_call = np.bincount(call, minlength=calls)
+        self._first_caller.add(self._caller_state.size + callers_per_call.cumsum())
         order = call.argsort(kind="stable")
         self._caller_state.add(waiting.state[order])
         self._caller_origin.add(waiting.origin[order])
         self._caller_weight.add(waiting.weight[order])
 
     def _call(self, position: np.ndarray, row: np.ndarray, symbol: np.ndarray) -> np.ndarray:
+        """The index of a call, in the tables that have an entry for each."""
         return self._first_call.array[position] + row * self._rules.nonterminals + symbol
 
     def _callers(self, call: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -301,6 +314,7 @@ def spans_and_tails(g: Grammar, batch: Batch) -> Iterator[tuple[dict, dict]]:
 
 
 def _tails_by_string(g: Grammar, tails: np.ndarray, strings: int) -> Iterator[dict]:
+    """For each string, {(symbol, start): each (lhs, origin) that ends whenever it does}."""
     tails = tails[tails[:, 0].argsort(kind="stable")]
     for part in np.split(tails, tails[:, 0].searchsorted(np.arange(1, strings))):
         above = defaultdict(list)
@@ -330,12 +344,13 @@ def _read_batch(
     log_probs = np.zeros(len(string))
     table = np.zeros((len(batch.tokens) if tables else 0, g.eos + 1))
     history = [(0, 0)]  # by position: the tokens read, and the work done
+    tokens_read = 0
     total = int(lengths.sum())
     for position in tqdm(
         range(lengths[0] + 1), desc="parsing", delay=10, leave=False, mininterval=1
     ):
         rows = len(parser.next)
-        going = int((lengths > position).sum())
+        going = int((lengths > position).sum())  # the rows after these end at this position
         with np.errstate(under="ignore", divide="ignore"):
             if tables:
                 table[starts[:rows] + position] = parser.next
@@ -343,18 +358,25 @@ def _read_batch(
         log_probs[string[going:rows]] = parser.log_prefix[going:rows] + ending
         if going:
             parser.read(batch.tokens[starts[:going] + position])
-            history.append((history[-1][0] + going, parser._work))
+            tokens_read += going
+            history.append((tokens_read, parser._work))
             _check_work(history, total)
 
-    row, symbol, start, end = np.concatenate([np.zeros((0, 4), int), *(parser.spans or ())]).T
+    row, symbol, start, end = _stacked(parser.spans, columns=4).T
     span_rows = [np.column_stack([symbol, starts[row] + start, starts[row] + end])]
     if spans:  # the parser never sees an empty span, since its rules jump over them
         everywhere = np.arange(len(batch.tokens))
         for a in parser._rules.nullable:
             span_rows.append(np.column_stack([np.full_like(everywhere, a), everywhere, everywhere]))
-    tail_rows = np.concatenate([np.zeros((0, 5), int), *(parser._tails or ())])
+    tail_rows = _stacked(parser._tails, columns=5)
     tail_rows[:, 0] = string[tail_rows[:, 0]]
     return _Found(log_probs, table, np.concatenate(span_rows), tail_rows)
+
+
+def _stacked(tables: list[np.ndarray] | None, columns: int) -> np.ndarray:
+    """The rows of all the tables, of which there may be none."""
+    no_rows = np.zeros((0, columns), int)
+    return np.concatenate([no_rows, *(tables or ())])
 
 
 def _check_work(history: list[tuple[int, int]], total_tokens: int) -> None:
@@ -423,14 +445,14 @@ _Rule = tuple[int, tuple[int, ...], float]
 @lru_cache(maxsize=4)
 @np.errstate(under="ignore")
 def _compile(g: Grammar) -> _Rules:
-    total = branching.partition(g.rules, g.start, len(g.symbols), 1.0)  # P(a derivation ends)
+    total = branching.partition(g.rules, g.start, len(g.symbols), z=1.0)  # P(a derivation ends)
     assert total is not None
     ending_rules = branching.tilted(g.rules, total)  # the same derivations, given that they end
-    empty = branching.partition(ending_rules, g.start, len(g.symbols), 0.0)  # P(the empty string)
+    empty = branching.partition(ending_rules, g.start, len(g.symbols), z=0.0)  # P(the empty string)
     assert empty is not None
 
     root = len(g.nonterminals)
-    n = root + 1
+    n = root + 1  # the nonterminals, with the root
     number = [*range(n, n + len(g.terminals)), *range(root)]  # from the grammar's numbers to ours
     eos = n + len(g.terminals)
     rules = [(number[a], tuple(number[b] for b in rhs), prob) for a, rhs, prob in ending_rules]
@@ -447,7 +469,7 @@ def _compile(g: Grammar) -> _Rules:
     p_final = np.array(final)
     has_more = np.array([bool(found) for found in children])
 
-    opens = source < n
+    opens = source < n  # the arcs that read a rule's first symbol
     with_token = opens & (symbol >= n)
     with_nonterminal = opens & (symbol < n)
     first_tokens = _select(_Entries(source, symbol - n, weight), with_token)
@@ -532,7 +554,7 @@ def _arcs_over_empty_symbols(
 
 
 def _with_tokens(rules: list[_Rule], nonterminals: int) -> set[int]:
-    """The symbols that can derive a token. To ask if P(empty) < 1 would leave it to rounding."""
+    """The symbols that can derive a token. The test P(empty) < 1 could go wrong by rounding."""
     users = defaultdict(list)
     for a, rhs, _ in rules:
         for b in rhs:
@@ -690,7 +712,7 @@ def _join(tables: Sequence[_Table]) -> _Table:
 
 def _merge(table: _Table, shape: tuple[int, ...]) -> _Table:
     """Add up the weights of the entries whose other columns agree. `shape` bounds those columns."""
-    key = table[0]
+    key = table[0]  # the other columns as one number, like a flat index into an array of `shape`
     for column, bound in zip(table[1:-1], shape[1:], strict=True):
         key = key * bound + column
     slots = math.prod(shape)

@@ -1,7 +1,8 @@
 """Random layered grammars, and the paper's families of them (Appendices A.1 and G.2).
 
-These have the paper's shapes, but are not its draws. Only random.Random(seed).random() is used,
-which Python keeps the same in every version, so a seed gives one grammar everywhere.
+These have the sizes, degrees and rule lengths of the paper's grammars, but other random rules.
+Only random.Random(seed).random() is used, which Python keeps the same in every version, so a seed
+gives one grammar everywhere.
 
     python grammar.py --sizes 1 3 3 3 3 --degrees 2 3 --lengths 2 3 --seed 1
 """
@@ -28,8 +29,9 @@ class Shape:
 
 
 _DEGREES = {"a": (2,), "b": (2,), "c": (2, 3), "d": (3,), "e": (3, 4)}
-_CFG9_SEEDS = {"a": 0, "b": 0, "c": 5, "d": 53, "e": 118}  # the first whose parses are 95% unique
-_CFG0_WIDEST = {"a": 4, "b": 4, "c": 6, "d": 11, "e": 11}
+# The first seeds with which 95% of the strings have only one parse.
+_CFG9_SEEDS = {"a": 0, "b": 0, "c": 5, "d": 53, "e": 118}
+_CFG0_WIDEST = {"a": 4, "b": 4, "c": 6, "d": 11, "e": 11}  # level l has l symbols, up to this many
 
 
 def _cfg8(letter: str) -> Shape:
@@ -71,14 +73,16 @@ def draw(shape: Shape) -> list[PlainRule]:
     numbers = itertools.count(1)
     levels: list[list[Symbol]] = []
     for size in reversed(shape.sizes):
-        terminal = not levels
+        terminal = not levels  # the lowest level is made first
         levels.insert(0, [Symbol(str(next(numbers)), terminal) for _ in range(size)])
 
     rng = random.Random(shape.seed)
     rules = []
     for level, (upper, lower) in enumerate(itertools.pairwise(levels), start=1):
         for _ in range(_ATTEMPTS):
-            heads = [symbol.name for symbol in upper for _ in range(_pick(shape.degrees, rng))]
+            heads = []  # each rule's left-hand side
+            for symbol in upper:
+                heads += [symbol.name] * _pick(shape.degrees, rng)
             sides = _right_hand_sides(shape, len(heads), lower, rng)
             if sides is not None:
                 break

@@ -2,6 +2,7 @@
 
 A grammar is a list of weighted rules. To sample a string, begin with the start symbol, and replace
 every nonterminal by one of its right-hand sides, again and again, until only terminals are left.
+In the paper, a symbol's rules are equally likely and have length 2 or 3. Here they need not be.
 
 The paper's grammars are layered: every rule leads from one level to the next, from the root on
 level 1 to the terminals on level L. So each token has one ancestor on every level. With the rules
@@ -65,23 +66,30 @@ class Derivation:
 
 
 # The sampler in plain form. Grammar.sample and Grammar.sample_derivations give the same results
-# from the same seed, but work on whole arrays.
+# from the same seed, but work on whole arrays. A Grammar, defined below, numbers its terminals
+# first and its start symbol next. So a symbol is a terminal if it is less than g.start.
 
 
 def plain_sample(g: "Grammar", n: int, rng: np.random.Generator) -> list[list[int]]:
-    """n strings, by steps 1 to 3 of section 2.1. The mean length must be finite; see g.finite."""
+    """n strings, by steps 1 to 3 of section 2.1. The grammar's mean length must be finite."""
     strings = [[g.start] for _ in range(n)]
-    while any(
-        symbol >= g.start for string in strings for symbol in string
-    ):  # a nonterminal is left
-        strings = [_rewrite(g, string, rng)[0] for string in strings]
+    while any(_has_nonterminal(g, string) for string in strings):
+        for i in range(n):
+            strings[i], _ = _rewrite(g, strings[i], rng)
     return strings
+
+
+def _has_nonterminal(g: "Grammar", symbols: list[int]) -> bool:
+    return any(symbol >= g.start for symbol in symbols)
 
 
 def _rewrite(
     g: "Grammar", symbols: list[int], rng: np.random.Generator
 ) -> tuple[list[int], list[int]]:
-    """The next level; and for each of its symbols, the place of its parent in `symbols`."""
+    """Replace each nonterminal by one of its right-hand sides, which gives the next level.
+
+    Returns the new symbols, and for each of them the place of its parent in `symbols`.
+    """
     children: list[int] = []
     parents: list[int] = []
     for place, symbol in enumerate(symbols):
@@ -104,18 +112,22 @@ def _draw(rules: list[Rule], rng: np.random.Generator) -> Rule:
 
 def plain_derivation(g: "Grammar", rng: np.random.Generator) -> Derivation:
     """One string of a layered grammar with its labels, by steps 4 and 5 and Definition 2.1."""
-    levels = [[g.start]]
-    parents = []
-    for _ in g.require_levels()[1:]:
+    depth = len(g.require_levels())  # the paper's L
+    levels = [[g.start]]  # the sequence of symbols on each level
+    parents = []  # the paper's par, for each level below the root
+    while len(levels) < depth:
         children, their_parents = _rewrite(g, levels[-1], rng)
         levels.append(children)
         parents.append(np.array(their_parents))
     tokens = np.array(levels[-1])
 
     # p_L(i) = i, and p_l(i) is the parent of p_{l+1}(i).
-    indices = [np.arange(len(tokens))]
-    for parent in reversed(parents):
-        indices.insert(0, parent[indices[0]])
+    p = np.arange(len(tokens))
+    indices = [p]
+    for parent_of in reversed(parents):
+        p = parent_of[p]
+        indices.append(p)
+    indices.reverse()  # the root's level comes first
 
     # s_l(i) is the symbol at place p_l(i) of level l.
     ancestors = [np.array(level)[p] for level, p in zip(levels, indices, strict=True)]
@@ -133,7 +145,7 @@ class Grammar:
     terminals: tuple[str, ...]
     nonterminals: tuple[str, ...]
     rules: tuple[Rule, ...]  # sorted by lhs; each symbol's probabilities sum to 1
-    cut: int = 0  # the length of the prompts in the completion test
+    cut: int = 0  # the paper's c: how many tokens of a string a model is given to complete
 
     @cached_property
     def symbols(self) -> tuple[str, ...]:
@@ -150,17 +162,19 @@ class Grammar:
         return _by_lhs(self.rules, len(self.symbols))
 
     def is_auxiliary(self, symbol: int) -> bool:
-        """Whether the symbol stands for an operator of the grammar file, such as * or ( | )."""
+        """Whether notation.py made this symbol up, to write an operator such as * as rules."""
         return symbol > self.start and bool(notation._AUXILIARY.search(self.symbols[symbol]))
 
     @cached_property
     def digest(self) -> str:
         """A short hash of the symbols and the rules. The name and the cut are not part of it."""
-        rules = [(lhs, rhs, f"{prob:.12g}") for lhs, rhs, prob in self.rules]  # ignores rounding
+        # Probabilities that differ only by rounding agree in their first 12 digits.
+        rules = [(lhs, rhs, f"{prob:.12g}") for lhs, rhs, prob in self.rules]
         content = json.dumps([self.terminals, self.nonterminals, rules], default=int)
         return hashlib.sha256(content.encode()).hexdigest()[:12]
 
-    # A model's vocabulary is the terminals, then EOS, BOS and MASK.
+    # A model's vocabulary is the terminals, then EOS, BOS and MASK. A model never sees a
+    # nonterminal, so these three use the same numbers as the first nonterminals.
 
     @property
     def eos(self) -> int:
@@ -181,7 +195,7 @@ class Grammar:
     # Sampling.
 
     def sample(self, n: int, rng: np.random.Generator) -> list[np.ndarray]:
-        """n strings, as arrays of token ids."""
+        """n strings, as arrays of token ids. If the mean length is infinite, see `finite`."""
         return _fast_sample(self.finite, n, rng)
 
     def sample_derivations(self, n: int, rng: np.random.Generator) -> list[Derivation]:
@@ -208,7 +222,8 @@ class Grammar:
     @cached_property
     def levels(self) -> list[list[int]] | None:
         """The symbols of each level, from the root down; None if the grammar is not layered."""
-        if self.bottom_up is None or not all(rule.rhs for rule in self.rules):
+        has_empty_rule = any(not rule.rhs for rule in self.rules)
+        if self.bottom_up is None or has_empty_rule:
             return None
         levels = [[self.start]]
         while min(levels[-1]) >= self.start:  # until a level holds a terminal
@@ -218,6 +233,7 @@ class Grammar:
         return levels if only_terminals else None
 
     def require_levels(self) -> list[list[int]]:
+        """`levels`, for a caller that cannot do without them."""
         if self.levels is None:
             why = "recursive" if self.bottom_up is None else "not layered"
             raise InputError(f"{self.name} is {why}, so its tokens have no ancestors by level")
@@ -236,34 +252,46 @@ class Grammar:
 
     @property
     def derivation_entropy(self) -> float:
-        """In bits. It exceeds the entropy of the strings by however ambiguous they are."""
-        choices = [rule for rule in self.rules if rule.prob < 1]
-        return float(sum(-self.mean_counts[lhs] * p * math.log2(p) for lhs, _, p in choices))
+        """The entropy of the trees, in bits. The strings' is less if some have several trees."""
+        bits = 0.0
+        for lhs, _, prob in self.rules:
+            if prob < 1:
+                mean_uses = self.mean_counts[lhs] * prob
+                bits -= mean_uses * math.log2(prob)
+        return float(bits)
 
     def with_mean_length(self, length: float) -> "Grammar":
-        """The same language, with each string's probability times z^len for a suitable z."""
+        """The same language, re-weighted to this mean length.
+
+        Each string's probability is multiplied by z^len(string), and all are normalised again.
+        A z below 1 favours short strings. branching.py finds the z.
+        """
         import branching
 
         rules = branching.with_mean_length(self.rules, self.start, len(self.symbols), length)
-        g = self._with_rules(rules or self.rules)
-        if not abs(g.mean_length / length - 1) < 0.01:
+        g = self._with_rules(rules or self.rules)  # `rules` is None if no z could be used
+        is_close = abs(g.mean_length / length - 1) < 0.01
+        if not is_close:
             raise InputError(f"no weights give {self.name} a mean length of {length:g}")
-        return replace(g, cut=min(self.cut, round(length / 4)))
+        return replace(g, cut=min(self.cut, round(_CUT_SHARE * length)))
 
     @cached_property
     def finite(self) -> "Grammar":
-        """The grammar that is sampled: this one, unless its mean length is infinite."""
+        """This grammar, or a re-weighted one if its mean length is infinite. sample() uses it.
+
+        Under S -> S S [0.6] | 'a' [0.4], for one, a third of all derivations never end.
+        """
         if np.isfinite(self.mean_counts).all():
             return self
         import branching
 
-        for length in (20, 100, 500):  # its strings may all be longer than 20
+        for length in (20, 100, 500):  # a mean of 20 is out of reach if every string is longer
             with suppress(InputError):
                 g = self.with_mean_length(length)
                 _log.warning(f"{self.name}'s mean length is infinite; re-weighted it to {length}")
                 return g
 
-        # Or they are all shorter, and it is enough to leave out the derivations that never end.
+        # If every string is shorter than 20, it is enough to drop the derivations that never end.
         chance_to_end = branching.partition(self.rules, self.start, len(self.symbols), z=1.0)
         if chance_to_end is not None:
             g = self._with_rules(branching.tilted(self.rules, chance_to_end))
@@ -272,11 +300,12 @@ class Grammar:
         raise InputError(f"{self.name}'s mean length is infinite; choose one with --mean_length")
 
     def _with_rules(self, rules: Sequence[Rule]) -> "Grammar":
-        """Other rules over the same symbols, of which those that are left with none are dropped."""
-        kept = [*range(self.start), *sorted({rule.lhs for rule in rules})]
-        number = {old: new for new, old in enumerate(kept)}
+        """This grammar with other rules. A nonterminal that is left without a rule is dropped."""
+        terminals = list(range(self.start))
+        nonterminals = sorted({rule.lhs for rule in rules})
+        number = {old: new for new, old in enumerate(terminals + nonterminals)}
         renumbered = [Rule(number[a], tuple(number[b] for b in rhs), p) for a, rhs, p in rules]
-        names = [self.symbols[old] for old in kept[self.start :]]
+        names = [self.symbols[old] for old in nonterminals]
         return replace(self, nonterminals=tuple(names), rules=tuple(renumbered))
 
     # Text.
@@ -287,11 +316,11 @@ class Grammar:
             return text.split()
         tokens = []
         for word in text.split():
-            if word in self._spellings[self.eos :]:  # <eos> is not five characters
+            if word in self._spellings[self.eos :]:  # a special token, such as <eos>, stays whole
                 tokens.append(word)
             elif word.isascii() or all(character in self._ids for character in word):
-                tokens += word
-            else:
+                tokens += word  # a token for each character
+            else:  # NFC joins a letter and its accent into one character
                 tokens += unicodedata.normalize("NFC", word)
         return tokens
 
@@ -305,7 +334,7 @@ class Grammar:
         return np.array(tokens, dtype=int)
 
     def decode(self, tokens: Sequence[int] | np.ndarray) -> str:
-        """Token ids to text. A model may emit the special tokens, so they have names, as -1 has."""
+        """Token ids to text. The special tokens are <eos>, <bos> and <mask>, and -1 is <unk>."""
         words = []
         for element in tokens.tolist() if hasattr(tokens, "tolist") else tokens:
             token = element.item() if hasattr(element, "item") else element  # numpy's or torch's
@@ -326,7 +355,7 @@ class Grammar:
 
     @cached_property
     def _spellings(self) -> list[str]:
-        """How each token id is written, with -1 last. No two are written alike."""
+        """How each token id is written; no two alike. <unk> is last, so the id -1 finds it."""
         taken = set(self.terminals)
         spellings = []
         for token, word in enumerate([*self.terminals, "<eos>", "<bos>", "<mask>", "<unk>"]):
@@ -340,7 +369,7 @@ class Grammar:
 
     @cached_property
     def _ids(self) -> dict[str, int]:
-        """Each terminal's id, by its spelling and by the composed form of that."""
+        """Each terminal's id, by its spelling, and also with accents joined to their letters."""
         exact = {word: token for token, word in enumerate(self._spellings[: self.eos])}
         composed = {unicodedata.normalize("NFC", word): token for word, token in exact.items()}
         return composed | exact
@@ -371,17 +400,35 @@ def _uses(rules_of: list[list[Rule]]) -> list[list[int]]:
 # Loading. notation.py reads the files.
 
 _FOLDER = Path(__file__).parent / "grammars"
-# The built-in grammars and their prompt cuts. These are files in _FOLDER ...
-_FILES = {"demo": 15, "demo3f": 15, "mini": 6, "english": 4} | {f"cfg3{x}": 50 for x in "bihgf"}
-# ... and families.py draws these.
-_DRAWN = {"cfg3e1": 50, "cfg3e2": 50} | {f"cfg{n}{x}": 20 for n in "890" for x in "abcde"}
+# The built-in grammars, each with its `cut`. These are files in _FOLDER ...
+_FILES = {
+    "demo": 15,
+    "demo3f": 15,
+    "mini": 6,
+    "english": 4,
+    "cfg3b": 50,
+    "cfg3i": 50,
+    "cfg3h": 50,
+    "cfg3g": 50,
+    "cfg3f": 50,
+}
+# ... and families.py draws these at random, from fixed seeds.
+_DRAWN = {
+    "cfg3e1": 50,
+    "cfg3e2": 50,
+    **{family + letter: 20 for family in ("cfg8", "cfg9", "cfg0") for letter in "abcde"},
+}
 BUILT_IN = (*_FILES, *_DRAWN)
+_CUT_SHARE = 0.25  # any other grammar's cut is this share of its mean length, up to _LONGEST_CUT
 _LONGEST_CUT = 50
 _TREEBANK_CUT = 10
 
 
 def load(source: str | Path, min_count: int | None = None) -> Grammar:
-    """A built-in grammar by its name; or by its path a grammar file, or a treebank's grammar."""
+    """A grammar from a built-in name, or from the path of a grammar file or a treebank.
+
+    A treebank's rules are dropped if they occur fewer than `min_count` times.
+    """
     if isinstance(source, str) and source in _FILES:
         g = from_text(notation.read_text(_FOLDER / f"{source}.cfg"), source)
         return replace(g, cut=_FILES[source])
@@ -429,9 +476,11 @@ def from_rules(plain: list[PlainRule], name: str) -> Grammar:
                 rules.append(Rule(lhs, tuple(number[symbol] for symbol in rhs), prob))
     g = Grammar(name, tuple(terminals), tuple(nonterminals), tuple(rules))
     try:
-        return replace(g, cut=round(min(_LONGEST_CUT, g.mean_length / 4)))
-    except InputError as error:
+        mean_length = g.mean_length
+    except InputError as error:  # too many symbols are recursive through one another
         raise InputError(f"{name}: {error}") from None
+    cut = min(_LONGEST_CUT, _CUT_SHARE * mean_length)
+    return replace(g, cut=round(cut))
 
 
 def _natural(word: str) -> tuple[str, str]:
@@ -446,7 +495,13 @@ _MAX_MEAN_NODES = 20 * _MAX_MEAN_LENGTH
 
 
 class _RuleArrays(NamedTuple):
-    thresholds: np.ndarray  # where each rule's part of [lhs, lhs + 1) begins
+    """The rules, laid out so that one binary search draws a rule for any symbol.
+
+    In _draw, a symbol's rules share the interval [0, 1). Here those of symbol a share [a, a + 1).
+    If symbol 3 has two equally likely rules and symbol 4 has one, the thresholds are 3, 3.5 and 4.
+    """
+
+    thresholds: np.ndarray  # where each rule's part of the interval begins
     widths: np.ndarray  # the length of each right-hand side
     ends: np.ndarray  # where each right-hand side ends in `sides`
     sides: np.ndarray  # all right-hand sides, end to end
@@ -481,8 +536,10 @@ def _rounds(
         points = nonterminals + rng.random(len(nonterminals))
         chosen = np.searchsorted(arrays.thresholds, points, side="right") - 1
         widths = arrays.widths[chosen]
-        # Copy the chosen slices of `sides`. The slices 5:7 and 0:3 are at
-        #     5 6 0 1 2  =  0 1 2 3 4  +  5 5 -2 -2 -2
+        # Copy the chosen slices of `sides` with one array of indices. For the slices 5:7 and 0:3,
+        #     arange     0  1  2  3  4
+        #     shift      5  5 -2 -2 -2      a slice's end in `sides`, less its end in the copy
+        #     their sum  5  6  0  1  2
         shift = (arrays.ends[chosen] - widths.cumsum()).repeat(widths)
         children = arrays.sides[np.arange(len(shift)) + shift]
         yield children, widths
@@ -494,7 +551,11 @@ def _fast_sample(g: Grammar, n: int, rng: np.random.Generator) -> list[np.ndarra
     rounds = list(_rounds(g, n, rng))
 
     # Upwards: how many tokens lie under each nonterminal, and before each child within its parent.
-    lengths = np.zeros(0, dtype=int)
+    #     child_lengths  1 3 1 1 2      of two parents, whose widths are 2 and 3
+    #     child_edges    0 1 4 5 6 8
+    #     parent_edges   0   4     8
+    #     offsets        0 1 0 1 2
+    lengths = np.zeros(0, dtype=int)  # of the nonterminal children; the last round has none
     offsets = []
     for children, widths in reversed(rounds):
         child_lengths = np.ones(len(children), dtype=int)
@@ -530,8 +591,9 @@ def _fast_derivations(g: Grammar, n: int, rng: np.random.Generator) -> list[Deri
         inherited = indices.repeat(widths, axis=1)  # a child has its parent's ancestors
         indices = np.vstack([inherited, np.arange(len(children))])
     ancestors = np.stack([level[p] for level, p in zip(levels, indices, strict=True)])
-    boundaries = np.diff(indices, append=-1) != 0
-    edges = np.searchsorted(indices[0], np.arange(n + 1))  # indices[0] says whose token it is
+    boundaries = np.diff(indices, append=-1) != 0  # no index is -1, so the last token is one too
+    string_of_token = indices[0]  # each string has one root
+    edges = np.searchsorted(string_of_token, np.arange(n + 1))
     return [
         Derivation(
             tokens=levels[-1][begin:end],
@@ -549,19 +611,25 @@ def _fast_derivations(g: Grammar, n: int, rng: np.random.Generator) -> list[Deri
 def mean_counts(rules: Sequence[Rule], terminals: int, symbols: int) -> np.ndarray:
     """How often each symbol occurs in a derivation, on average; inf if there is no bound.
 
-    The start symbol occurs once, and each occurrence of a makes prob more of each b in a rule
-    a -> ... b ...  So counts flow down from the start, and go round in circles only inside a group
-    of symbols that are recursive through one another.
+    `terminals` and `symbols` say how many there are. The start symbol occurs once, and each b in
+    a rule a -> ... b ... with probability p adds
+
+        counts[b] += counts[a] * p
+
+    So counts flow down from the start. Inside a group of symbols that are recursive through one
+    another they also flow in circles, which gives a geometric series.
     """
     rules_of = _by_lhs(rules, symbols)
     counts = [0.0] * symbols
-    counts[terminals] = 1.0  # the start symbol
+    start = terminals  # the start symbol is numbered right after them
+    counts[start] = 1.0
     for group in reversed(_recursive_groups(rules_of, terminals)):
         place = {symbol: i for i, symbol in enumerate(group)}
         flows = [(a, b, p) for symbol in group for a, rhs, p in rules_of[symbol] for b in rhs]
-        inside = [(place[b], place[a], p) for a, b, p in flows if b in place]
-        if inside:
-            totals = _geometric_series(np.array(inside), np.array([counts[a] for a in group]))
+        within_group = [(place[b], place[a], p) for a, b, p in flows if b in place]
+        if within_group:
+            from_above = np.array([counts[a] for a in group])
+            totals = _geometric_series(np.array(within_group), from_above)
             if totals is None:
                 return np.full(symbols, np.inf)
             for symbol, total in zip(group, totals.tolist(), strict=True):
@@ -612,7 +680,7 @@ def _recursive_groups(rules_of: list[list[Rule]], terminals: int) -> list[list[i
 _SMALL_GROUP = 300  # up to this size, inverting a matrix is quicker than adding up its powers
 _MAX_INVERTED = 2_000
 _MAX_STEPS = 3_000
-_UNBOUNDED = 1e9  # a symbol that recurs this often is on the edge of recurring for ever
+_UNBOUNDED = 1e9  # a series that multiplies a count by this much is taken to diverge
 
 
 def _geometric_series(entries: np.ndarray, v: np.ndarray) -> np.ndarray | None:
@@ -624,19 +692,24 @@ def _geometric_series(entries: np.ndarray, v: np.ndarray) -> np.ndarray | None:
     rows, columns = entries[:, :2].T.astype(int)
     values = entries[:, 2]
     if size > _SMALL_GROUP:
-        # Add up the terms, until they vanish or until each is a fixed multiple of the last. They
-        # might swing between two shapes, so use H = (I + M) / 2, whose series is twice as large.
+        # Add up the terms one by one. Those of M might alternate and never settle, so use
+        # H = (I + M) / 2. Since I - H = (I - M) / 2, the series of H from v / 2 has the same sum.
         term = v / 2
         total = term
         for _ in range(_MAX_STEPS):
-            if term.sum() <= 1e-17 * total.sum():
+            if term.sum() <= 1e-17 * total.sum():  # too small to change a float
                 return total
-            following = (term + np.bincount(rows, values * term[columns], size)) / 2
-            ratio = following.sum() / term.sum()
-            if (following >= term).all() or not total.sum() < _UNBOUNDED**2 * v.sum():
+            m_times_term = np.bincount(rows, weights=values * term[columns], minlength=size)
+            following = (term + m_times_term) / 2
+            never_shrinks = (following >= term).all()
+            is_bounded = total.sum() < _UNBOUNDED**2 * v.sum()
+            if never_shrinks or not is_bounded:
                 return None
+            # Once each term is a fixed multiple of the last, the rest has a closed form.
+            ratio = following.sum() / term.sum()
             if abs(following - ratio * term).sum() < 1e-14 * term.sum():
-                return total + following / (1 - ratio) if ratio < 1 - 1 / _UNBOUNDED else None
+                converges = ratio < 1 - 1 / _UNBOUNDED
+                return total + following / (1 - ratio) if converges else None
             term = following
             total = total + term
         if size > _MAX_INVERTED:
@@ -645,7 +718,8 @@ def _geometric_series(entries: np.ndarray, v: np.ndarray) -> np.ndarray | None:
                 f"follow; the limit for such a group is {_MAX_INVERTED:,}"
             )
 
-    # If the series converges, it is the inverse of I - M, whose rows then sum to 1 or more.
+    # If I + M + M² + ... converges, it is the inverse of I - M, whose rows then sum to 1 or more.
+    # If it diverges, some row of the inverse has a negative sum. So 0.5 tells the two apart.
     matrix = np.eye(size)
     np.subtract.at(matrix, (rows, columns), values)
     try:
@@ -654,6 +728,9 @@ def _geometric_series(entries: np.ndarray, v: np.ndarray) -> np.ndarray | None:
         return None
     converges = inverse.sum(axis=1).min() > 0.5 and inverse.diagonal().max() < _UNBOUNDED
     return inverse @ v if converges else None
+
+
+# Saving labelled strings.
 
 
 def save_labels(g: Grammar, derivations: list[Derivation], path: str | Path) -> None:
@@ -728,6 +805,9 @@ class GrammarConfig:
 
 
 _BATCH = 1000  # strings that are sampled at once
+_BATCH_TOKENS = 500_000  # for the statistics, a batch of long strings has about this many tokens
+_STATISTICS_BATCHES = 20
+_LABELLED_STRINGS = 1000  # with --labels, unless --samples is given
 
 
 def main() -> None:
@@ -737,7 +817,7 @@ def main() -> None:
     config = GrammarConfig(**given)
     g = _chosen_grammar(config, set(given))
     rng = np.random.default_rng(config.seed)
-    n = config.samples or _BATCH
+    n = config.samples or _LABELLED_STRINGS
     batches = [min(_BATCH, n - done) for done in range(0, n, _BATCH)]
     if config.labels:
         derivations = [d for size in progress(batches) for d in g.sample_derivations(size, rng)]
@@ -779,8 +859,8 @@ def _describe(g: Grammar, rng: np.random.Generator) -> None:
         print("# the weights are as written; what follows is re-weighted")
 
     mean = g.finite.mean_length
-    size = math.ceil(min(_BATCH, 500_000 / (mean + 1)))  # half a million tokens at most
-    lengths = [len(x) for _ in range(20) for x in g.sample(size, rng)]
+    size = math.ceil(min(_BATCH, _BATCH_TOKENS / (mean + 1)))
+    lengths = [len(x) for _ in range(_STATISTICS_BATCHES) for x in g.sample(size, rng)]
     percentiles = ", ".join(f"{q}% {np.percentile(lengths, q):.0f}" for q in (25, 50, 75, 95))
     print(f"# length: mean {mean:.1f}; of {len(lengths):,} samples, {percentiles}")
     print(f"# entropy of derivations: {g.finite.derivation_entropy:.1f} bits")

@@ -26,7 +26,8 @@ def with_bags(
 ) -> Grammar:
     """Turn each terminal into a nonterminal, which gives one token from its bag.
 
-    In a non-uniform bag, the k-th token has weight k.
+    `tokens` is how many there are to share out, the paper's |OT|. In a non-uniform bag, the k-th
+    token has weight k.
     """
     if not len(g.terminals) <= tokens <= _MOST_TOKENS:
         raise InputError(
@@ -54,21 +55,22 @@ def with_bags(
 def _bags(count: int, tokens: int, *, overlapping: bool) -> list[list[int]]:
     """The tokens of each bag, the same ones on every machine.
 
-    Disjoint bags are dealt the tokens in turn. An overlapping bag is 1.5 tokens / count random
-    draws, without its repeats.
+    There are `count` bags. Disjoint ones are dealt the tokens in turn. An overlapping one draws
+    1.5 times as many at random, and drops its repeats.
     """
     if not overlapping:
         return [list(range(first, tokens, count)) for first in range(count)]
     rng = random.Random(0)  # Python promises that random() never changes, unlike its other methods
+    draws_per_bag = int(1.5 * tokens / count)
     bags = []
     for _ in range(count):
-        draws = [int(rng.random() * tokens) for _ in range(int(1.5 * tokens / count))]
+        draws = [int(rng.random() * tokens) for _ in range(draws_per_bag)]
         bags.append(list(dict.fromkeys(draws)))
     return bags
 
 
 def _distinct_names(g: Grammar) -> list[str]:
-    """The symbols' names, with primes added to a terminal that shares its name."""
+    """The symbols' names, with primes added to a terminal that has the name of another symbol."""
     names = list(g.symbols)
     for terminal in range(len(g.terminals)):
         while names.count(names[terminal]) > 1:

@@ -2,7 +2,7 @@
 
 This is the paper's dynamic programme (sections 4 and 5.3), with probabilities in place of yes and
 no. One pass goes up the grammar, and finds which symbols derive which spans of a string. A second
-goes down, and finds which symbols can follow each prefix. Both come first here in their plain form.
+goes down, and finds which symbols can follow each prefix. The file opens with both in plain form.
 The functions after them give the same numbers for many strings at once, and far faster.
 
     python grammar.py --data cfg3f --samples 3 | python parse.py --data cfg3f
@@ -37,24 +37,25 @@ Strings = Sequence[_String]
 
 
 def inside_probabilities(g: Grammar, x: _String) -> np.ndarray:
-    """inside[a, i, j] = P(the symbol a derives x[i:j]). This is the paper's DP(i, j, a).
+    """inside[a, i, j] = P(the symbol a derives x[i:j]). The paper's DP(i, j, a) is inside > 0.
 
-    A rule a -> b c with probability p adds, for each position k at which b can give way to c,
+    A rule a -> b c with probability p adds, for each position k where b may end and c begin,
 
         inside[a, i, j] += p * inside[b, i, k] * inside[c, k, j]
 
     The sum over k is a product of matrices, and a longer rule is a longer product.
     """
-    (x,) = checked_strings(g, [x])
+    x = checked_strings(g, [x])[0]  # as an array of ids
     positions = len(x) + 1
     inside = np.zeros((len(g.symbols), positions, positions))
     for i, token in enumerate(x):
-        if 0 <= token < len(g.terminals):
+        if 0 <= token < len(g.terminals):  # nothing derives an unknown token
             inside[token, i, i + 1] = 1
 
     for a in _bottom_up(g):
         for rule in g.rules_of[a]:
-            so_far = np.eye(positions)  # [i, k]: the rule's symbols so far derive x[i:k]
+            # so_far[i, k] = P(the rule's symbols so far derive x[i:k]). With none yet, k must be i.
+            so_far = np.eye(positions)
             for b in rule.rhs:
                 so_far = so_far @ inside[b]
             inside[a] += rule.prob * so_far
@@ -62,12 +63,15 @@ def inside_probabilities(g: Grammar, x: _String) -> np.ndarray:
 
 
 def prefix_probabilities(g: Grammar, inside: np.ndarray) -> np.ndarray:
-    """prefix[a, j] = P(a string begins with x[:j], and an a comes next): the paper's DP'_2(j, a).
+    """prefix[a, j] = P(a string begins with x[:j], and the symbol a starts at position j).
+
+    The paper's DP_2(j, a) is prefix > 0. Dividing by P(a string begins with x[:j]) gives its
+    DP'_2(j, a), the probability that a follows this prefix.
 
     In a rule a -> b c with probability p, b starts where a starts, and c starts where b ends:
 
         prefix[b, i] += p * prefix[a, i]
-        prefix[c, j] += p * prefix[a, i] * inside[b, i, j]
+        prefix[c, j] += p * prefix[a, i] * inside[b, i, j]      for each i
     """
     positions = inside.shape[1]
     prefix = np.zeros((len(g.symbols), positions))
@@ -75,7 +79,8 @@ def prefix_probabilities(g: Grammar, inside: np.ndarray) -> np.ndarray:
 
     for a in reversed(_bottom_up(g)):
         for rule in g.rules_of[a]:
-            so_far = rule.prob * prefix[a]  # [j]: the rule has come as far as position j
+            # so_far[j] = P(x[:j], and this rule is in use, and its symbols so far end at j)
+            so_far = rule.prob * prefix[a]
             for b in rule.rhs:
                 prefix[b] += so_far
                 so_far = so_far @ inside[b]
@@ -85,7 +90,8 @@ def prefix_probabilities(g: Grammar, inside: np.ndarray) -> np.ndarray:
 def plain_next_token(g: Grammar, x: _String) -> np.ndarray:
     """A (len + 1, terminals + 1) table whose row j is P(next token | x[:j]).
 
-    A string that begins with x[:j] either goes on with a terminal or, in the last column, ends.
+    A string that begins with x[:j] either goes on with a terminal or ends. The last column is
+    for the end.
     """
     inside = inside_probabilities(g, x)
     prefix = prefix_probabilities(g, inside)
@@ -114,7 +120,8 @@ def accepts(g: Grammar, xs: Strings) -> np.ndarray:
 def log_prob(g: Grammar, xs: Strings) -> np.ndarray:
     """The natural log of each string's probability, over all its parses; -inf if it has none."""
     xs = checked_strings(g, xs)
-    return np.fromiter(charts.in_batches(_parser_for(g).log_probs, g, xs), dtype=float)
+    parser = _parser_for(g)
+    return np.fromiter(charts.in_batches(parser.log_probs, g, xs), dtype=float)
 
 
 def next_token(g: Grammar, xs: Strings) -> list[np.ndarray]:
@@ -123,12 +130,16 @@ def next_token(g: Grammar, xs: Strings) -> list[np.ndarray]:
     The last column is "the string ends here". Rows after an impossible token are zero.
     """
     xs = checked_strings(g, xs)
-    return list(charts.in_batches(_parser_for(g).next_token_tables, g, xs))
+    parser = _parser_for(g)
+    return list(charts.in_batches(parser.next_token_tables, g, xs))
 
 
 def _parser_for(g: Grammar) -> ModuleType:
-    """charts.py makes the two passes above with sparse matrices. A recursive grammar has no
-    order from the bottom up, so earley.py reads its strings from left to right."""
+    """The module that parses under g. The two have functions of the same names.
+
+    charts.py makes the two passes above with sparse matrices. A recursive grammar has no order
+    from the bottom up, so earley.py reads its strings from left to right.
+    """
     if g.bottom_up is not None:
         return charts
     import earley
@@ -152,7 +163,10 @@ def first_error(x: _String, table: np.ndarray) -> int | None:
 
 
 def symbol_ends(g: Grammar, xs: Strings) -> list[np.ndarray]:
-    """For each string, a (len, symbols) table: P(an `a` ends with token i | x[: i + 1])."""
+    """For each string, a (len, symbols) table of where symbols end, judged without looking ahead.
+
+    table[i, a] = P(token i is the last one under an ancestor a | x[: i + 1])
+    """
     g.require_levels()
     xs = checked_strings(g, xs)
     return list(charts.in_batches(charts.symbol_end_tables, g, xs))
@@ -166,11 +180,20 @@ def best_parse(g: Grammar, xs: Strings, *, auxiliary: bool = False) -> list["Tre
     import trees
 
     xs = checked_strings(g, xs)
-    found = charts.in_batches(_parser_for(g).spans_and_tails, g, xs)
     return [
         trees.best(g, spans, len(x), tails=tails, auxiliary=auxiliary)
-        for x, (spans, tails) in zip(xs, found, strict=True)
+        for x, (spans, tails) in zip(xs, _spans_and_tails(g, xs), strict=True)
     ]
+
+
+def _spans_and_tails(g: Grammar, xs: list[np.ndarray]) -> Iterator[tuple[dict, dict]]:
+    """For each string, what trees.py builds its parses from.
+
+    `spans` says which symbols derive which parts of the string. Earley's parser skips some of
+    them, and its `tails` say how to bring those back.
+    """
+    parser = _parser_for(g)
+    return charts.in_batches(parser.spans_and_tails, g, xs)
 
 
 def count_parses(g: Grammar, xs: Strings, exact: bool = True) -> list[int | float]:
@@ -181,7 +204,7 @@ def count_parses(g: Grammar, xs: Strings, exact: bool = True) -> list[int | floa
     rounded = list(charts.in_batches(charts.parse_counts, g, xs))
     if not exact:
         return rounded
-    limit = 2**53  # a float holds every integer below this
+    limit = 2**53  # a float holds every integer below this; larger counts are made again, as ints
     huge = [x for x, count in zip(xs, rounded, strict=True) if count >= limit]
     recounted = _exact_counts(g, huge)
     return [int(count) if count < limit else next(recounted) for count in rounded]
@@ -190,13 +213,12 @@ def count_parses(g: Grammar, xs: Strings, exact: bool = True) -> list[int | floa
 def _exact_counts(g: Grammar, xs: list[np.ndarray]) -> Iterator[int | float]:
     import trees
 
-    found = charts.in_batches(_parser_for(g).spans_and_tails, g, xs)
-    for x, (spans, tails) in zip(xs, found, strict=True):
+    for x, (spans, tails) in zip(xs, _spans_and_tails(g, xs), strict=True):
         yield trees.count(g, spans, len(x), tails=tails)
 
 
 def distance(g: Grammar, xs: Strings) -> list[int | None]:
-    """The fewest substitutions that make each string valid; None if none of its length is."""
+    """The fewest substitutions that make each string valid; None if no valid one has its length."""
     import trees
 
     return [trees.distance(g, x) for x in checked_strings(g, xs)]
@@ -211,7 +233,7 @@ def checked_strings(g: Grammar, xs: Strings) -> list[np.ndarray]:
     """The strings as arrays of token ids. Text, floats and a lone string are refused.
 
     Any integer will do as an id. One that is no terminal, such as the -1 of `g.encode` or a model's
-    BOS, makes its string invalid, which is an answer and not a fault.
+    BOS, raises no error: its string is just not in the language.
     """
     if isinstance(xs, str | bytes):
         raise InputError(f"{g.name}'s strings are token ids, not text; use [g.encode(text)]")
@@ -219,14 +241,19 @@ def checked_strings(g: Grammar, xs: Strings) -> list[np.ndarray]:
         numbered = enumerate(xs)
     except TypeError:
         raise InputError(f"expected a list of strings, not {type(xs).__name__}") from None
-    ids = np.dtype(int)  # an array of these, as g.sample gives, passes without a look inside
-    return [
-        x if type(x) is np.ndarray and x.dtype is ids and x.ndim == 1 else _as_ids(x, f"string {i}")
-        for i, x in numbered
-    ]
+    int_type = np.dtype(int)
+    strings = []
+    for i, x in numbered:
+        # The usual case, and what g.sample gives, needs no conversion.
+        if type(x) is np.ndarray and x.dtype is int_type and x.ndim == 1:
+            strings.append(x)
+        else:
+            strings.append(_as_ids(x, f"string {i}"))
+    return strings
 
 
 def _as_ids(x: Any, name: str) -> np.ndarray:
+    """One string as an array of ints. An error calls it by `name`."""
     if isinstance(x, np.ndarray) and x.ndim == 1 and x.dtype.kind in "iu":
         return x.astype(int)
     if hasattr(x, "tolist"):  # another array, or a tensor on any device
@@ -280,8 +307,8 @@ def _answers(g: Grammar, lines: list[str], config: ParseConfig) -> Iterator[_Ans
     parses = best_parse(g, xs) if config.tree else None
     # An invalid string needs its table too, which shows where it goes wrong.
     needs_table = (log_probs == -np.inf) | config.next_token
-    tabled = list(itertools.compress(xs, needs_table))
-    tables = charts.in_batches(_parser_for(g).next_token_tables, g, tabled)
+    xs_with_table = [x for x, needed in zip(xs, needs_table, strict=True) if needed]
+    tables = charts.in_batches(_parser_for(g).next_token_tables, g, xs_with_table)
 
     for i, x in enumerate(xs):
         table = next(tables) if needs_table[i] else np.zeros(0)
@@ -313,7 +340,10 @@ def _why_invalid(g: Grammar, line: str, x: np.ndarray, table: np.ndarray) -> dic
 def _answers_until_refused(
     g: Grammar, lines: list[str], config: ParseConfig, first_number: int
 ) -> Iterator[_Answer]:
-    """If a line is beyond the parser's limits, those before it are answered, and it is named."""
+    """_answers, up to the first line that is beyond the parser's limits. The error names that line.
+
+    `first_number` is the line number of lines[0].
+    """
     done = 0
     try:
         for answer in _answers(g, lines, config):
@@ -355,12 +385,13 @@ def _as_text(g: Grammar, verdict: dict[str, Any], tree: "Tree | None") -> str:
     return "\n".join(lines)
 
 
-def _draw(g: Grammar, line: str, number: int, config: ParseConfig, path: Path) -> None:
+def _draw_tree(g: Grammar, line: str, number: int, config: ParseConfig, path: Path) -> None:
     import plots
 
     _, tree = next(_answers_until_refused(g, [line], replace(config, tree=True), number))
     assert tree is not None
-    names = g.decode(range(len(g.terminals))).split() + list(g.nonterminals)
+    spelled_terminals = g.decode(range(len(g.terminals))).split()  # so that a space shows
+    names = spelled_terminals + list(g.nonterminals)
     nodes = [(names[symbol], depth, start, end) for symbol, depth, start, end in tree]
     plots.tree(path, f"The best parse in {g.name}", nodes)
 
@@ -397,8 +428,8 @@ def main() -> None:
         else:
             print(_as_text(g, verdict, tree))
         if figure and verdict["valid"]:
-            _draw(g, line, number, config, figure)
-            figure = None
+            _draw_tree(g, line, number, config, figure)
+            figure = None  # only the first valid string is drawn
     if figure:
         raise InputError(f"no string is valid, so {figure} is not drawn")
 

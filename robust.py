@@ -2,8 +2,10 @@
 
 A share gamma of the training strings is perturbed, in one of three ways. The trained model then
 reads a prompt with mistakes in it, and its completion counts if it is valid after the clean prompt.
-The parser can play the perfect learner of the same data, which shows how much of the model's
-behaviour is just exact inference.
+
+Beside the model we score a perfect learner, which the paper does not have. It draws each token from
+the training data's true next-token distribution, so it shows how much of the model's behaviour is
+just exact inference.
 
     python train.py --preset demo --perturb t_random --gamma 0.5
     python robust.py runs/demo-t_random0.5-rot-demo-seed0 runs/demo-rot-demo-seed0
@@ -29,7 +31,7 @@ if TYPE_CHECKING:
     from plots import Grid
     from runs import Run
 
-# The chance that a perturbation acts on one symbol. T is a terminal, and NT a nonterminal.
+# The chance that a perturbation acts on one symbol. "t" acts on terminals, "nt" on nonterminals.
 RATES = {"t_random": 0.15, "nt_random": 0.10, "nt_deterministic": 0.05}
 
 
@@ -45,7 +47,7 @@ def t_random(g: Grammar, tokens: np.ndarray, rng: np.random.Generator) -> np.nda
 
 def nt_random(g: Grammar, derivation: Derivation, rng: np.random.Generator) -> np.ndarray:
     """NT-level random: each symbol just above the tokens may become a random one of its level."""
-    level = g.require_levels()[-2]
+    level = _level_above_tokens(g)
     symbols = _symbols_above_tokens(derivation)
     chosen = rng.random(len(symbols)) < RATES["nt_random"]
     random_symbols = rng.choice(level, size=len(symbols))
@@ -53,16 +55,21 @@ def nt_random(g: Grammar, derivation: Derivation, rng: np.random.Generator) -> n
 
 
 def nt_deterministic(g: Grammar, derivation: Derivation, rng: np.random.Generator) -> np.ndarray:
-    """NT-level deterministic: each symbol just above the tokens may become its level's next."""
-    level = g.require_levels()[-2]
+    """NT-level deterministic: each symbol a just above the tokens may become pi(a)."""
+    level = _level_above_tokens(g)
     symbols = _symbols_above_tokens(derivation)
     chosen = rng.random(len(symbols)) < RATES["nt_deterministic"]
     next_symbols = [_next_in_level(level, symbol) for symbol in symbols]
     return _expand(g, np.where(chosen, next_symbols, symbols), rng)
 
 
+def _level_above_tokens(g: Grammar) -> list[int]:
+    """The paper's NT_(L-1): all the symbols that can stand just above the tokens."""
+    return g.require_levels()[-2]
+
+
 def _symbols_above_tokens(derivation: Derivation) -> np.ndarray:
-    """The paper's s_(L-1): the sequence of symbols on the last level but one."""
+    """The paper's s_(L-1): the sequence of symbols that stand just above this string's tokens."""
     ancestors = derivation.ancestors[-2]  # each token's parent
     is_last_child = derivation.boundaries[-2]
     return ancestors[is_last_child]
@@ -96,29 +103,32 @@ def sample_perturbed(g: Grammar, kind: str, gamma: float, rng: np.random.Generat
     return nt_deterministic(g, derivation, rng)
 
 
-# The same data as a grammar. Training uses this form, since a grammar is sampled in fast batches
-# and gives exact targets and a perfect learner.
+# The same data as a grammar. Training uses this form, since a grammar is sampled in fast batches,
+# and the parser gives its true next-token distribution.
 
 
 def perturb(g: Grammar, kind: str, gamma: float = 1.0) -> Grammar:
     """The grammar whose strings are distributed as those of sample_perturbed().
 
-    A new root chooses between g and a noisy copy of it. In the copy, each symbol of the perturbed
-    level passes through a gate, which sometimes gives another symbol. With S -> A B and A -> a b:
+    A new root chooses between g and a noisy copy of it. In the copy, each symbol A of the perturbed
+    level is replaced by a new symbol ?A, its gate, which becomes A or sometimes another symbol.
+    If g has the rule S -> A B, and the perturbed level is A and B, these rules are added to g's:
 
-        either -> S [1 - gamma] | ~S [gamma]      the root
+        either -> S [1 - gamma] | ~S [gamma]      the new root
         ~S     -> ?A ?B                           the noisy copy of S -> A B
-        ?A     -> A [1 - rate] | ? [rate]         A's gate; nt_deterministic has B in place of ?
+        ?A     -> A [1 - rate] | ? [rate]         A's gate; B has one too
         ?      -> A | B                           a random symbol of the level
+
+    Under nt_deterministic, A's gate has pi(A) in place of the random symbol.
     """
     _check_perturbation(kind, gamma)
     if kind == "none" or gamma == 0:
         return g
     terminals = list(range(len(g.terminals)))
     nonterminals = range(len(g.terminals), len(g.symbols))
-    level = terminals if kind == "t_random" else g.require_levels()[-2]
+    level = terminals if kind == "t_random" else _level_above_tokens(g)
 
-    names: list[str] = []
+    names: list[str] = []  # of the new grammar's nonterminals, which are numbered in this order
 
     def new_symbol(name: str) -> int:
         names.append(name)
@@ -126,18 +136,19 @@ def perturb(g: Grammar, kind: str, gamma: float = 1.0) -> Grammar:
 
     # `clean`, `copy` and `gate` each take a symbol of g to its counterpart in the new grammar.
     root = new_symbol("either")
-    clean = {t: t for t in terminals} | {a: new_symbol(g.symbols[a]) for a in nonterminals}
+    clean = {t: t for t in terminals}  # the terminals keep their numbers
+    clean |= {a: new_symbol(g.symbols[a]) for a in nonterminals}
     copy = {a: new_symbol(f"~{g.symbols[a]}") for a in nonterminals}
     gate = {a: new_symbol(f"?{g.symbols[a]}") for a in level}
     random_symbol = new_symbol("?")
-    noisy = copy | gate  # a symbol's gate if it has one, or else its copy
+    noisy = clean | copy | gate  # a symbol's gate if it has one, or else its copy, or else itself
 
     rules = [Rule(root, (clean[g.start],), 1 - gamma), Rule(root, (noisy[g.start],), gamma)]
     for lhs, rhs, prob in g.rules:
         rules.append(Rule(clean[lhs], tuple(clean[b] for b in rhs), prob))
     for lhs, rhs, prob in g.rules:
-        # The copies of the level's own rules are never reached: a gate leads to a clean symbol.
-        rules.append(Rule(copy[lhs], tuple(noisy.get(b, b) for b in rhs), prob))
+        # If lhs has a gate, its copy is never used, since a gate leads back to the clean rules.
+        rules.append(Rule(copy[lhs], tuple(noisy[b] for b in rhs), prob))
     for a in level:
         other = clean[_next_in_level(level, a)] if kind == "nt_deterministic" else random_symbol
         rules.append(Rule(gate[a], (clean[a],), 1 - RATES[kind]))
@@ -159,24 +170,24 @@ def _check_perturbation(kind: str, gamma: float) -> None:
 # The test: three kinds of prompt, each at three temperatures. These are the rows of Figure 12.
 # Scoring also needs evaluate.py, and the perfect learner needs earley.py.
 
-PROMPTS = ("none", "corrupted", "clean")
+PROMPTS = ("none", "corrupted", "clean")  # "none" is the empty prompt
 TEMPERATURES = ("0.1", "0.2", "1")  # as text, since they are keys in JSON
 _ROWS = [(prompt, temperature) for prompt in PROMPTS for temperature in TEMPERATURES]
 _STREAM = 10  # sets this test's random numbers apart from other uses of a seed
 _MODEL_SAMPLES = 2000
 _LEARNER_SAMPLES = 500
-_LEARNER_BATCH = 50  # rows that the parser advances together
+_LEARNER_BATCH = 50  # strings that the perfect learner completes together
 
 
 class _Attempts(NamedTuple):
-    """What became of a batch of prompts."""
+    """The completions of a batch of prompts. A string is None if it is unfinished or impossible."""
 
-    strings: list[np.ndarray | None]  # each with its prompt; None if it has no end
-    unfinished: int  # how many the context cut short
-    impossible: int = 0  # how many prompts the perfect learner's data could not contain
+    strings: list[np.ndarray | None]  # each prompt, followed by its completion
+    unfinished: int  # how many had not ended when the model's context was full
+    impossible: int = 0  # how many prompts have probability 0 for the perfect learner
 
 
-# From (n, cut) prompts, a random generator and a temperature.
+# A model or the perfect learner, called as complete(prompts, rng, temperature).
 _Completer = Callable[[np.ndarray, np.random.Generator, float], _Attempts]
 
 
@@ -200,7 +211,14 @@ def score(
     seed: int = 0,
     setup: Setup = Setup(),
 ) -> dict[str, Any]:
-    """A column of Figure 12, with `accuracy[prompt][temperature]`. `g` is the clean grammar."""
+    """A column of Figure 12, as result["accuracy"][prompt][temperature]. `g` is the clean grammar.
+
+    A prompt x[:c] is the first c = `cut` tokens of a string of g. With F the model's completion,
+
+        accuracy = P(x[:c] + F(corrupt(x[:c], rho)) is in g's language)
+
+    for corrupted prompts. `setup` holds the model's context length, batch size and device.
+    """
     complete = partial(_complete_with_model, model, g, setup)
     return _score_rows(complete, g, samples=samples, cut=cut, rho=rho, seed=seed, setup=setup)
 
@@ -214,7 +232,10 @@ def score_learner(
     seed: int = 0,
     setup: Setup = Setup(),
 ) -> dict[str, Any]:
-    """The same for the perfect learner of the grammar `data`. An impossible prompt defeats it."""
+    """The same for the perfect learner of `data`, the grammar of the training strings.
+
+    If no string of `data` begins with some prompt, that completion counts as invalid.
+    """
     if data.terminals != g.terminals:
         raise InputError(
             f"{data.name} and {g.name} have different terminals; pass perturb(g, kind, gamma) and g"
@@ -235,12 +256,16 @@ def _score_rows(
 ) -> dict[str, Any]:
     from evaluate import checked_cut, sample_prompts
 
-    prompt_rng, noise_rng, completion_rng = (
-        np.random.default_rng([seed, _STREAM, i]) for i in range(3)
-    )
+    prompt_rng = np.random.default_rng([seed, _STREAM, 0])
+    noise_rng = np.random.default_rng([seed, _STREAM, 1])
+    completion_rng = np.random.default_rng([seed, _STREAM, 2])
     cut = checked_cut(g, cut, setup)
     clean = sample_prompts(g, samples, cut, prompt_rng)  # (samples, cut)
-    shown = {"none": clean[:, :0], "corrupted": corrupt(g, clean, rho, noise_rng), "clean": clean}
+    shown = {
+        "none": clean[:, :0],  # (samples, 0)
+        "corrupted": corrupt(g, clean, rho, noise_rng),
+        "clean": clean,
+    }
 
     keys = ("accuracy", "accuracy_interval", "unfinished", "impossible")
     result: dict[str, Any] = {key: {prompt: {} for prompt in PROMPTS} for key in keys}
@@ -287,18 +312,21 @@ def _complete_with_parser(
     impossible = 0
     for batch in np.array_split(prompts, math.ceil(len(prompts) / _LEARNER_BATCH)):
         parser = earley.Parser(data, rows=len(batch))
-        columns = list(batch.T)  # for each position, the token of every row
+        columns = list(batch.T)  # the batch has a row for each string; it is read column by column
         for tokens in columns:
             parser.read(tokens)
-        # A row of parser.next is all zeros after an impossible token, and after the end.
-        impossible += int((~parser.next.any(axis=1)).sum())
+        # parser.next has each string's next-token distribution. That is all zeros after an
+        # impossible token, and after the string's end.
+        can_go_on = parser.next.any(axis=1)
+        impossible += int((~can_go_on).sum())
         while len(columns) < setup.context and parser.next.any():
             tokens = _draw(parser.next, temperature, rng)
             parser.read(tokens)
             columns.append(tokens)
         for row in np.stack(columns, axis=1):
-            ends = np.flatnonzero(row == data.eos)
-            strings.append(row[: ends[0]] if len(ends) else None)
+            eos_positions = np.flatnonzero(row == data.eos)
+            has_ended = len(eos_positions) > 0
+            strings.append(row[: eos_positions[0]] if has_ended else None)
     unfinished = sum(string is None for string in strings) - impossible
     return _Attempts(strings, unfinished, impossible)
 
@@ -313,7 +341,7 @@ def _draw(p: np.ndarray, temperature: float, rng: np.random.Generator) -> np.nda
 
 # The idea ends here. The rest is the script, which needs run folders, plots and a command line.
 
-_LEARNER_MEAN_LENGTH = 100  # on longer strings the perfect learner is slow, so it must be asked for
+_LEARNER_MEAN_LENGTH = 100  # beyond this the perfect learner is slow, and needs --learner_samples
 
 
 @dataclass(frozen=True)
@@ -370,13 +398,14 @@ def main() -> None:
         plots.checked_path(config.figure)
     machine.tune_cpu()
     device = machine.pick_device(config.device)
-    folders = runs.each_run(config.runs, asdict(config))
+    folders = runs.each_run(config.runs, asdict(config))  # {folder: the flags for that run}
     for folder in folders:
         runs.require_causal(folder, "generating strings")
     _require_same_rules({folder: runs.read_grammar(Path(folder)).digest for folder in folders})
 
+    # Scoring is slow, so the results are printed even if one cannot be saved or a later run fails.
     results = []
-    unsaved = []
+    save_errors = []
     try:
         for folder, flags in folders.items():
             analysis = runs.open_analysis("robust", folder, flags, device)
@@ -387,17 +416,18 @@ def main() -> None:
                 with runs.saving(analysis, result) as out:
                     report([result], out / "robust.png")
             except InputError as error:
-                unsaved.append(error)
+                save_errors.append(error)
     finally:
         if results and config.json:
             print(json.dumps(results[0] if len(results) == 1 else results))
         elif results:
             print(_text(results))
-    if unsaved:
-        raise InputError("; ".join(map(str, unsaved)))
+    if save_errors:
+        raise InputError("; ".join(map(str, save_errors)))
     if len(results) > 1:
-        beside = Path(config.out or Path(config.runs[0]).resolve().parent)
-        figure = Path(config.figure or beside / "robust.png")
+        beside_runs = Path(config.runs[0]).resolve().parent
+        figure_folder = Path(config.out or beside_runs)
+        figure = Path(config.figure or figure_folder / "robust.png")
         report(results, figure)
         notice(f"the grid is {figure}")
 
@@ -410,7 +440,7 @@ def _score_run(run: "Run", name: str, config: RobustConfig) -> dict[str, Any]:
     kind = run.config.perturb
     gamma = 0.0 if kind == "none" else run.config.gamma
     setup = evaluate.setup_for(run.model)
-    samples = config.samples or evaluate.affordable(run.model)
+    samples = config.samples or evaluate.affordable(run.model)  # fewer for a slow model
     learner_samples = config.learner_samples
     if learner_samples is None:
         is_quick = g.levels is not None and g.mean_length < _LEARNER_MEAN_LENGTH
@@ -441,7 +471,9 @@ def grids(results: list[dict[str, Any]]) -> dict[str, "Grid"]:
     """Figure 12, with a column for each run: the models' grid, and the perfect learners'."""
     from plots import Grid
 
+    # A saved result has a "record" of what it came from, with the hash of the grammar's rules.
     _require_same_rules({r["run"]: r["record"]["grammar"] for r in results if "record" in r})
+    # The clean run comes first, and then each perturbation by rising gamma.
     results = sorted(results, key=lambda r: (r["gamma"] > 0, r["perturb"], r["gamma"]))
     rows = [f"{prompt.replace('none', 'no')} prompt, τ = {tau}" for prompt, tau in _ROWS]
     columns = [_column_name(result) for result in results]
@@ -453,15 +485,15 @@ def grids(results: list[dict[str, Any]]) -> dict[str, "Grid"]:
         texts = [[""] * len(columns) for _ in rows]
         for i, (prompt, temperature) in enumerate(_ROWS):
             for j, column in enumerate(scores):
-                if column:
+                if column:  # None where the perfect learner was not run
                     accuracy = column["accuracy"][prompt][temperature]
                     interval = column["accuracy_interval"][prompt][temperature]
                     values[i, j] = 100 * accuracy
                     texts[i][j] = percent_text(accuracy, interval)
-        counts = sorted({column["samples"] for column in scores if column})
-        if counts:
-            name = f"{who}, % of {' or '.join(f'{count:,}' for count in counts)}"
-            tables[name] = Grid(values, rows, columns, texts)
+        sample_counts = sorted({column["samples"] for column in scores if column})
+        if sample_counts:
+            out_of = " or ".join(f"{count:,}" for count in sample_counts)
+            tables[f"{who}, % of {out_of}"] = Grid(values, rows, columns, texts)
     return tables
 
 
@@ -474,7 +506,8 @@ def report(results: list[dict[str, Any]], path: Path) -> str:
         labels = [_narrow(str(column)) for column in grid.columns]
         panels[name] = plots.Grid(grid.values, grid.rows, labels)
     robustness = [result["accuracy"]["corrupted"]["0.1"] for result in results]
-    low, high = f"{min(robustness):.0%}", f"{max(robustness):.0%}"
+    low = f"{min(robustness):.0%}"
+    high = f"{max(robustness):.0%}"
     span = low if low == high else f"{low} to {high}"
     plots.heat_maps(
         path,

@@ -78,10 +78,10 @@ def best(
     forest = dict(_bottom_up(g, root, _Forest(g, spans, tails or {}).choices))
     if not forest[root]:
         return None
-    if _is_ambiguous(forest):
+    if _is_ambiguous(forest):  # keep only the most probable parses
         cheapest = _cheapest_choices(g, forest)
         forest = dict(_bottom_up(g, root, cheapest.__getitem__))
-    if _is_ambiguous(forest):
+    if _is_ambiguous(forest):  # several are equally probable
         chosen = _break_ties(g, forest)
     else:
         chosen = {item: choice for item, (choice,) in forest.items()}
@@ -124,16 +124,20 @@ def _break_ties(g: Grammar, forest: dict[_Item, list[int]]) -> dict[_Item, int]:
     compared: dict[tuple[_Item, _Item], bool] = {}
 
     def precedes(x: _Item, y: _Item) -> bool:
-        """For items that differ only in their ends: follow both down to where their rules part."""
+        """Whether x's rules come before y's, for items that differ only in their ends.
+
+        Follow both down to the first nonterminal for which they choose different rules.
+        """
         path = []
         while (x, y) not in compared:
             path.append((x, y))
-            if len(x[0]) == 1 and chosen[x] != chosen[y]:  # one nonterminal, and two rules
+            symbols, _, _ = x
+            if len(symbols) == 1 and chosen[x] != chosen[y]:  # one nonterminal, and two rules
                 compared[x, y] = chosen[x] < chosen[y]
             else:
                 pairs = zip(_parts(g, x, chosen[x]), _parts(g, y, chosen[y]), strict=True)
                 x, y = next(pair for pair in pairs if pair[0] != pair[1])
-        compared.update(dict.fromkeys(path, compared[x, y]))
+        compared.update(dict.fromkeys(path, compared[x, y]))  # the same answer, all along the path
         return compared[x, y]
 
     def update(item: _Item) -> bool:
@@ -191,9 +195,8 @@ def _spliced(g: Grammar, tree: Tree) -> Tree:
     if not hidden:
         return tree
     kept = []
-    new_depth = {
-        tree[0].depth: tree[0].depth
-    }  # by old depth, for the latest node's line of descent
+    root = tree[0]
+    new_depth = {root.depth: root.depth}  # by old depth: where the next node of that depth goes
     for node in tree:
         depth = new_depth[node.depth]
         if node.symbol in hidden:
@@ -291,7 +294,7 @@ class _Forest:
         """Where a symbol that ends here can start. Skipped spans before `earliest` may be missing:
         to follow every chain of tails to its top would take quadratic time again."""
         unfollowed = self._unfollowed.get(end)
-        while unfollowed and -unfollowed[0][0] > earliest:
+        while unfollowed and -unfollowed[0][0] > earliest:  # the heap's top is (-start, symbol)
             minus_start, tail = heapq.heappop(unfollowed)
             above = self._tails[tail, -minus_start]
             self._grow(len(above))
@@ -306,7 +309,10 @@ class _Forest:
             heapq.heappush(self._unfollowed[end], (-start, symbol))
 
     def _rules_to_try(self, a: int, token: int) -> list[int]:
-        """The numbers of a's rules, less those that begin with another token, as a lexicon's do."""
+        """The numbers of a's rules, less those that begin with another token.
+
+        A symbol such as Noun may have a rule for each of thousands of words.
+        """
         if a not in self._rules_by_token:
             self._rules_by_token[a] = defaultdict(list)
             for number, (_, rhs, _) in enumerate(self._g.rules_of[a]):
@@ -333,7 +339,7 @@ def distance(g: Grammar, x: np.ndarray) -> int | None:
     levels = g.require_levels()
     n = len(x)
     widest = [max(len(rule.rhs) for a in level for rule in g.rules_of[a]) for level in levels[:-1]]
-    if n > math.prod(widest):
+    if n > math.prod(widest):  # longer than any string of the language
         return None
     if n > _MAX_DISTANCE_TOKENS:
         raise InputError(
@@ -355,7 +361,7 @@ def distance(g: Grammar, x: np.ndarray) -> int | None:
     cost = {}
     for token in levels[-1]:
         cost[token] = impossible(widths=2)
-        cost[token][:n, 1] = x != token
+        cost[token][:n, 1] = x != token  # one substitution, unless the token is there already
     for a in g.bottom_up or ():
         options = [functools.reduce(join, [cost[b] for b in rule.rhs]) for rule in g.rules_of[a]]
         cost[a] = impossible(max(option.shape[1] for option in options))
@@ -384,11 +390,12 @@ def to_derivation(tree: Tree) -> Derivation:
         )
     nodes = nodes.reshape(-1, length)  # (levels, length)
     boundaries = np.diff(nodes, append=-1) != 0
-    indices = boundaries.cumsum(axis=1) - boundaries
+    indices = boundaries.cumsum(axis=1) - boundaries  # how many boundaries lie before each token
     return Derivation(symbols[nodes[-1]], symbols[nodes], indices, boundaries)
 
 
 def from_derivation(d: Derivation) -> Tree:
+    """The inverse of to_derivation."""
     nodes = []
     for depth, boundaries in enumerate(d.boundaries):
         ends = (np.flatnonzero(boundaries) + 1).tolist()
