@@ -22,8 +22,9 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -62,7 +63,8 @@ def rules_of(text: str, source: str = "<text>") -> list[PlainRule]:
     if text.count("\n") > 3 * _MAX_RULES or text.count("|") > 2 * _MAX_RULES:
         raise InputError(f"{source}: a grammar may have {_MAX_RULES:,} rules at most")
 
-    first_line = text[_skip_comments(text, 0) :].partition("\n")[0]
+    comments = _comment_pattern(text, source)
+    first_line = text[_skip(comments, text, 0) :].partition("\n")[0]
     if not first_line:
         raise InputError(f"{source}: there are no rules in it")
     if first_line.startswith("{") and not re.search(_ARROW, first_line):
@@ -70,16 +72,15 @@ def rules_of(text: str, source: str = "<text>") -> list[PlainRule]:
     if re.match(rf"{_NUMBER}\s+\S", first_line) and not _ARROW_HEAD.match(first_line):
         return _read_columns(text, source)
     try:
-        return _read_arrows(text, source)
+        return _read_arrows(text, _style_of(text, comments, source))
     except InputError as error:
         raise InputError(f"{error}{_name_the_notation(text)}") from None
     except RecursionError:
         raise InputError(f"{source}: its brackets are nested too deeply") from None
 
 
-def _read_arrows(text: str, source: str) -> list[PlainRule]:
+def _read_arrows(text: str, style: "_Style") -> list[PlainRule]:
     """Rules of the form `symbol arrow alternatives`, in any of their styles."""
-    style = _style_of(text, source)
     statements = _tokenize(text, style)
     style = replace(style, names=frozenset(statement.head.text for statement in statements))
 
@@ -100,41 +101,34 @@ def _read_arrows(text: str, source: str) -> list[PlainRule]:
         _check_bare_terminals(alternatives, style)
     rules = _Parser(style).parse(alternatives)
     gbnf_start = "root" if style.gbnf and style.operators else None
-    return _start_first(rules, _declared_start(text) or gbnf_start, source)
+    return _start_first(rules, _declared_start(text) or gbnf_start, style.source)
 
 
 # 1. The style of a file, which its first rule and its left-hand sides show.
 
-_ARROW = r"(?:\|?--?>|[→↦⟶]|::=)"
+_ARROW = r"(?:\|?--?>|[–—−]>|[→↦⟶]|::=)"
 _NUMBER = r"[-+]?(?:(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf))"
 _BLANK = r"[^\S\n]"  # white space within a line
 _QUOTES = "'\"‘’“”„"
 _ANGLED = r"<[^<>|\n]+>"
 _BARE = rf"\S(?:(?!{_ARROW})[^\s|\[\#])*"
 _SPELT_OUT = r'[TN]"(?:[^"\\\n]|\\.)+"'  # a JSON string after T or N; see write()
-_REST_OF_LINE = re.compile(".*")
 _BLOCK_COMMENT = r"/\*[\s\S]*?\*/ | \(\*[\s\S]*?\*\)"
 _NLTK_HEADER = r"Grammar\ with\ \d+\ productions\ \(start\ state\ =\ (.+)\)"
-_COMMENT_LINES = re.compile(
-    rf"""(?: \s+
-           | \#(?!x[0-9A-F]+\b).*                # but #x20 is a character in W3C's EBNF
-           | (?:;|//|%|--\ )(?!\ *{_ARROW}).*
-           | {_BLOCK_COMMENT}
-           | {_NLTK_HEADER}
-           | (?<=\n){_BLANK}*\{{['"]\w+['"]:.*\}}\s*\Z  # the authors' printout ends with a dict
-         )*""",
-    re.VERBOSE,
-)
+_REST_OF_LINE = re.compile(".*")
+_MARK = r"(?:;|//|%|--(?![\w<>(]))"  # each may begin a comment, or else be a terminal
+_SURE_MARK = r"(?:#|/\*|\(\*)"  # each always begins one
+_RULE_NUMBER = r"(?:\d+[.)]|\(\d+\)|\[\d+\])"
 
 
 def _head(name: str, arrow: str) -> re.Pattern[str]:
     """How a rule begins. Of any numbers before its name, the first is a weight."""
-    numbers = rf"(?:(?P<weight>{_NUMBER}){_BLANK}+(?:{_NUMBER}{_BLANK}+)*)?"
+    numbers = rf"(?:(?P<weight>{_NUMBER}|{_RULE_NUMBER}){_BLANK}+(?:{_NUMBER}{_BLANK}+)*)?"
     return re.compile(rf"{numbers}(?P<name>{_SPELT_OUT}|{_ANGLED}|{name})\s*(?P<arrow>{arrow})")
 
 
-_ARROW_HEAD = _head(rf"(?![|#{_QUOTES}]|;\S|//\S){_BARE}", _ARROW)  # NP -> and PRP$ ->
-_BNF_HEAD = _head(r"\w[^\s|\"(\[]*?", _ARROW)  # <list> ::= and root ::=
+_ARROW_HEAD = _head(rf"(?![|#{_QUOTES}]){_BARE}", _ARROW)  # NP -> and PRP$ ->
+_BNF_HEAD = _head(rf"(?![#<{{{_QUOTES}])[^\s|\"(\[]+?", _ARROW)  # <list> ::= and root ::=
 _EQUALS_HEAD = _head(r"\w[\w -]*?", r":?:=|==?>|⇒|=")  # signed number =
 
 
@@ -142,14 +136,22 @@ _EQUALS_HEAD = _head(r"\w[\w -]*?", r":?:=|==?>|⇒|=")  # signed number =
 class _Style:
     source: str  # the file's name, for messages
     head: re.Pattern[str]  # one of the three above
+    comments: re.Pattern[str]  # what may stand between two rules
     names: frozenset[str]  # the left-hand sides, as they are written
     angles: bool  # nonterminals stand in angle brackets
+    iso: bool  # rules are written `name = ...`, as in ISO's EBNF
     escapes: bool  # in quotes, a backslash begins an escape
     operators: bool = True  # ( ) [ ] { } * + ? are EBNF's operators, and not terminals
+    warned: set[str] = field(default_factory=set)
 
     @property
     def arrows(self) -> bool:
         return self.head is _ARROW_HEAD
+
+    @property
+    def ebnf(self) -> bool:
+        """Whether the file has more of EBNF than its operators: free line breaks, #x20, [12]."""
+        return self.operators and not self.arrows
 
     @property
     def gbnf(self) -> bool:
@@ -158,9 +160,15 @@ class _Style:
     def at(self, line: int) -> str:
         return f"{self.source}:{line}"
 
+    def warn(self, line: int, doubt: str, example: str = "") -> None:
+        """Say which of two readings was taken, once for each doubt. {} stands for the example."""
+        if doubt not in self.warned:
+            self.warned.add(doubt)
+            _log.warning(f"warning: {self.at(line)}: {doubt.replace('{}', example)}")
 
-def _style_of(text: str, source: str) -> _Style:
-    begin = _skip_comments(text, 0)
+
+def _style_of(text: str, comments: re.Pattern[str], source: str) -> _Style:
+    begin = _skip(comments, text, 0)
     if first := _ARROW_HEAD.match(text, begin):
         is_bnf = first["arrow"] == "::=" and _BNF_HEAD.match(text, begin)
         head = _BNF_HEAD if is_bnf else _ARROW_HEAD
@@ -172,17 +180,52 @@ def _style_of(text: str, source: str) -> _Style:
     every_head = re.finditer(rf"(?m)(?:^|;){_BLANK}*{head.pattern}", text)
     names = frozenset(match["name"] for match in every_head)
     angles = bool(re.fullmatch(_ANGLED, first["name"]))
+    iso = first["arrow"] == "=" and not angles
 
     if head is _ARROW_HEAD:  # NLTK reads no escapes, though it prints them
         escapes = bool(re.search(_NLTK_HEADER, text[:begin]))
     else:  # in BNF, "\times" is LaTeX and holds no tab
         escapes = not (angles and re.search(r'"\\[bfnrt][a-z]{2}', text))
-    return _Style(source, head, names, angles=angles, escapes=escapes)
+    return _Style(source, head, comments, names, angles=angles, iso=iso, escapes=escapes)
 
 
-def _skip_comments(text: str, position: int) -> int:
-    """From the beginning of a line, to the next character that is neither blank nor a comment."""
-    match = _COMMENT_LINES.match(text, position)
+def _comment_pattern(text: str, source: str) -> re.Pattern[str]:
+    """What may stand between two rules: white space, comments, and what other programs print."""
+    names = _names_like_comments(text)
+    if names:
+        _log.warning(
+            f"warning: {source}: read {_listed(names)} as a nonterminal's name; "
+            "to comment out a rule, put # before it"
+        )
+    no_rule = "".join(rf"(?!{re.escape(name)}{_BLANK}*{_ARROW})" for name in names)
+    return re.compile(
+        rf"""(?: \s+
+               | \#(?!x[0-9A-F]+\b).*                # but #x20 is a character in W3C's EBNF
+               | {no_rule} (?: {_MARK}.* | {_BLOCK_COMMENT} )
+               | {_NLTK_HEADER}
+               | (?<=\n){_BLANK}*\{{['"]\w+['"]:.*\}}\s*\Z  # the authors' printout ends with a dict
+             )*""",
+        re.VERBOSE,
+    )
+
+
+def _names_like_comments(text: str) -> list[str]:
+    """`//x -> a` is commented out, unless a rule uses //x, or it is the start and x is no name."""
+    marked = re.findall(rf"(?m)^{_BLANK}*(({_MARK}|/\*)\S*?){_BLANK}*{_ARROW}", text)
+    if not marked:
+        return []
+    rules = re.findall(rf"(?m)^{_BLANK}*(\S.*?){_BLANK}*{_ARROW}(.*)", text)
+    heads = {head for head, _ in rules}
+    used = {word for _, rest in rules for word in rest.split()}
+    first, mark = marked[0]
+    if rules[0][0] == first and first.removeprefix(mark) not in heads:
+        used.add(first)
+    return sorted({name for name, _ in marked} & used)
+
+
+def _skip(pattern: re.Pattern[str], text: str, position: int) -> int:
+    """The position after whatever the pattern matches there."""
+    match = pattern.match(text, position)
     return match.end() if match else position
 
 
@@ -213,7 +256,7 @@ def _word_pattern(style: _Style) -> str:
     """A symbol without quotes. The style decides which characters end it."""
     if style.operators:
         return rf"[;,] | \d+,\d+ | \S (?: (?!{_ARROW}|//|/\*) [^\s|<\#()\[\]{{}}*+?,;\"“] )*"
-    return r"[^\s|<;]+ | \S" if style.angles else _BARE
+    return r"[^\s|<;]+ | <[-=<>]+(?![^\s|]) | \S" if style.angles else _BARE
 
 
 def _token_pattern(style: _Style) -> re.Pattern[str]:
@@ -225,10 +268,10 @@ def _token_pattern(style: _Style) -> re.Pattern[str]:
     operators = style.operators
     kinds = [  # the kind, whether this style has it, and its pattern
         ("newline", True, r"\n | \Z"),
-        ("code", operators and not style.arrows, r"\#x[0-9A-F]+\b"),
+        ("code", style.ebnf, r"\#x[0-9A-F]+\b"),
         ("comment", True, rf"\#.* | {_BLOCK_COMMENT}"),
-        ("note", operators, r"//.* | \[\s*(?:WFC|VC):.*?\]"),
-        ("mark", True, r"; | // | (?:--|%)(?=\ )"),  # it begins a comment, or else a word
+        ("note", operators, r"//.* | \[\s*(?:WFC|VC):.*?\]"),  # a comment beyond doubt
+        ("mark", True, rf"(?!%\S|--\S) {_MARK}"),  # it begins a comment, or else a word
         ("arrow", True, _ARROW),
         ("bar", True, r"\|"),
         ("weight", True, rf"\[\s* (?: {_NUMBER} | [\d.]+ \s* (?:/\s*\d+|%) ) \s*\]"),
@@ -270,7 +313,7 @@ def _tokenize(text: str, style: _Style) -> list[_Statement]:
 
 def _continues(before: list[_Token], first: _Token, style: _Style) -> bool:
     """Whether a line that has no left-hand side may carry on the rule before it."""
-    if style.angles or (style.operators and not style.arrows) or first.kind == "bar":
+    if style.angles or style.ebnf or first.kind == "bar":
         return True
     return bool(before) and before[-1].text.endswith(("|", "\\"))
 
@@ -291,14 +334,22 @@ class _Scanner:
         self.style = style
         self.position = 0
         self.line = 1
-        self.warned = False
-        self.comment_marks = set(re.findall(r"(?m)(?:^|(?<=;)) *(;|//|--|%)", text))  # beyond doubt
         self.token = _token_pattern(style)
         self.word = re.compile(_word_pattern(style), re.VERBOSE)
         # A left-hand side may hold what would otherwise end a word, as NP+VP and `odd digit` do.
-        self.odd_names = {name for name in style.names if not re.fullmatch(r"[\w-]+", name)}
+        self.odd_names = {name for name in style.names if not re.fullmatch(r"\w[\w-]*", name)}
         with_spaces = sorted((name for name in self.odd_names if " " in name), reverse=True)
         self.name = re.compile("|".join([*(rf"{re.escape(n)}\b" for n in with_spaces), _BARE]))
+
+    @cached_property
+    def comment_marks(self) -> set[str]:
+        """The marks that begin a line or follow a terminator, where they can be no terminal."""
+        return set(re.findall(rf"(?m)(?:^ *(?!% *start)|; *(?!;| ))({_MARK})", self.text))
+
+    @cached_property
+    def vocabulary(self) -> set[str]:
+        """The words that stand where no comment can have begun, and so are symbols."""
+        return set(_words(re.sub(rf"(?:{_MARK}|{_SURE_MARK}).*", "", self.text)))
 
     def move_to(self, position: int) -> None:
         self.line += self.text.count("\n", self.position, position)
@@ -306,7 +357,7 @@ class _Scanner:
 
     def skip_comments(self) -> bool:
         """Move to the next line that holds something, and say whether there is one."""
-        self.move_to(_skip_comments(self.text, self.position))
+        self.move_to(_skip(self.style.comments, self.text, self.position))
         return self.position < len(self.text)
 
     def head(self) -> _Statement | None:
@@ -328,7 +379,9 @@ class _Scanner:
             self.move_to(end)
             if kind == "newline":
                 return tokens
-            if kind not in ("comment", "note"):
+            if kind == "comment":
+                self.check_comment(token)
+            elif kind != "note":
                 tokens.append(token)
             if kind == "word" and token.text.endswith(";") and self.rule_follows(end):
                 return tokens
@@ -346,12 +399,10 @@ class _Scanner:
         if kind == "class" and self.opens_an_option(match[kind], start):
             return "open", start, start + 1
         if kind == "mark":
-            rest = _REST_OF_LINE.match(self.text, end)
-            word = self.word.match(self.text, start)
-            assert rest and word  # both always match
-            if not self.rule_follows(end) and self.is_comment(match[kind], rest[0]):
-                return "comment", start, rest.end()
-            return "word", start, word.end()
+            line_end = _skip(_REST_OF_LINE, self.text, end)
+            if not self.rule_follows(end) and self.is_comment(match[kind], self.text[end:line_end]):
+                return "note", start, line_end
+            return "word", start, _skip(self.word, self.text, start)
         return kind, start, end
 
     def rule_follows(self, position: int) -> bool:
@@ -371,25 +422,41 @@ class _Scanner:
 
     def is_comment(self, mark: str, rest: str) -> bool:
         """Whether the `rest` of the line after a mark such as ; is prose, and not more symbols."""
-        if re.match(rf"\s*(?:\(\*|/\*|//|#|{_NUMBER}\s*(?:$|[|;#/]))", rest):
+        weight = rf"{_NUMBER}(?: +\.)?\s*(?:$|\||{_SURE_MARK}|{_MARK})"
+        if re.match(rf"\s*(?:{_SURE_MARK}|//|{weight})", rest):
             return False  # a comment with a mark of its own, or a weight
-        words = re.findall(r"\b[^\W\d][\w-]*", re.sub(r"""<.*?>|".*?"|'.*?'""", "", rest))
+        words = _words(re.sub(r"""<.*?>|".*?"|'.*?'""", "", rest))
         unknown = [word for word in words if word not in self.style.names]
         if self.style.operators:
             return bool(unknown)
 
         # Where terminals are bare, `x ; y` may be three symbols, so more is asked of a comment.
-        if 2 * len(unknown) <= len(words) or re.search("[|<]", rest):
+        if "|" in rest or "<" in rest or f" {mark} " in rest:
             return False
         if mark in self.comment_marks:
-            return True
-        prose = r"\s*(\w+ +)?\w\w" if mark == "//" else r"\s*(?!end|else|done)(\w+ +\w\w|\w{3})"
-        if not re.match(prose, rest):
+            return 2 * len(unknown) > len(words)
+
+        # Prose has words that the rules lack, and it ends in one: `; a noun`, but `; print x`.
+        known = [word for word in words if word in self.vocabulary]
+        new = [word for word in words if word not in known and not _LIKE_A_SYMBOL.fullmatch(word)]
+        if not new or (mark != "//" and len(new) + (words[-1] in new) <= len(known)):
             return False
-        if not self.warned:
-            _log.warning(f"warning: {self.style.at(self.line)}: read `{mark}{rest}` as a comment")
-            self.warned = True
+        self.style.warn(self.line, "read `{}` as a comment", mark + rest)
         return True
+
+    def check_comment(self, comment: _Token) -> None:
+        """# and /* always begin a comment. One that says nothing may have been meant as symbols."""
+        if self.style.operators or not self.vocabulary.issuperset(_words(comment.text)):
+            return
+        doubt = "read `{}` as a comment; if it holds terminals, quote every terminal"
+        self.style.warn(comment.line, doubt, " ".join(comment.text.split()))
+
+
+_LIKE_A_SYMBOL = re.compile("[a-zA-Z]{1,2}|end|else|done")
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"\b[^\W\d]\w*(?:-\w+)*", text)
 
 
 def _is_bare(token: _Token, style: _Style) -> bool:
@@ -417,6 +484,8 @@ class _Alternative:
 
 def _alternatives(statements: list[_Statement], style: _Style) -> list[_Alternative]:
     _drop_terminators(statements, style)
+    if _are_numbered(statements):
+        statements = [statement._replace(weight=None) for statement in statements]
     by_symbol = defaultdict(list)
     alternatives = []
     for head, weight, tokens in statements:
@@ -430,8 +499,19 @@ def _alternatives(statements: list[_Statement], style: _Style) -> list[_Alternat
     return alternatives
 
 
+def _are_numbered(statements: list[_Statement]) -> bool:
+    """Whether the rules begin 1. 2. 3. or (1) (2) (3), which are no weights."""
+    labels = [statement.weight or "" for statement in statements]
+    if not all(re.fullmatch(_RULE_NUMBER, label) for label in labels):
+        return False
+    numbers = [float(label.strip("()[].")) for label in labels]
+    return all(b == a + 1 for a, b in itertools.pairwise(numbers))
+
+
 def _drop_terminators(statements: list[_Statement], style: _Style) -> None:
     """A ; or a full stop ends a rule if it ends the others too. Otherwise it is a terminal."""
+    several = len(statements) > 1
+    share_a_line = len({statement.head.line for statement in statements}) < len(statements)
     for mark in ";.":
         ending = [
             tokens
@@ -441,15 +521,19 @@ def _drop_terminators(statements: list[_Statement], style: _Style) -> None:
         every = len(ending) == len(statements)
         most = 2 * len(ending) > len(statements)
         if mark == ";":
-            terminates = style.operators or every or (style.angles and most)
+            sure = style.operators or share_a_line or (every and (several or style.angles))
+            likely = every or (most and style.angles)
         else:
-            terminates = every and (len(statements) > 1 or (style.operators and not style.gbnf))
-        if ending and terminates:
-            if not style.operators and (mark == "." or not every):
-                _log.warning(f"warning: {style.source}: read a final {mark} as the end of a rule")
+            sure = every and style.operators and (several or not style.gbnf)
+            likely = every and several
+        if ending and (sure or likely):
+            if not sure:
+                style.warn(ending[0][-1].line, f"read a final {mark} as the end of a rule")
             for tokens in ending:
                 _drop_ending(tokens, mark)
             return
+        if every and not style.operators:
+            style.warn(ending[0][-1].line, f"read the final {mark} as part of the rule")
 
 
 def _cut_at_bars(tokens: list[_Token]) -> list[list[_Token]]:
@@ -471,42 +555,65 @@ def _cut_at_bars(tokens: list[_Token]) -> list[list[_Token]]:
 def _take_bracketed_weights(own: list[_Alternative], style: _Style) -> None:
     """Move each final [0.7] of one symbol's alternatives to the alternative's weight."""
     finals = [a.tokens[-1].text for a in own if a.tokens and a.tokens[-1].kind == "weight"]
-    # In EBNF, [12] may be a class of digits. Weights stand on every alternative, of two or more.
-    ambiguous = style.operators and not style.arrows and all(map(_may_be_a_class, finals))
-    padded = any(re.match(r"\[0\d", text) for text in finals)
-    if ambiguous and (padded or len(finals) < max(len(own), 2)):
+    if style.ebnf and _are_classes(finals, own):
         return
     for alternative in own:
         if alternative.tokens and alternative.tokens[-1].kind == "weight":
             alternative.weight = alternative.tokens.pop().text[1:-1].strip()
 
 
-def _may_be_a_class(weight: str) -> bool:
-    return bool(re.fullmatch(r"\[(?:0|[-+]?\d\d+|[-+]\d|\d,\d)\]", weight))
+def _are_classes(finals: list[str], own: list[_Alternative]) -> bool:
+    """Whether [12] is a class of digits. Weights follow symbols, in two alternatives or more."""
+    if any("." in text for text in finals):
+        return False
+    if all(len(alternative.tokens) == 1 for alternative in own) and len(own) > 1:
+        return True  # bit ::= [0] | [1]
+    padded = any(re.match(r"\[0\d", text) for text in finals)
+    like_classes = all(re.fullmatch(r"\[(?:0|[-+]?\d\d+|[-+]\d|\d,\d)\]", text) for text in finals)
+    return like_classes and (padded or len(finals) < max(len(own), 2))
 
 
 def _take_trailing_weights(by_symbol: list[list[_Alternative]], style: _Style) -> None:
     """`owls 0.7`, `owls ; 0.7` and `owls (0.7)` have weights, where every rule ends that way."""
+    alternatives = [alternative for own in by_symbol for alternative in own]
+    if all(len(alternative.tokens) <= 1 for alternative in alternatives):
+        return  # C -> 0.25 | 0.75
     found = [[_trailing_number(a.tokens, style) for a in own] for own in by_symbol]
     every_rule = all(number for numbers in found for number, _ in numbers)
-    if every_rule and all(size == 1 and n.isdigit() for numbers in found for n, size in numbers):
-        # Whole numbers may well be terminals, as in `S -> 0 S 1 | 0 1`.
-        before = [a.tokens[:-1] for own in by_symbol for a in own]
-        if not all(before) or any(token.text.isdigit() for tokens in before for token in tokens):
-            return
-        if not style.operators:
-            _log.warning(f"warning: {style.source}: read the number after each rule as its weight")
-    if all(len(a.tokens) <= 1 for own in by_symbol for a in own):
-        return  # C -> 0.25 | 0.75
+    whole = all(size == 1 and number.isdigit() for numbers in found for number, size in numbers)
+    if whole and not _end_in_counts(alternatives, style):
+        return
+
     for own, numbers in zip(by_symbol, found, strict=True):
         if not all(number for number, _ in numbers):
             continue
         total = sum(float(number.replace(",", ".")) for number, _ in numbers)
-        sums_to_one = len(own) > 1 and abs(total - 1) < 0.011 and "." in numbers[0][0]
-        if every_rule or (sums_to_one and all(len(a.tokens) > 1 for a in own)):
-            for alternative, (number, size) in zip(own, numbers, strict=True):
-                alternative.weight = number
-                del alternative.tokens[-size:]
+        sums_to_one = abs(total - 1) < 0.011
+        if not every_rule:  # then one symbol's numbers must be plain probabilities
+            several = len(own) > 1 and all(len(a.tokens) > 1 for a in own)
+            if not (sums_to_one and several and "." in numbers[0][0]):
+                continue
+        if not style.operators and (whole or not sums_to_one):
+            style.warn(own[0].head.line, "read the number after each rule as its weight")
+        for alternative, (number, size) in zip(own, numbers, strict=True):
+            alternative.weight = number
+            del alternative.tokens[-size:]
+
+
+def _end_in_counts(alternatives: list[_Alternative], style: _Style) -> bool:
+    """Whether the whole numbers that end all the rules are weights. They may be terminals."""
+    before = [alternative.tokens[:-1] for alternative in alternatives]
+    if not all(before) or any(token.text.isdigit() for tokens in before for token in tokens):
+        return False  # S -> 0 S 1 | 0 1
+    if style.operators:
+        return True
+    has_zero = any(alternative.tokens[-1].text == "0" for alternative in alternatives)
+    one_statement = alternatives[0].head is alternatives[-1].head
+    if has_zero or one_statement:  # S -> a 1 | b 2
+        doubt = "read the number after each rule as a terminal; a weight is written [2]"
+        style.warn(alternatives[0].head.line, doubt)
+        return False
+    return True
 
 
 def _trailing_number(tokens: list[_Token], style: _Style) -> tuple[str, int]:
@@ -530,8 +637,7 @@ def _quotes_its_terminals(alternatives: list[_Alternative], style: _Style) -> bo
     bare = any(_is_bare(token, style) and token.text not in _EMPTY for token in tokens)
     if not any(_is_quoted(token, style) for token in tokens):
         has_class = any(re.match(r"\[(\^|0\d|.*\w-\w)", token.text) for token in tokens)
-        iso = style.head is _EQUALS_HEAD and not style.angles
-        return iso or (not bare and (has_class or style.gbnf))
+        return style.iso or (not bare and (has_class or style.gbnf))
     if not style.angles:
         return True
 
@@ -541,11 +647,23 @@ def _quotes_its_terminals(alternatives: list[_Alternative], style: _Style) -> bo
         return False
     if bare and not any(_is_quoted(token, style) for tokens in longer for token in tokens):
         return False
-    # It is EBNF unless all its operators stand as arithmetic's do.
-    outline = "|".join("".join(map(_outline, tokens)) for tokens in longer)
-    arithmetic = r"\(n+\)(?![*+?{])|(?<=[n)]) ?[*+](?=n)|\(\|\)|\[\|\]|\{\|\}"
-    rest, count = re.subn(arithmetic, "n", outline)
-    return count == 0 or bool(re.search("[^nq|]", rest))
+    return not _is_arithmetic(longer)
+
+
+_ARITHMETIC = re.compile(
+    r"""  \(n+\)(?![*+?{])            # ( <e> ), which is not repeated
+        | (?<=[n)])[*+](?=n)          # <e> + <e>
+        | \(\|\) | \[\|\] | \{\|\}    # one alternative ends in a bracket, and the next closes it
+    """,
+    re.VERBOSE,
+)
+
+
+def _is_arithmetic(alternatives: list[list[_Token]]) -> bool:
+    """Whether there are operators, and all stand as the terminals of `<e> + ( <e> )` do."""
+    outline = "|".join("".join(map(_outline, tokens)) for tokens in alternatives)  # n+(n)|q
+    rest, count = _ARITHMETIC.subn("n", outline)
+    return count > 0 and not re.search("[^nq|]", rest)
 
 
 def _is_quoted(token: _Token, style: _Style) -> bool:
@@ -569,7 +687,7 @@ def _outline(token: _Token) -> str:
 
 _AUXILIARY = re.compile(r"<aux\d+>$")
 _EMPTY = {"ε", "ϵ", "ɛ", "𝜀", "λ", "Λ", "eps", "epsilon", "Epsilon", "EPSILON", r"\epsilon"}
-_EMPTY |= {"<empty>", "<epsilon>", "<ε>", "%empty"}
+_EMPTY |= {r"\varepsilon", "<empty>", "<epsilon>", "<ε>", "%empty"}
 _CLOSER = {"(": ")", "[": "]", "{": "}"}
 _ESCAPE = r"\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4}|.)"
 _CONTROLS = {"n": "\n", "t": "\t", "r": "\r", "f": "\f", "v": "\v", "b": "\b", "0": "\0"}
@@ -597,10 +715,12 @@ class _Parser:
         self.auxiliary_rules: list[_Written] = []
         self.auxiliaries = 0
         self.classes: dict[str, _Symbols] = {}  # a class that is written twice is one symbol
-        self.warned: set[str] = set()
+        self.words: set[str] = set()  # the bare terminals that stand beside other symbols
 
     def parse(self, alternatives: list[_Alternative]) -> list[PlainRule]:
         self.defined = {self.name(alternative.head) for alternative in alternatives}
+        if not self.style.operators:
+            self.words = {t.text for a in alternatives if len(a.tokens) > 1 for t in a.tokens}
         written = []
         for alternative in alternatives:
             self.lhs = self.name(alternative.head)
@@ -689,18 +809,13 @@ class _Parser:
         if kind == "spelt" and text[0] == "T":
             return (Symbol(self.name(token), terminal=True),)
         if kind in ("word", "angled", "spelt"):
-            features = [
-                t.text
-                for t in following
-                if t.text[0] == "[" and t.kind != "weight" and not t.spaced
-            ]
-            if features and self.style.arrows:
-                raise self.error(f"did not expect {features[0]} directly after {text}")
+            if self.style.arrows and following and _is_features(following[0]):
+                raise self.error(f"did not expect {following[0].text} directly after {text}")
             name = self.name(token)
             if name not in self.defined:
                 raise self.error(f"{name} is used but has no rule; quote it if it is a word")
             return (Symbol(name, terminal=False),)
-        digits = kind == "weight" and self.style.operators and not self.style.arrows
+        digits = kind == "weight" and self.style.ebnf
         if kind in ("class", "range", "code", "any") or (digits and not re.search("[./%]", text)):
             return self.character_class(token)
         if kind == "weight" and following:
@@ -720,7 +835,8 @@ class _Parser:
         return token.text
 
     def means_empty(self, token: _Token) -> bool:
-        if token.text not in _EMPTY or token.text in self.style.names:
+        """A lone λ or `epsilon` does, unless it has a rule or is a terminal in `λ x . e`."""
+        if token.text not in _EMPTY or token.text in self.style.names or token.text in self.words:
             return False
         if not self.style.operators and token.text not in "εϵ":
             self.warn(f"read {token.text} as the empty string")
@@ -774,7 +890,8 @@ class _Parser:
                 _weight(text, self.style.at(self.line))  # it was meant as one, and is refused
             is_word = inside.isalpha() and len(inside) > 2 and found != sorted(found)
             if len(found) == 1 or "|" in inside or is_word:
-                self.warn(f"read {text} as a class of characters, and not as an optional part")
+                doubt = "read {} as a class of characters, and not as an optional part"
+                self.style.warn(self.line, doubt, text)
         return list(dict.fromkeys(found))
 
     def character(self, spelling: str) -> str:
@@ -823,9 +940,12 @@ class _Parser:
         return InputError(f"{self.style.at(self.line)}: {cause}")
 
     def warn(self, doubt: str) -> None:
-        if doubt not in self.warned:
-            self.warned.add(doubt)
-            _log.warning(f"warning: {self.style.at(self.line)}: {doubt}")
+        self.style.warn(self.line, doubt)
+
+
+def _is_features(token: _Token) -> bool:
+    """As the brackets of NP[+WH] are."""
+    return token.text[0] == "[" and token.kind != "weight" and not token.spaced
 
 
 def _counts(operator: str) -> tuple[int, int | None]:
@@ -894,71 +1014,110 @@ _LOOKS_LIKE_SYNTAX = re.compile(
        | [^\W\d].*\d\.\d | \d%$                          # a weight
        | [\w)\]}}][*+?]$ | ^[(\[{{]\w+[)\]}}]?$          # an operator
        | [^\W\d],$                                       # a separator
-       | ^\w(?:-|\.\.)\w$                                # a range
-       | ^(?:empty|lambda|nil|null|∅)$                   # the empty string
+       | [∣│｜¦]                                         # a bar, copied from a PDF
+       | ^\w(?:-|\.\.)\w$ | ^(?:\.\.\.?|…)$              # a range
+       | ^(?:empty|\\?lambda|nil|null|∅|∈)$              # the empty string
     """,
     re.VERBOSE,
 )
 
 
+class _Habits(NamedTuple):
+    """How the rest of a file is written, which decides what an odd word is likely to be."""
+
+    quotes: bool  # some terminal is quoted
+    spaces: bool  # some alternative has two symbols
+    letters: bool  # some alternative has two characters at most, as `S -> Sab | c` has
+    lower_case: bool  # some terminal is in small letters, so one in capitals may lack its rule
+
+
 def _check_bare_terminals(alternatives: list[_Alternative], style: _Style) -> None:
     tokens = [token for alternative in alternatives for token in alternative.tokens]
-    quotes = any(_is_quoted(t, style) or re.search('".+"', t.text) for t in tokens)
-    spaces = any(len(alternative.tokens) > 1 for alternative in alternatives)
+    texts = [" ".join(token.text for token in alternative.tokens) for alternative in alternatives]
+    habits = _Habits(
+        quotes=any(_is_quoted(t, style) or re.search('".+"', t.text) for t in tokens),
+        spaces=any(len(alternative.tokens) > 1 for alternative in alternatives),
+        letters=any(len(text) <= 2 or text in _EMPTY for text in texts),
+        lower_case=any(_is_bare(token, style) and token.text.islower() for token in tokens),
+    )
     doubtful: dict[str, int] = {}  # each word, and its first line
     for i, alternative in enumerate(alternatives):
-        in_a_list = any(
-            following.head is alternative.head for following in alternatives[i + 1 : i + 2]
-        )
+        if texts[i] in ("..", "...", "…") and _stands_in_a_list(alternatives, i):
+            raise InputError(
+                f"{style.at(alternative.tokens[0].line)}: {texts[i]} stands for alternatives "
+                "that are not there; list them, or quote it"
+            )
         for token in alternative.tokens:
             if not _is_bare(token, style) or token.text in _EMPTY:
                 continue
-            fault = _fault(token, alternative, style, quotes=quotes, spaces=spaces)
-            if in_a_list and len(alternative.tokens) == 1 and token.text in ("..", "...", "…"):
-                fault = "stands for alternatives that are not there; list them, or quote it"
+            fault = _fault(token, alternative, style, habits)
             if fault:
                 raise InputError(f"{style.at(token.line)}: {token.text} {fault}")
-            if _is_doubtful(token, alternative, style, quotes=quotes):
+            if _is_doubtful(token, alternative, style, habits):
                 doubtful.setdefault(token.text, token.line)
     if doubtful:
-        _log.warning(
-            f"warning: {style.at(min(doubtful.values()))}: read as terminals, though they look "
-            f"like syntax: {_listed([*doubtful])}; quote every terminal to be sure"
+        doubt = (
+            "read as terminals, though they look like nonterminals or syntax: {}; "
+            "quote every terminal to be sure"
         )
+        style.warn(min(doubtful.values()), doubt, _listed([*doubtful]))
 
 
-def _fault(token: _Token, rule: _Alternative, style: _Style, quotes: bool, spaces: bool) -> str:
-    """Why a word is no terminal, if it is none. The flags say what else the file has."""
+def _stands_in_a_list(alternatives: list[_Alternative], i: int) -> bool:
+    """Whether an alternative has words or digits on both sides, as in 1 | ... | 9."""
+    neighbours = alternatives[max(i - 1, 0) : i] + alternatives[i + 1 : i + 2]
+    return len(neighbours) == 2 and all(
+        a.head is alternatives[i].head and any(re.search(r"\w", t.text) for t in a.tokens)
+        for a in neighbours
+    )
+
+
+def _fault(token: _Token, rule: _Alternative, style: _Style, habits: _Habits) -> str:
+    """Why a word is no terminal, if it is none."""
     word = token.text
-    if _NEVER_A_WORD.search(word) or (quotes and _ends_like_an_operator(token, rule)):
+    if _NEVER_A_WORD.search(word) or (habits.quotes and _ends_like_an_operator(token, rule)):
         return "looks like syntax; operators and classes are read only if every terminal is quoted"
     if re.fullmatch(r"\[.*\d.*\]", word):
         _weight(word, style.at(token.line))  # it was meant as one, and is refused
     rest = None if style.angles else _between_names(word, style.names)
-    if rest is not None:
-        # aSb, (E) and E+T are several symbols. The tag NNS and the word So may be what they seem.
-        plain = word.isalpha() and (word.isupper() or word.istitle())
-        single_symbols = all(len(part) <= 1 or not re.search(r"\w", part) for part in rest)
-        if not spaces or (single_symbols and not plain):
-            return "holds a nonterminal's name; put spaces between symbols, or quote every terminal"
+    if rest is None or (_is_proper_noun(word) and not habits.letters):
+        return ""
+    # aSb, (E) and E+T are several symbols. NNS, S1 and So may be the words that they seem.
+    plain = word.isalnum() and word[0].isalpha() and (word.isupper() or word.istitle())
+    single_symbols = all(len(part) <= 1 or not re.search(r"\w", part) for part in rest)
+    if not habits.spaces or (single_symbols and not plain):
+        return (
+            "holds a nonterminal's name; put spaces between symbols, "
+            "or quote every terminal if you mean operators such as A? and A*"
+        )
     return ""
 
 
-def _is_doubtful(token: _Token, rule: _Alternative, style: _Style, quotes: bool) -> bool:
+def _is_doubtful(token: _Token, rule: _Alternative, style: _Style, habits: _Habits) -> bool:
     word = token.text
     if style.angles:  # the angle brackets may have been forgotten
         holds_a_name = f"<{word}>" in style.names and f"<{word}>" != rule.head.text
+    elif _is_proper_noun(word) and habits.spaces:
+        holds_a_name = False
     else:
-        proper_noun = word.isalpha() and word.istitle() and len(word) > 2  # Sam is not S am
-        holds_a_name = not proper_noun and _between_names(word, style.names) is not None
+        holds_a_name = _between_names(word, style.names) is not None
     if holds_a_name or _LOOKS_LIKE_SYNTAX.search(word):
         return True
     if len(rule.tokens) == 1:
         return False
+    if habits.quotes or word == ";" or _ends_like_an_operator(token, rule):
+        return True
     like_a_weight = re.search(r"\.\d|\d[,/]\d", word)
     like_an_option = style.angles and word in ("[", "{")
-    like_an_operator = like_an_option or _ends_like_an_operator(token, rule)
-    return bool(quotes or word == ";" or like_a_weight or like_an_operator)
+    on_a_later_line = token.line > rule.tokens[0].line and rule.tokens[-1].kind == "word"
+    like_prose = style.angles and on_a_later_line and word.isalpha()  # a remark below the rule
+    like_a_name = not style.angles and habits.lower_case and word.isupper() and word != "I"
+    return bool(like_a_weight or like_an_option or like_prose or like_a_name)
+
+
+def _is_proper_noun(word: str) -> bool:
+    """Sam is not S am."""
+    return word.isalpha() and word.istitle() and len(word) > 2
 
 
 def _ends_like_an_operator(token: _Token, rule: _Alternative) -> bool:
@@ -994,11 +1153,16 @@ _OTHER_NOTATIONS = {
     "yacc": r"^%%|^%token",
     "nearley": r"\{%|^@builtin|\S:[*+?]",
     "a Prolog DCG": r"--> *(?:\[.*\]|.*\w, *\w.*)\.$",
-    "Lark, yacc or ANTLR": r"^[ \t]*[?!]?\w+(?:\.\d+)?\s*:(?![:=])",
+    "Lark, yacc or ANTLR": r"^[ \t]*[?!]?[^\W\d]\w*(?:\.\d+)?\s*:(?![:=])(?: *\S|\n\s+\S)",
     "a PEG": r"^\w+ *(?:<-|←)|^\w+ *= *[_@$]?\{.* ~ ",
     "ABNF or a PEG": r"^[\w-]+ *=(?:/|.*(?: / |%[xdb]\d| \d*\*\d*[\w(]))",
     "a PonyGE grammar with macros": r"\bGE_[A-Z_]+:",
-    "a treebank without a tag on each word": r"\A\s*\(\w",
+    "EBNF with a - b, 3 * a or ? special ?": r'^[\w -]+(?:::)?=(?: *\?|.*(?:\d \* |[\w"\])] - ))',
+    "a grammar that is not context-free": r"^(?:[^\W\d]\w* +)+\w+ *(?:->|→)",
+    "Python code": r"\bfromstring\(",
+    "LaTeX": r"\\(?:to|rightarrow)\b",
+    "a treebank in square brackets": r"\A\s*\[\.?\w+ *\[",
+    "a treebank without a tag on each word": r"\A\s*\([^\W\d]",
 }
 
 
@@ -1035,10 +1199,12 @@ def _read_columns(text: str, source: str) -> list[PlainRule]:
         rows = [(line, weight, lhs, columns[:1]) for line, weight, lhs, columns in rows]
 
     defined = {lhs for _, _, lhs, _ in rows}
+    sides = [" ".join(columns).split() for *_, columns in rows]
+    empty = _EMPTY - defined - {word for side in sides if len(side) > 1 for word in side}
     written = []
-    for line, weight, lhs, columns in rows:
-        words = [word for word in " ".join(columns).split() if word not in ("ε", "ϵ")]
-        if len(words) == 1 and words[0] in _EMPTY and words[0] not in defined:
+    for (line, weight, lhs, _), side in zip(rows, sides, strict=True):
+        words = [word for word in side if word not in ("ε", "ϵ")]
+        if len(words) == 1 and words[0] in empty:
             _log.warning(f"warning: {source}:{line}: read {words.pop()} as the empty string")
         if re.search(r" (?://|/\*|\(\*|; [a-z]+ ) ?[a-z]{2}", " ".join(words)):
             _log.warning(f"warning: {source}:{line}: after a rule, only # begins a comment")
@@ -1203,10 +1369,18 @@ def read_text(path: Path) -> str:
     return text.rstrip("\x1a")  # the end-of-file mark of DOS
 
 
-_TREEBANK_HEADER = re.compile(r"^[^\S\n]*(\*x\*|[#%;]).*$", re.MULTILINE)
+_BETWEEN_TREES = re.compile(
+    r"""(?: \s+
+          | (?:\*x\*|[\#%;]).*               # the Penn Treebank's header, and comments
+          | /~?\*[\s\S]*?\*~?/               # CorpusSearch's comments
+          | </?\w[^<>\n]*>(?!\ *[^\s(])      # <S ID=1>
+          | \w\S*\t(?=\(\w*\ ?\()            # a column that names the tree
+        )*""",
+    re.VERBOSE,
+)
 
 
 def is_treebank(text: str) -> bool:
     """Whether the text begins with a bracketed tree, which is for treebank.py to read."""
-    beginning = _TREEBANK_HEADER.sub("", text[:10_000])
-    return bool(re.match(r"\s*\(\s*(\w[^\s()]*\s*)?\(", beginning))
+    beginning = text[_skip(_BETWEEN_TREES, text, 0) :]
+    return bool(re.match(r"\(\s*(\w[^\s()]*\s*)?\(", beginning))

@@ -21,7 +21,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 import notation
-from notation import _TREEBANK_HEADER, InputError, PlainRule, Symbol, is_treebank
+from notation import _BETWEEN_TREES, InputError, PlainRule, Symbol, _skip, is_treebank
 
 _log = logging.getLogger("cfglab")
 
@@ -30,6 +30,8 @@ _TREES_PER_COUNT = 75  # a small treebank keeps the rules that are seen once in 
 _BOOKKEEPING = {"ID", "CODE", "METADATA"}
 _TRACE = re.compile(r"\*[\w?]+\*(-\d+)?|\*-\d+")  # *pro*, *T*-1, *-2
 _PHRASE = re.compile(r"S|SBAR|[CI]P|W?(NP|VP|PP|ADJP|ADVP)")
+_ROOTS = ("", "ROOT", "TOP")
+_TOKEN = re.compile(r"[()\n]|[^\s()]+")
 _Rule = tuple[str, tuple[Symbol, ...]]
 
 
@@ -103,40 +105,51 @@ class _Bracket:
 
 def _trees(text: str, source: str) -> Iterator[list[_Rule]]:
     """The rules of each tree."""
+    line = 1
+    end = 0
+    while (begin := _skip(_BETWEEN_TREES, text, end)) < len(text):
+        line += text.count("\n", end, begin)
+        rules, end = _tree(text, begin, source, line)
+        line += text.count("\n", begin, end)
+        if rules:
+            yield rules
+
+
+def _tree(text: str, begin: int, source: str, line: int) -> tuple[list[_Rule], int]:
+    """The rules of the tree that begins here, and where it ends."""
     stack: list[_Bracket] = []
     rules: list[_Rule] = []
-    for number, line in enumerate(text.splitlines(), 1):
-        if not stack:
-            line = _TREEBANK_HEADER.sub("", line)
-        for token in re.findall(r"[()]|[^\s()]+", line):
-            if token == "(":
-                if stack:
-                    stack[-1].has_brackets = True
-                stack.append(_Bracket())
-            elif not stack:
-                raise InputError(f"{source}:{number}: did not expect {token} outside a tree")
-            elif token != ")":
-                if stack[-1].label or stack[-1].has_brackets:
-                    stack[-1].words.append(token)
-                else:
-                    stack[-1].label = token
+    for match in _TOKEN.finditer(text, begin):
+        token = match[0]
+        if token == "\n":
+            line += 1
+        elif token == "(":
+            if stack:
+                stack[-1].has_brackets = True
+            stack.append(_Bracket())
+        elif not stack:
+            raise InputError(f"{source}:{line}: did not expect {token} outside a tree")
+        elif token != ")":
+            if stack[-1].label or stack[-1].has_brackets:
+                stack[-1].words.append(token)
             else:
-                bracket = stack.pop()
-                if _is_bookkeeping(bracket, stack):
-                    continue
-                symbols = _close(bracket, rules, f"{source}:{number}")
-                if stack:
-                    stack[-1].children += symbols
-                elif symbols:
-                    yield [*rules, ("ROOT", tuple(symbols))]
-                    rules = []
-    if stack:
-        raise InputError(f"{source}: the file ends inside a tree")
+                stack[-1].label = token
+        else:
+            bracket = stack.pop()
+            is_empty = not bracket.label and not bracket.has_brackets  # as in (-LRB- ()
+            if is_empty and stack and stack[-1].label not in _ROOTS:
+                raise InputError(f"{source}:{line}: write the words ( and ) as -LRB- and -RRB-")
+            is_dropped = _is_bookkeeping(bracket, stack)
+            symbols = [] if is_dropped else _close(bracket, rules, f"{source}:{line}")
+            if not stack:
+                return ([*rules, ("ROOT", tuple(symbols))] if symbols else []), match.end()
+            stack[-1].children += symbols
+    raise InputError(f"{source}: the file ends inside a tree")
 
 
 def _is_bookkeeping(bracket: _Bracket, above: list[_Bracket]) -> bool:
     """(CODE ...) may stand anywhere. (ID ...) stands beside the sentence; inside, ID is a tag."""
-    beside_the_sentence = all(outer.label in ("", "ROOT", "TOP") for outer in above)
+    beside_the_sentence = all(outer.label in _ROOTS for outer in above)
     return bracket.label == "CODE" or (bracket.label in _BOOKKEEPING and beside_the_sentence)
 
 
@@ -153,7 +166,7 @@ def _close(bracket: _Bracket, rules: list[_Rule], where: str) -> list[Symbol]:
             return []
         return [Symbol(label, terminal=True)]
     phrase = Symbol(label, terminal=False)
-    if label in ("", "ROOT", "TOP") or bracket.children in ([], [phrase]):
+    if label in _ROOTS or bracket.children in ([], [phrase]):
         return bracket.children
     rules.append((label, tuple(bracket.children)))
     return [phrase]

@@ -120,14 +120,14 @@ READ = [
     ('root ::= | "a" ws-1\nws-1 ::= " "?', ["", "a", "a· "], ""),
     # where nothing or not everything is quoted, these characters are terminals
     ("<e> ::= (<v>) | <v>+<v>\n<v> ::= x", ["(·x·)", "x·+·x"], ""),
-    ("<e> ::= [ <v> ]\n<v> ::= x", ["[·x·]"], "look like syntax: ["),
+    ("<e> ::= [ <v> ]\n<v> ::= x", ["[·x·]"], "or syntax: ["),
     ('<s> ::= (<s>) | ""', ["", "(·)"], ""),
-    ('<e> ::= <v> * <v> | ( <v> )\n<v> ::= "x"', ["x·*·x", "(·x·)"], "look like syntax"),
+    ('<e> ::= <v> * <v> | ( <v> )\n<v> ::= "x"', ["x·*·x", "(·x·)"], "or syntax"),
     ('<c> ::= " "|!|?|(|)', [" ", "!", "?", "(", ")"], ""),
     ("E ::= T * T | ( T )\nT ::= x", ["x·*·x", "(·x·)"], ""),
     ("<e> -> <d> | (<d>)\n<d> -> 0", ["0", "(·0·)"], ""),
-    ("<n> ::= <d>+\n<d> ::= 0", ["0·+"], "look like syntax: +"),
-    ("<s> ::= x ; <t>\n<t> ::= y ;\n<t> ::= z", ["x·;·z"], "look like syntax: ;"),
+    ("<n> ::= <d>+\n<d> ::= 0", ["0·+"], "or syntax: +"),
+    ("<s> ::= x ; <t>\n<t> ::= y ;\n<t> ::= z", ["x·;·z"], "or syntax: ;"),
     # escapes
     (r'<s> ::= "\"" | "a\tb"', ['"', "a\tb"], ""),
     (r'<s> ::= "\" | "/"', ["\\", "/"], ""),
@@ -144,22 +144,50 @@ READ = [
     ("S -> a B; B -> b;", ["a·b"], ""),
     ("S -> a B.\nB -> b.", ["a·b"], "the end of a rule"),
     ("S -> W .\nW -> hi", ["hi·."], ""),
-    ("S -> x // B\nB -> y", ["x·//·y"], "look like syntax: //"),
-    ("S -> x ; end", ["x·;·end"], "look like syntax: ;"),
+    ("S -> x // B\nB -> y", ["x·//·y"], "or syntax: //"),
+    ("S -> x ; end", ["x·;·end"], "or syntax: ;"),
     ("<s> ::= a b; // x\n<s> ::= c;", ["a·b", "c"], ""),
-    ("S -> a <0.3> | b 1/3", ["a·<0.3>", "b·1/3"], "look like syntax: <0.3>, 1/3"),
+    ("S -> a <0.3> | b 1/3", ["a·<0.3>", "b·1/3"], "or syntax: <0.3>, 1/3"),
     ("1 S a // note", ["a·//·note"], "only # begins a comment"),
+    ("S -> x ; print x | y", ["y"], "or syntax: ;"),
+    ("S -> num % num\nS -> num", ["num·%·num", "num"], ""),
+    ("S -> a N ; a noun\nN -> dog", ["a·dog"], "as a comment"),
+    ("S -> A B; A -> a; B -> b", ["a·b"], ""),
+    ("S -> a | b ;", ["a", "b"], "the end of a rule"),
+    ("S -> a | b.", ["a", "b."], "as part of the rule"),
+    ("S -> 0 B 1\nB -> #", ["0·1"], "read `#` as a comment"),
+    ("S -> x /* X */\nX -> x", ["x"], "read `/* X */` as a comment"),
+    ("S -> a\n//S -> b\n;S -> c\n-----\n%S -> d", ["a"], ""),
+    ("//S -> b\nS -> a", ["a"], ""),
+    ("S -> a //x\n//x -> b", ["a·b"], "read //x as a nonterminal's name"),
+    ("<s> ::= a\n\nThat is", ["a·That·is"], "or syntax: That, is"),
+    # arrows, names and numbers
+    ("S => a | a b", ["a", "a·b"], ""),
+    ("S –> a", ["a"], ""),
+    ("S ::= -LRB- ,\n-LRB- ::= a\n, ::= b", ["a·b"], ""),
+    ("<op> ::= < | <= | <>", ["<", "<=", "<>"], ""),
+    ("[1] Doc ::= Bit+ 'x' 'y'\n[2] Bit ::= [0] | [1]", ["0·x·y", "1·x·y"], "as a class"),
+    ("S -> a 1 | b 2", ["a·1", "b·2"], "as a terminal"),
+    ("S -> a 1\nS -> b 0", ["a·1", "b·0"], "as a terminal"),
+    ("S -> N 1\nN -> a 3 | b 1", ["a", "b"], "as its weight"),
+    ("S -> a ∣ b", ["a·∣·b"], "or syntax: ∣"),
+    ("P -> . | ... | !", [".", "...", "!"], "or syntax: ..."),
     # the empty string
+    ("S -> λ | λ x", ["λ", "λ·x"], ""),
+    ("1 S λ\n1 S λ x", ["λ", "λ·x"], ""),
     ("S -> a | ϵ", ["a", ""], ""),
     ("S -> a | λ", ["a", ""], "read λ as the empty string"),
     ("S -> λ x | y", ["λ·x", "y"], ""),
     ("S -> 'epsilon' | epsilon", ["epsilon", ""], ""),
     ('<s> ::= "a" | <empty>', ["a", ""], ""),
-    ("S -> a | lambda", ["a", "lambda"], "look like syntax: lambda"),
+    ("S -> a | lambda", ["a", "lambda"], "or syntax: lambda"),
     ("1 S a\n1 S epsilon", ["a", ""], "as the empty string"),
     # words that hold a nonterminal's name, or a quote
-    ("S -> N V\nN -> Sam | is\nV -> don't", ["Sam·don't", "is·don't"], "look like syntax: don't;"),
-    ("S -> NP VBD\nNP -> NNP", ["NNP·VBD"], "look like syntax: NNP;"),
+    ("S -> N V\nN -> Sam | is\nV -> don't", ["Sam·don't", "is·don't"], "or syntax: don't;"),
+    ("S -> Sam | Sue", ["Sam", "Sue"], "or syntax: Sam, Sue;"),
+    ("S -> gate S1", ["gate·S1"], "or syntax: S1;"),
+    ("S -> NP VP\nNP -> it", ["it·VP"], "nonterminals or syntax: VP;"),
+    ("S -> NP VBD\nNP -> NNP", ["NNP·VBD"], "or syntax: NNP;"),
 ]  # fmt: skip
 
 
@@ -176,6 +204,7 @@ def test_a_file_is_read_as_it_is_meant(text, strings, warning, caplog):
     "text, cause",
     [
         ("S -> aSb | ab", "aSb holds a nonterminal's name; put spaces"),
+        ("S -> Sab | c", "Sab holds a nonterminal's name"),
         ("S -> AB\nA -> a\nB -> b", "AB holds a nonterminal's name"),
         ("E -> E + E | (E) | x", "(E) holds a nonterminal's name"),
         ("S -> A* b\nA -> a", "A* holds a nonterminal's name"),
@@ -216,6 +245,12 @@ def test_a_file_is_read_as_it_is_meant(text, strings, warning, caplog):
         ("#JSGF V1.0;\ngrammar hello;\npublic <a> = hi;", "JSGF"),
         ('main -> "a":+ {% id %}', "nearley"),
         ("s --> np, vp.\nnp --> [it].\nvp --> [is].", "Prolog"),
+        ("S -> A B\nA B -> b a", "not context-free"),
+        ('a = 3 * "x" ;', "EBNF with a - b, 3 * a"),
+        ('g = CFG.fromstring("""\nS -> a\n""")', "Python"),
+        (r"S \to a S \mid b", "LaTeX"),
+        ("[S [N it] [V is]]", "square brackets"),
+        ("(1) S -> a\n(5) S -> b", "a weight is a number"),
         ("<i> ::= GE_RANGE:dataset_n_vars", "PonyGE"),
     ],
     ids=lambda value: value[:20],
@@ -226,7 +261,9 @@ def test_a_file_is_refused_with_its_cause(text, cause):
     assert cause in str(caught.value) and "\n" not in str(caught.value)
 
 
-@pytest.mark.parametrize("mark", ["{}", "; {}", "({})", ": {}", "[{}]", "{} ;", "{} // a note"])
+@pytest.mark.parametrize(
+    "mark", ["{}", "; {}", "({})", ": {}", "[{}]", "{} ;", "{} // a note", "; {} % a note"]
+)
 @pytest.mark.parametrize("rule", ["{} -> {}", "{} -> '{}'", "<{}> ::= {}", "{} ::= '{}'"])
 @pytest.mark.parametrize("weights", [("0.75", "0.25"), ("3", "1"), ("0,75", "0,25")], ids=str)
 def test_a_weight_after_each_rule(rule, mark, weights):
@@ -241,6 +278,9 @@ def test_a_weight_after_each_rule(rule, mark, weights):
     "text, expected",
     [
         ("D -> 0 | 1", {"0": 0.5, "1": 0.5}),
+        ("1. S -> a\n2. S -> b", {"a": 0.5, "b": 0.5}),
+        ("(1) S -> a\n(2) S -> b", {"a": 0.5, "b": 0.5}),
+        ("1 S -> a\n2 S -> b", {"a": 1 / 3, "b": 2 / 3}),
         ("C -> 0.25 | 0.75", {"0.25": 0.5, "0.75": 0.5}),
         ("7 -> 1 2 | 2 1", {"1 2": 0.5, "2 1": 0.5}),
         ("S -> N x\nN -> a 0.75 | b 0.25", {"a x": 0.75, "b x": 0.25}),
@@ -336,6 +376,13 @@ def test_any_name_survives_saving_and_loading(start, inner, word):
     assert g.encode(g.decode([0, 0])).tolist() == [0, 0]
 
 
+@pytest.mark.parametrize("name", [";x", "//x", "/*x", "//", ";", "--"])
+def test_a_saved_name_may_begin_like_a_comment(name):
+    as_start = grammar.from_text(f"{name} -> 'a' B [1.0]\nB -> 'b' [1.0]\n")
+    as_child = grammar.from_text(f"S -> 'a' {name} [1.0]\n{name} -> 'b' [1.0]\n")
+    assert meaning(as_start) == meaning(as_child) == {"a b": 1}
+
+
 TREES = """*x* a header *x*
 ( (S (NP-SBJ=1 (DT The) (NN cat)) (VP (VBD sat) (NP (-NONE- *T*-1))) (. .)) )
 (ROOT (S (NP (NP (DT A) (NN dog)) (SBAR (-NONE- 0)))
@@ -370,6 +417,14 @@ def test_bookkeeping_and_traces_are_dropped_and_a_leaf_may_have_several_words(tm
 
 
 @pytest.mark.parametrize(
+    "layout", ["/* a (b)\n*/\n{}\n/~*\nit (1)\n*~/\n", "<S ID=1>\n{}\n</S>", "s1\t{}\n", "{}\n(())"]
+)
+def test_what_stands_between_trees_is_skipped(tmp_path, layout):
+    (path := tmp_path / "trees").write_text(layout.format("(S (N it) (V is))"))
+    assert meaning(grammar.load(path)) == {"N V": 1}
+
+
+@pytest.mark.parametrize(
     "content, message",
     [
         (b"", ": there are no rules"),
@@ -391,6 +446,7 @@ def test_bookkeeping_and_traces_are_dropped_and_a_leaf_may_have_several_words(tm
         (b'{"all": [[]]}', ': expected "all"'),
         (b'{\n"all": ', ":2: this is not valid JSON"),
         (b"S -> " + b"a|" * 900_000, ": a grammar may have 400,000 rules"),
+        (b"(S (N a))\n\n(S (L () (N b) (R )))", ":3: write the words ( and ) as -LRB-"),
         (b"(S (NP the dog) (V barks))", ":1: the has no tag"),
         (b"(S (N a))\n(S (N a) and (N b))", ":2: and has no tag"),
     ],
