@@ -7,8 +7,16 @@ r"""Grammar files to plain rules and back. The notation is recognised from the c
     0.8 <tab> NP <tab> Det N            a course's .gr
     {"all": [[{"id": 22, ...            the JSON of the paper's authors
 
-The first four share one reader, whose steps are the numbered sections of this file. It reads a
-file rightly or refuses it, and warns where it has had to choose between two readings.
+The first four share one reader, whose steps are the numbered sections of this file:
+
+    the text        S -> 'a' S? 0.7 | 'b' 0.3 ; a note
+    1. style        arrows, no angle brackets, and the one name S
+    2. tokens       S:  'a'  S  ?  0.7  |  'b'  0.3
+    3. alternatives 'a' S ? with the weight 0.7, and 'b' with 0.3
+    4. rules        S -> 'a' S<aux1> | 'b'   and   S<aux1> -> S | ε
+    5. the guard    looks at bare terminals, of which this text has none
+
+It reads a file rightly or refuses it, and warns where it has had to choose between two readings.
 docs/grammars.md has the details, and treebank.py reads bracketed trees.
 """
 
@@ -115,6 +123,7 @@ _BARE = rf"\S(?:(?!{_ARROW})[^\s|\[\#])*"
 _SPELT_OUT = r'[TN]"(?:[^"\\\n]|\\.)+"'  # a JSON string after T or N; see write()
 _BLOCK_COMMENT = r"/\*[\s\S]*?\*/ | \(\*[\s\S]*?\*\)"
 _NLTK_HEADER = r"Grammar\ with\ \d+\ productions\ \(start\ state\ =\ (.+)\)"
+_BLANKS = re.compile(f"{_BLANK}*")
 _REST_OF_LINE = re.compile(".*")
 _MARK = r"(?:;|//|%|--(?![\w<>(]))"  # each may begin a comment, or else be a terminal
 _SURE_MARK = r"(?:#|/\*|\(\*)"  # each always begins one
@@ -387,18 +396,18 @@ class _Scanner:
                 return tokens
 
     def peek(self) -> tuple[str, int, int]:
-        """The next token's kind, start and end. The pattern cannot settle these three cases."""
+        """The next token's kind, start and end. Only the rest of the file settles three cases."""
         match = self.token.match(self.text, self.position)
         assert match and match.lastgroup  # "word" takes any character
         kind = match.lastgroup
         start, end = match.span(kind)
-        if self.odd_names and kind not in ("spelt", "angled"):
+        if self.odd_names and kind not in ("spelt", "angled"):  # NP+VP, or NP and + and VP?
             name = self.name.match(self.text, start)
             if name and name[0] in self.odd_names:
                 return "word", start, name.end()
         if kind == "class" and self.opens_an_option(match[kind], start):
             return "open", start, start + 1
-        if kind == "mark":
+        if kind == "mark":  # a comment, or a terminal?
             line_end = _skip(_REST_OF_LINE, self.text, end)
             if not self.rule_follows(end) and self.is_comment(match[kind], self.text[end:line_end]):
                 return "note", start, line_end
@@ -407,8 +416,9 @@ class _Scanner:
 
     def rule_follows(self, position: int) -> bool:
         """Whether a new rule begins on the same line, after a ; that ends at `position`."""
-        blanks = re.compile(f"(?<=;){_BLANK}*").match(self.text, position)
-        return bool(blanks and self.style.head.match(self.text, blanks.end()))
+        after_blanks = _skip(_BLANKS, self.text, position)
+        head = self.style.head.match(self.text, after_blanks)
+        return self.text[position - 1] == ";" and head is not None
 
     def opens_an_option(self, brackets: str, start: int) -> bool:
         """["-"], [<sign>], [ sign ] and [sign] are optional parts; [a-z] and ["'] are classes."""
