@@ -4,23 +4,66 @@ import ast
 import re
 from dataclasses import fields
 from importlib import import_module
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 from conftest import ROOT
 
+import grammar
+import runs
 from cli import read_flags
+from config import train_config
 from model import ATTENTION
 
-TEXT = "\n".join(path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+TOUR = ROOT / "docs/tour.md"
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SOURCES = sorted(ROOT.glob("[a-z]*.py"))
+SCRIPTS = [path.stem for path in SOURCES if "run_script(main)" in path.read_text()]
 
 
-@pytest.mark.parametrize("code", re.findall(r"```python\n(.*?)```", TEXT, re.DOTALL), ids=len)
-def test_python_examples_run(code, capsys):
+def examples(page):
+    """Each block of Python, and the output that the page shows under it."""
+    pattern = r"```python\n(.*?)```(?:\n\n```(?:text)?\n(.*?)```)?"
+    return re.findall(pattern, page.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "code, shown",
+    [
+        pytest.param(*example, id=f"{page.stem}-{number}")
+        for page in PAGES
+        for number, example in enumerate(examples(page))
+        if page != TOUR
+    ],
+)
+def test_an_example_prints_what_the_manual_shows(code, shown, capsys):
     with patch.dict(ATTENTION):  # a recipe adds to it
         exec(code, {})
-    assert capsys.readouterr().out
+    assert_same_output(capsys.readouterr().out, shown, exact="probe.measure" not in code)
+
+
+def test_the_tour(capsys):
+    names = {}
+    for step, (code, shown) in enumerate(examples(TOUR), 1):
+        exec(code, names)
+        printed = capsys.readouterr().out
+        if "decode(written" in code:  # its sample may be another string
+            printed, shown = printed.split("\n", 1)[1], shown.split("\n", 1)[1]
+        assert_same_output(printed, shown, exact=step < 6)
+    assert step == 10
+
+
+def assert_same_output(printed, shown, exact):
+    """What comes from training may differ between CPUs: by 5 points, or by 0.05."""
+    if exact:
+        assert printed.split() == shown.split()
+        return
+    number = r"\d+\.\d*%?"
+    assert re.sub(rf"{number}|\s", "", printed) == re.sub(rf"{number}|\s", "", shown)
+    for ours, theirs in zip(re.findall(number, printed), re.findall(number, shown), strict=True):
+        tolerance = 5 if theirs.endswith("%") else 0.05
+        assert float(ours.strip("%")) == pytest.approx(float(theirs.strip("%")), abs=tolerance)
 
 
 def settings_of(script):
@@ -30,19 +73,23 @@ def settings_of(script):
 def test_the_commands_in_the_manual_and_in_docstrings_parse():
     docstrings = [ast.get_docstring(ast.parse(path.read_text())) for path in SOURCES]
     pattern = r"(?:python|node=\d) (\w+)\.py((?: (?!--help|>)[^\s`#|]+)+)"
-    commands = re.findall(pattern, "\n".join([TEXT, *docstrings]))
-    assert len(commands) > 80
+    commands = re.findall(pattern, "\n".join([*map(Path.read_text, PAGES), *docstrings]))
+    assert {name for name, _ in commands} == set(SCRIPTS)  # each script is shown at least once
     for name, flags in commands:
-        assert read_flags(settings_of(name), None, flags.split())
+        given = read_flags(settings_of(name), None, flags.split())
+        if name == "train":  # these must agree with each other, and make a model
+            runs.model_config(train_config(given), grammar.load("mini"))
+        else:
+            settings_of(name)(**given)
 
 
-@pytest.mark.parametrize("script", [p.stem for p in SOURCES if "run_script(main)" in p.read_text()])
+@pytest.mark.parametrize("script", SCRIPTS)
 def test_help_explains_every_flag(script, capsys):
     with pytest.raises(SystemExit):
         read_flags(settings_of(script), None, ["--help"])
     shown = "".join(capsys.readouterr().out.split())
     for field in fields(settings_of(script)):
-        assert len(text := field.metadata["help"]) > 10 and "".join(text.split()) in shown
+        assert field.name in shown and "".join(field.metadata["help"].split()) in shown
     assert f'"{script}"' in (ROOT / "__main__.py").read_text()
 
 
