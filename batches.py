@@ -19,11 +19,11 @@ strings at once, so the rows of several steps, a chunk, are made together.
 import itertools
 import multiprocessing
 import os
-import signal
 import threading
 from collections import deque
-from collections.abc import Generator
-from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from collections.abc import Generator, Iterator
+from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -32,10 +32,9 @@ import torch
 from torch import Tensor
 
 import parse
-from cli import progress
+from cli import InputError, progress
 from config import Stream, TrainConfig
 from grammar import Grammar
-from machine import STOP_SIGNALS
 
 IGNORE = -100  # the target of padding, which torch's cross_entropy skips
 _MASKED_SHARE = 0.15
@@ -57,6 +56,14 @@ class _Rows(NamedTuple):
     stream: np.ndarray
     starts: np.ndarray
     lengths: np.ndarray
+
+
+class _Corpus(NamedTuple):
+    """A finite training set."""
+
+    stream: np.ndarray
+    starts: np.ndarray  # of each string, after its BOS
+    ends: np.ndarray  # the place of its EOS
 
 
 _Step = tuple[np.ndarray, np.ndarray, float]  # a batch's inputs, targets and divisor
@@ -97,7 +104,7 @@ def batches(
 
 
 def _chunk(
-    g: Grammar, config: TrainConfig, corpus: np.ndarray | None, index: int, own_rows: range
+    g: Grammar, config: TrainConfig, corpus: _Corpus | None, index: int, own_rows: range
 ) -> list[_Step]:
     """The given rows of each step in chunk number `index`."""
     steps = _steps_per_chunk(g, config)
@@ -122,14 +129,14 @@ def _chunk(
 
 
 def _random_rows(
-    g: Grammar, config: TrainConfig, corpus: np.ndarray | None, n: int, rng: np.random.Generator
+    g: Grammar, config: TrainConfig, corpus: _Corpus | None, n: int, rng: np.random.Generator
 ) -> _Rows:
     """n windows from anywhere in the stream."""
     T = config.context
     lengths = np.full(n, T)
     if corpus is not None:
-        starts = rng.integers(len(corpus) - T, size=n)
-        windows = corpus[starts[:, None] + np.arange(T + 1)]  # each with its last target
+        starts = rng.integers(len(corpus.stream) - T, size=n)
+        windows = corpus.stream[starts[:, None] + np.arange(T + 1)]  # each with its last target
         return _Rows([], windows.ravel(), (T + 1) * np.arange(n), lengths)
     # The windows follow each other, from a start far enough in to be anywhere in a string.
     offset = rng.integers(round(8 * (g.mean_length + 2)))
@@ -139,7 +146,7 @@ def _random_rows(
 
 
 def _aligned_rows(
-    g: Grammar, config: TrainConfig, corpus: np.ndarray | None, n: int, rng: np.random.Generator
+    g: Grammar, config: TrainConfig, corpus: _Corpus | None, n: int, rng: np.random.Generator
 ) -> _Rows:
     """n rows of one string each, the shortest first."""
     strings = [x[: config.context] for x in _strings(g, corpus, n, rng)]
@@ -151,7 +158,7 @@ def _aligned_rows(
 
 
 def _packed_rows(
-    g: Grammar, config: TrainConfig, corpus: np.ndarray | None, n: int, rng: np.random.Generator
+    g: Grammar, config: TrainConfig, corpus: _Corpus | None, n: int, rng: np.random.Generator
 ) -> _Rows:
     """n rows that each begin with a BOS. The last string of a row is cut short."""
     T = config.context
@@ -226,7 +233,8 @@ def _steps_per_chunk(g: Grammar, config: TrainConfig) -> int:
     if config.revision == 1:
         return max(1, 100_000 // tokens_per_step)
     wanted = 2**15 // config.context
-    most = 2**24 // (tokens_per_step * g.vocab_size)  # 64 MiB of exact targets
+    numbers_per_target = g.vocab_size if config.targets == "exact" else 1
+    most = 2**24 // (tokens_per_step * numbers_per_target)
     return max(1, min(wanted, most))
 
 
@@ -234,14 +242,13 @@ def _steps_per_chunk(g: Grammar, config: TrainConfig) -> int:
 
 
 def _strings(
-    g: Grammar, corpus: np.ndarray | None, n: int, rng: np.random.Generator
+    g: Grammar, corpus: _Corpus | None, n: int, rng: np.random.Generator
 ) -> list[np.ndarray]:
     """n fresh strings, or n from the finite training set."""
     if corpus is None:
         return g.sample(n, rng)
-    starts = np.flatnonzero(corpus == g.bos) + 1
-    ends = np.flatnonzero(corpus == g.eos)
-    return [corpus[starts[i] : ends[i]] for i in rng.integers(len(ends), size=n)]
+    chosen = rng.integers(len(corpus.starts), size=n)
+    return [corpus.stream[corpus.starts[i] : corpus.ends[i]] for i in chosen]
 
 
 def _sample_tokens(g: Grammar, tokens: int, rng: np.random.Generator) -> list[np.ndarray]:
@@ -271,7 +278,7 @@ def _concatenate(parts: list[_Rows]) -> _Rows:
     )
 
 
-def _corpus(g: Grammar, config: TrainConfig) -> np.ndarray:
+def _corpus(g: Grammar, config: TrainConfig) -> _Corpus:
     """The finite training set: one stream of whole strings, in the smallest integer type."""
     rng = np.random.default_rng([config.seed, Stream.CORPUS])
     missing = config.train_tokens or 0
@@ -285,23 +292,33 @@ def _corpus(g: Grammar, config: TrainConfig) -> np.ndarray:
             parts.append(part.astype(np.min_scalar_type(g.vocab_size)))
             missing -= len(part)
             bar.update(len(part))
-    return np.concatenate(parts)
+    stream = np.concatenate(parts)
+    return _Corpus(stream, np.flatnonzero(stream == g.bos) + 1, np.flatnonzero(stream == g.eos))
 
 
 # Working ahead
 
 
-def _pool(workers: int) -> Executor:
-    if not workers:
-        return ThreadPoolExecutor(1)
-    spawn = multiprocessing.get_context("spawn")  # a forked worker would hold the folder's lock
-    return ProcessPoolExecutor(workers, spawn, initializer=_follow_the_trainer)
+@contextmanager
+def _pool(workers: int) -> Iterator[Executor]:
+    pool: Executor = ThreadPoolExecutor(1)
+    if workers:
+        spawn = multiprocessing.get_context("spawn")  # a forked worker would hold the folder's lock
+        pool = ProcessPoolExecutor(workers, spawn, initializer=_follow_the_trainer)
+    try:
+        with pool:
+            yield pool
+    except BrokenExecutor:
+        raise InputError(
+            "a process that makes batches has died, perhaps for lack of memory; "
+            "add --workers 0 to continue from the last checkpoint without them"
+        ) from None
 
 
 def _follow_the_trainer() -> None:
     """A worker leaves Ctrl-C to the trainer, which saves first, and ends if the trainer dies."""
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+    if hasattr(os, "setsid"):
+        os.setsid()  # out of the group to which a terminal or torchrun sends its signals
     trainer = multiprocessing.parent_process()
     assert trainer is not None
 
@@ -313,7 +330,7 @@ def _follow_the_trainer() -> None:
 
 
 def _revision_1_chunk(
-    g: Grammar, config: TrainConfig, corpus: np.ndarray | None, index: int, own_rows: range
+    g: Grammar, config: TrainConfig, corpus: _Corpus | None, index: int, own_rows: range
 ) -> list[_Step]:
     """As _chunk, for runs that draw all rows from one generator: every process makes them all."""
     steps = _steps_per_chunk(g, config)

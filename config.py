@@ -98,7 +98,7 @@ class TrainConfig:
     reach: tuple[int, ...] = flag(
         (),
         "with rel and the modern block: how many tokens each layer sees; the last number serves "
-        "all further layers (default: 128)",
+        "all further layers (default: 256)",
         least=1,
     )
     soap_refresh: int = flag(10, "steps between SOAP's refreshes of its bases", least=1)
@@ -196,16 +196,18 @@ PRESETS: dict[str, dict[str, Any]] = {
         **_QUICK_RECIPE,
         "data": "cfg3f",
         "layers": 4,
-        "heads": 2,
-        "dim": 128,
-        "reach": (32, 32, 128),
+        "heads": 3,
+        "dim": 96,
+        "reach": (64, 128, 256),
         "windows": "packed",
         "batch_size": 8,
+        "invalid_penalty": 1.0,
+        "weight_decay": 0.2,
         "precision": "fastest",
         "compile": True,
         "soap_refresh": 20,
         "soap_bfloat16": True,
-        "steps": 30_000,
+        "steps": 12_000,
         "held_out": 200,
         "samples": 2000,
     },
@@ -264,7 +266,7 @@ def train_config(flags: dict[str, Any]) -> TrainConfig:
         defaults["invalid_penalty"] = 0.0
     is_modern_rel = chosen["block"] == "modern" and chosen["pos"] == "rel"
     if is_modern_rel and chosen["objective"] == "causal" and chosen["revision"] > 1:
-        defaults.setdefault("reach", (128,))
+        defaults.setdefault("reach", (256,))
     else:
         defaults["reach"] = ()
     return TrainConfig(**defaults | flags)

@@ -8,6 +8,7 @@ them alone prints, evaluates and touches the run folder.
         network = machine.prepare(model, compile=True)
 """
 
+import copy
 import ctypes
 import os
 import platform
@@ -23,11 +24,11 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from cli import InputError, notice
-from model import ModelConfig
+from model import GPT, ModelConfig
 
 _T = TypeVar("_T")
 # Ctrl-C, a request to end, and a closed terminal. Windows lacks the last.
-STOP_SIGNALS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+_STOP_SIGNALS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
 def pick_device(name: str = "auto") -> torch.device:
@@ -36,6 +37,8 @@ def pick_device(name: str = "auto") -> torch.device:
     if torch.cuda.is_available():
         numbered = [f"cuda:{i}" for i in range(torch.cuda.device_count())]
         choices = ["cuda", *numbered, "cpu"]
+        # cuDNN's attention plans anew for each length of row, and our rows have hundreds.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     if torch.backends.mps.is_available():
         choices.append("mps")  # never by default, since it is untested
     if name == "auto":
@@ -66,21 +69,22 @@ class Machine:
         return tensor.to(self.device)
 
     def prepare(
-        self, model: nn.Module, *, compile: bool | None = None, dynamic: bool = False
+        self, model: GPT, *, compile: bool | None = None, dynamic: bool = False
     ) -> nn.Module:
         """The model as training calls it: compiled, and sharing its gradients under torchrun.
 
         Only a GPU compiles by default. `dynamic` says that the rows vary in length.
         """
-        network: Any = model
+        network: nn.Module = model
         if compile is None:
             compile = self.device.type == "cuda"
         if compile and can_compile(self.device):
             notice("compiling, so the first steps will be slow")
-            network = torch.compile(model, dynamic=dynamic)
+            network = _compiled(model, dynamic=dynamic)
         elif compile:
             notice("torch.compile does not work here (is a compiler missing?); going without it")
-        if self.host_group is not None:  # this also gives all the first process's weights
+        if self.processes > 1 or self.host_group is not None:
+            # This also copies the first process's weights to the others.
             network = DistributedDataParallel(network, gradient_as_bucket_view=True)
         return network
 
@@ -140,8 +144,6 @@ def start(device_name: str, precision: str) -> Iterator[Machine]:
         device = _own_device(device)
     if device.type == "cuda":
         torch.cuda.set_device(device.index or 0)
-        # cuDNN's attention plans anew for each length of row, and aligned rows have hundreds.
-        torch.backends.cuda.enable_cudnn_sdp(False)
     tune_cpu()
     bfloat16 = _uses_bfloat16(device, precision)
 
@@ -195,16 +197,33 @@ def tune_cpu() -> None:
 def stop_signals() -> Iterator[list[int]]:
     """Note the stop signals in a list, so that training can stop where it is safe to save."""
     caught: list[int] = []
-    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    terminal = [descriptor for descriptor in (1, 2) if os.isatty(descriptor)]
+
+    def note(number: int, frame: object) -> None:
+        caught.append(number)
+        if signal.Signals(number).name == "SIGHUP":
+            for descriptor in terminal:  # or the next progress bar would fail before we save
+                os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+    handlers = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
     for number, handler in handlers.items():
         under_nohup = number.name == "SIGHUP" and handler == signal.SIG_IGN
         if not under_nohup:
-            signal.signal(number, lambda received, frame: caught.append(received))
+            signal.signal(number, note)
     try:
         yield caught
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
+
+
+def _compiled(model: GPT, *, dynamic: bool) -> GPT:
+    """A twin with the same weights and compiled blocks. Blocks that are alike compile only once."""
+    shared = {id(tensor): tensor for tensor in [*model.parameters(), *model.buffers()]}
+    twin = copy.deepcopy(model, memo=shared)
+    for block in twin.blocks:
+        block.compile(dynamic=dynamic)
+    return twin
 
 
 def can_compile(device: torch.device) -> bool:

@@ -59,11 +59,11 @@ class PlainAttention(nn.Module):
         positions = torch.arange(k.size(2), device=x.device)
         distance = positions[-T:, None] - positions[None, :]  # (T, S)
 
-        if weights is not None:
+        if weights is not None:  # the caller wants to see the pattern
             attention = self.pattern(q, k, distance)
             weights.append(attention)
             y = F.dropout(attention, self.dropout, self.training) @ v  # (B, H, T, D)
-        else:
+        else:  # the same y, faster
             y = self._attend_fused(q, k, v, distance)
         return self.out(y.transpose(1, 2).reshape(B, T, C))
 
@@ -92,7 +92,8 @@ class RotaryAttention(nn.Module):
         self.dropout = dropout
         self.qkv = nn.Linear(dim, 3 * dim)
         self.out = nn.Linear(dim, dim)
-        pairs = dim // heads // 8
+        turning_channels = dim // heads // 4
+        pairs = turning_channels // 2
         frequencies = 10000 ** -(torch.arange(pairs) / pairs)
         # In float32, whatever the model runs in: bfloat16 cannot tell position 256 from 257.
         angles = torch.arange(context)[:, None] * frequencies  # (context, pairs)
@@ -149,7 +150,8 @@ class RotaryAttention(nn.Module):
         # keys up to its last query.
         slices = []
         for first, queries in zip(range(0, T, 128), q.split(128, dim=2), strict=True):
-            keys = slice(0, S - T + first + 128)
+            last_position = (S - T) + first + 127  # S - T tokens came before this call
+            keys = slice(0, last_position + 1)
             visible = distance[first : first + 128, keys] >= 0
             y = F.scaled_dot_product_attention(
                 queries, k[:, :, keys], v[:, :, keys], attn_mask=visible, dropout_p=dropout
@@ -193,8 +195,9 @@ class RelativeAttention(nn.Module):
     def forward(self, x: Tensor, cache: Cache | None = None, weights: list | None = None) -> Tensor:
         B, T, C = x.shape
         start = 0 if cache is None else cache.length
-        q, k, v = self.split(self.qkv(x)).chunk(3, dim=1)  # each (B, H, T, D)
-        table = self.distances.weight[None, start : start + T]  # a new token, a new distance
+        q, k, v = map(self.split, self.qkv(x).chunk(3, dim=2))  # each (B, H, T, D)
+        # S tokens need the distances below S. The cache has those below `start`.
+        table = self.distances.weight[None, start : start + T]
         kr = self.split(self.to_kr(table))  # (1, H, T, D)
         qr = self.split(self.to_qr(table))
         if cache is not None:
@@ -244,6 +247,9 @@ class RelativeAttention(nn.Module):
             r0 r1 r2 .         r0 r1 r2
             r0 r1 r2 .    to   .  r0 r1        What wraps around is where the query comes before
             r0 r1 r2 .         r2 .  r0        the key, and is hidden anyway.
+
+        Along a query's row the distance falls, so its table is flipped. Distance 0 is then column
+        T - 1, and skipping as many numbers puts it on the diagonal.
         """
         T = q.size(2)
         width = (T // 8 + 1) * 8  # more than T, and a multiple of 8, as a GPU's tensor cores like
@@ -254,7 +260,7 @@ class RelativeAttention(nn.Module):
             return flat.unflatten(2, (T, width - 1))[:, :, :, :T]
 
         by_key = k @ F.pad(qr, spare_rows).mT
-        by_query = q @ F.pad(kr.flip(2), spare_rows).mT  # along a query's row, the distance falls
+        by_query = q @ F.pad(kr.flip(2), spare_rows).mT
         return slide(by_query, skip=T - 1) + slide(by_key, skip=0).mT
 
     def _bias_of_new_queries(
@@ -387,13 +393,15 @@ class ModelConfig:
             raise ValueError("rot turns pairs of channels: dim / heads must be even, and 8 or more")
         if self.reach and not (self.pos == "rel" and self.block == "modern" and self.causal):
             raise ValueError("reach needs the modern block with causal rel attention")
+        if self.reach and D % 2:
+            raise ValueError("the modern rel turns pairs of channels: dim / heads must be even")
 
 
 class Block(nn.Module):
     """GPT-2's block: x + attention(norm(x)), then x + MLP(norm(x)).
 
     The "modern" block has no biases, norms without weights, and a half-size MLP with a squared
-    ReLU. With Canon layers, one follows each norm.
+    ReLU. With Canon layers, one follows each norm: over 4 tokens, or 8 in the modern block.
     """
 
     def __init__(self, c: ModelConfig, attends: bool = True, *, layer: int = 0) -> None:
@@ -401,7 +409,8 @@ class Block(nn.Module):
         self.modern = c.block == "modern"
         self.norms = nn.ModuleDict()
         self.canons = nn.ModuleDict()
-        for part in ["attention", "mlp"] if attends else ["mlp"]:
+        parts = ["attention", "mlp"] if attends else ["mlp"]
+        for part in parts:
             self.norms[part] = nn.LayerNorm(c.dim, elementwise_affine=not self.modern)
             if c.canon:
                 self.canons[part] = Canon(c.dim, span=8 if self.modern else 4, name=part)
@@ -436,20 +445,22 @@ class Block(nn.Module):
 
 def _attention_for(config: ModelConfig, layer: int) -> nn.Module:
     """The paper's attention of this type, unless the config asks for one of those further down."""
-    attention_type = ATTENTION[config.pos]
-    span = config.context
+    shape = (config.dim, config.heads, config.context, config.dropout)
     if not config.causal:
-        attention_type = TwoWayAttention
-    elif config.block == "modern" and config.pos == "rot":
-        attention_type = ModernAttention
-    elif config.reach:
-        attention_type = ModernRelativeAttention
-        span = config.reach[min(layer, len(config.reach) - 1)]  # the last serves all further layers
-    return attention_type(config.dim, config.heads, span, config.dropout)
+        return TwoWayAttention(*shape)
+    if config.block == "modern" and config.pos == "rot":
+        return ModernAttention(*shape)
+    if config.reach:
+        entry = min(layer, len(config.reach) - 1)  # the last one serves all further layers
+        return ModernRelativeAttention(*shape, reach=config.reach[entry])
+    return ATTENTION[config.pos](*shape)
 
 
 class GPT(nn.Module):
-    """Embeddings, blocks, a last norm, and a linear head that gives the logits."""
+    """Embeddings, blocks, a last norm, and a linear head that gives the logits.
+
+    With the modern block and Canon layers, two blocks without attention come before the others.
+    """
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -474,7 +485,7 @@ class GPT(nn.Module):
 
     def _initialise(self) -> None:
         """GPT-2's initial weights. The modern block keeps torch's, but its outputs start at 0."""
-        for name, parameter in self.named_parameters():
+        for name, parameter in self.named_parameters():  # a tied head is here as tokens.weight
             is_output = name.endswith(("out.weight", "down.weight", "head.weight"))
             is_matrix = name.endswith("weight") and parameter.dim() == 2
             if name.endswith("bias"):
@@ -551,7 +562,7 @@ class Cache:
         places = torch.arange(len(rows), device=rows.device)
         moved = places[rows != places]
         for name, tensor in self.state.items():
-            if len(tensor) > 1:  # a batch of one is shared by all rows
+            if len(tensor) > 1:  # rel's Kr and Qr have a batch of one, which all rows share
                 tensor[moved] = tensor[rows[moved]]
                 self.state[name] = tensor[: len(rows)]
 
@@ -568,7 +579,7 @@ class TwoWayAttention(RelativeAttention):
 
     def forward(self, x: Tensor, cache: Cache | None = None, weights: list | None = None) -> Tensor:
         B, T, C = x.shape
-        q, k, v = self.split(self.qkv(x)).chunk(3, dim=1)  # each (B, H, T, D)
+        q, k, v = map(self.split, self.qkv(x).chunk(3, dim=2))  # each (B, H, T, D)
         middle = len(self.distances.weight) // 2  # the row of distance 0
         table = self.distances.weight[None, middle - (T - 1) : middle + T]
         kr = self.split(self.to_kr(table))  # (1, H, 2T - 1, D)
@@ -577,7 +588,8 @@ class TwoWayAttention(RelativeAttention):
         distance = positions[:, None] - positions[None, :]
 
         # Counted from the table's first row, no distance is negative, so none is hidden.
-        attention = self.pattern(q, k, kr, qr, distance + (T - 1))
+        table_row = distance + (T - 1)
+        attention = self.pattern(q, k, kr, qr, table_row)
         if weights is not None:
             weights.append(attention)
         y = F.dropout(attention, self.dropout, self.training) @ v
@@ -697,7 +709,8 @@ class ModernAttention(nn.Module):
         q, k, v = (t.flatten(0, 1) for t in (q, k, v))  # each (B H, T or S, D)
         slices = []
         for first, queries in zip(range(0, T, 96), q.split(96, dim=1), strict=True):
-            keys = slice(0, S - T + first + 96)
+            last_position = (S - T) + first + 95  # S - T tokens came before this call
+            keys = slice(0, last_position + 1)
             own_bias = bias[first : first + 96, keys]
             scores = torch.baddbmm(own_bias, queries, k[:, keys].mT, alpha=self._scale)
             slices.append(F.dropout(scores.softmax(dim=-1), dropout) @ v[:, keys])
@@ -705,33 +718,57 @@ class ModernAttention(nn.Module):
 
 
 class ModernRelativeAttention(nn.Module):
-    """The modern block's rel, after Shaw et al. (arXiv 1803.02155). It sees the last few tokens.
+    """The modern block's rel. Its scores have the paper's three terms, but three things differ.
 
-    Each distance r within its reach has a learned key Kr[r], as in the paper's rel, and a learned
-    value Vr[r], which tells a head how far back it found something:
-
-        y_i = the sum over j of a_ij (v_j + Vr[i - j])
-
-    As in the modern rot, q and k are normalised, and attention starts out as 1 / (1 + distance).
+    The table of distances is fixed: row r holds the cosines and sines of r at a few frequencies,
+    and each head learns its projections Kr and Qr of that. A token sees only the last `reach`
+    tokens. And as in the modern rot, q and k are normalised, the values turn, and attention starts
+    out as 1 / (1 + distance).
     """
 
-    def __init__(self, dim: int, heads: int, reach: int, dropout: float = 0.0) -> None:
+    table: Tensor
+    value_turns: Tensor
+
+    def __init__(
+        self, dim: int, heads: int, context: int, dropout: float = 0.0, *, reach: int = 256
+    ) -> None:
         super().__init__()
         self.heads = heads
-        self.reach = reach
         self.dropout = dropout
+        self.reach = reach
         self.qkv = nn.Linear(dim, 3 * dim, bias=False)
         self.out = nn.Linear(dim, dim, bias=False)
-        self.kr = nn.Parameter(0.3 * torch.randn(heads, reach, dim // heads))
-        self.vr = nn.Parameter(0.3 * torch.randn(heads, reach, dim // heads))
+        D = dim // heads
+        self._scale = 1.5 / D**0.5
+        # Stored as [head and column of the table, channel], so that each is one matrix for SOAP.
+        self.to_kr = nn.Linear(D, heads * 16, bias=False)
+        self.to_qr = nn.Linear(D, heads * 16, bias=False)
+        self.register_buffer("table", self._sinusoids(context, 16), persistent=False)
+        self.register_buffer("value_turns", self._sinusoids(context, D), persistent=False)
+
+    def _sinusoids(self, rows: int, columns: int) -> Tensor:
+        """Row r is cos(r f) for each frequency f, and then sin(r f) for each."""
+        frequencies = 200 ** -(torch.arange(columns // 2) / (columns // 2))
+        angles = torch.arange(rows)[:, None] * frequencies
+        return torch.cat([angles.cos(), angles.sin()], dim=1)
+
+    def _projections(self) -> tuple[Tensor, Tensor]:
+        """From the table to Kr, and to Qr: each (H, 16, D). Doubled, they learn faster."""
+        to_kr = 2 * self.to_kr.weight.unflatten(0, (self.heads, -1))
+        to_qr = 2 * self.to_qr.weight.unflatten(0, (self.heads, -1))
+        return to_kr, to_qr
 
     def pattern(self, q: Tensor, k: Tensor, distance: Tensor) -> Tensor:
-        """softmax(q_i . (k_j + Kr[i - j]) - ln(1 + i - j)) over the j within reach."""
-        r = distance.clamp(0, self.reach - 1).expand(*q.shape[:3], -1)  # (B, H, T, S)
+        """softmax(1.5 (q_i . k_j + q_i . Kr[r] + k_j . Qr[r]) / sqrt(D) - ln(1 + r)), r = i - j."""
+        to_kr, to_qr = self._projections()
+        kr = self.table @ to_kr  # (H, context, D)
+        qr = self.table @ to_qr
+        r = distance.clamp(min=0).expand(*q.shape[:3], -1)  # (B, H, T, S)
         content = q @ k.mT
-        query_to_position = (q @ self.kr.mT).gather(3, r)  # from [i, r] to [i, j]
-        scores = content + query_to_position + self._bias(distance)
-        return scores.softmax(dim=-1)
+        query_to_position = (q @ kr.mT).gather(3, r)
+        key_to_position = (qr @ k.mT).gather(2, r)
+        scores = self._scale * (content + query_to_position + key_to_position)
+        return (scores + self._bias(distance)).softmax(dim=-1)
 
     def _bias(self, distance: Tensor) -> Tensor:
         hidden = (distance < 0) | (distance >= self.reach)
@@ -739,70 +776,90 @@ class ModernRelativeAttention(nn.Module):
 
     def forward(self, x: Tensor, cache: Cache | None = None, weights: list | None = None) -> Tensor:
         B, T, C = x.shape
-        D = C // self.heads
-        qkv = self.qkv(x).view(B, T, 3, self.heads, D)
+        start = 0 if cache is None else cache.length
+        qkv = self.qkv(x).view(B, T, 3, self.heads, -1)
         q, k, v = qkv.permute(2, 0, 3, 1, 4)  # each (B, H, T, D)
-        q = F.layer_norm(q, (D,)) * (1.5 / D**0.5)
-        k = F.layer_norm(k, (D,))
-        if cache is not None:
-            within_reach = T + self.reach - 1  # of the first new token, or any later one
-            k = cache.extend("k", k)[:, :, -within_reach:]  # (B, H, S, D)
-            v = cache.extend("v", v)[:, :, -within_reach:]
+        q = F.layer_norm(q, q.shape[-1:])
+        k = F.layer_norm(k, k.shape[-1:])
+        cos, sin = self.value_turns[start : start + T].chunk(2, dim=1)
+        v = self._rotate(v, cos, sin)
 
-        if cache is None and weights is None:
-            y = self._attend_in_bands(q, k, v)
+        if weights is not None and cache is None:
+            positions = torch.arange(T, device=x.device)
+            attention = self.pattern(q, k, positions[:, None] - positions[None, :])
+            weights.append(attention)
+            y = F.dropout(attention, self.dropout, self.training) @ v  # (B, H, T, D)
         else:
-            positions = torch.arange(k.size(2), device=x.device)
-            distance = positions[-T:, None] - positions[None, :]  # (T, S)
-            attention = self.pattern(q, k, distance)
-            if weights is not None:
-                weights.append(attention)
-            attention = F.dropout(attention, self.dropout, self.training)
-            r = distance.clamp(0, self.reach - 1).expand_as(attention)
-            by_distance = attention.new_zeros(B, self.heads, T, self.reach)
-            by_distance = by_distance.scatter_add(3, r, attention)  # from [i, j] to [i, r]
-            y = attention @ v + by_distance @ self.vr  # (B, H, T, D)
+            q, k = self._fold_in_positions(q, k, start)
+            if cache is None:
+                y = self._attend_in_bands(q, k, v)
+            else:
+                y = self._attend_to_cache(q, cache.extend("k", k), cache.extend("v", v))
+        y = self._rotate(y, cos, -sin)  # turned back
         return self.out(y.transpose(1, 2).reshape(B, T, C))
 
-    def _attend_in_bands(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """The same y, in time that grows with T * reach, not T * T.
+    def _rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """Turn each channel of x's first half together with its partner in the second."""
+        a, b = x.chunk(2, dim=-1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).type_as(x)
 
-        The queries are cut into groups, and each group meets a band of keys: its own, and those
-        of the few groups before it. Rows slide as in RelativeAttention._bias_by_sliding.
+    def _fold_in_positions(self, q: Tensor, k: Tensor, start: int) -> tuple[Tensor, Tensor]:
+        """Longer q and k, whose dot product is the scaled sum of all three terms.
+
+        q_i . Kr[i - j] is u . table[i - j], where u is q_i projected onto the table's columns. By
+        the formulas for cos(i - j) and sin(i - j), that is u turned by -i, times table[-j].
+        Likewise k_j . Qr[i - j] is the projected k_j turned by j, times table[i].
         """
         B, H, T, D = q.shape
+        cos, sin = self.table[start : start + T].chunk(2, dim=1)
+        to_kr, to_qr = self._projections()
+        turned_q = self._rotate(torch.einsum("bhtd,hcd->bhtc", q, to_kr), cos, -sin)
+        turned_k = self._rotate(torch.einsum("bhtd,hcd->bhtc", k, to_qr), cos, sin)
+        table_at_i = torch.cat([cos, sin], dim=1).type_as(q).expand(B, H, T, -1)
+        table_at_minus_j = torch.cat([cos, -sin], dim=1).type_as(k).expand(B, H, T, -1)
+        long_q = torch.cat([q, turned_q, table_at_i], dim=-1)
+        long_k = torch.cat([k, table_at_minus_j, turned_k], dim=-1)
+        return self._scale * long_q, long_k
+
+    def _attend_to_cache(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        T = q.size(2)
+        within_reach = T + self.reach - 1  # of the first new token, or of a later one
+        k = k[:, :, -within_reach:]
+        v = v[:, :, -within_reach:]
+        positions = torch.arange(k.size(2), device=q.device)
+        scores = q @ k.mT + self._bias(positions[-T:, None] - positions[None, :])
+        return F.dropout(scores.softmax(dim=-1), self.dropout, self.training) @ v
+
+    def _attend_in_bands(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """The same in time that grows with T * reach, not T * T.
+
+        The queries are cut into groups. Each meets a band of keys: its own, and those of the few
+        groups before it. With groups of 2 and a reach of 2, where `.` is padding:
+
+            queries        0 1        2 3        4 5
+            their band   . . 0 1    0 1 2 3    2 3 4 5
+        """
+        T = q.size(2)
         reach = min(self.reach, T)
         group = 32 if reach <= 64 else 64
-        groups = -(-T // group)  # rounded up
-        earlier_groups = -(-reach // group)
-        back = earlier_groups * group  # how far before its group a band begins
-        band = back + group
-        spare = groups * group - T
+        groups = (T + group - 1) // group
+        earlier_groups = (reach + group - 1) // group
+        pad_before = earlier_groups * group
+        pad_after = groups * group - T
 
         def in_bands(t: Tensor) -> Tensor:
-            t = F.pad(t.transpose(0, 1), (0, 0, back, spare)).unflatten(2, (-1, group))
+            t = F.pad(t, (0, 0, pad_before, pad_after)).unflatten(2, (-1, group))
             parts = [t[:, :, n : n + groups] for n in range(earlier_groups + 1)]
-            return torch.cat(parts, dim=3)  # (H, B, groups, band, D)
+            return torch.cat(parts, dim=3)  # (B, H, groups, band, D)
 
-        def falling(table: Tensor) -> Tensor:
-            """Row m is for the distance back - m, as a group's first query meets its band."""
-            return F.pad(table[:, :reach].flip(1), (0, 0, back - reach + 1, group))  # band + 1 rows
-
-        # Heads come first, so that each head's tables meet all its queries in one product.
-        q = F.pad(q.transpose(0, 1), (0, 0, 0, spare)).reshape(H, -1, D)
-        content = q.view(H, B, groups, group, D) @ in_bands(k).mT  # (H, B, groups, group, band)
-        by_distance = (q @ falling(self.kr).mT).view(H, B, groups, group * (band + 1))
-        query_to_position = by_distance[:, :, :, : group * band].view_as(content)
-
-        i = torch.arange(group, device=q.device)  # counted from the group's start
-        j = torch.arange(-back, group, device=q.device)
+        i = torch.arange(group, device=q.device)  # both are counted from the group's start
+        j = torch.arange(-pad_before, group, device=q.device)
         group_starts = group * torch.arange(groups, device=q.device)
-        before_the_row = group_starts[:, None, None] + j < 0
-        bias = self._bias(i[:, None] - j).masked_fill(before_the_row, -torch.inf)
-        attention = (content + query_to_position + bias).softmax(dim=-1).type_as(v)
-        attention = F.dropout(attention, self.dropout, self.training)
+        is_padding = group_starts[:, None, None] + j < 0
+        bias = self._bias(i[:, None] - j).masked_fill(is_padding, -torch.inf)
 
-        y = (attention @ in_bands(v)).view(H, -1, D)
-        by_distance = F.pad(attention.flatten(3), (0, group)).view(H, -1, band + 1)
-        y = y + by_distance @ falling(self.vr)
-        return y.view(H, B, -1, D)[:, :, :T].transpose(0, 1)
+        q = F.pad(q, (0, 0, 0, pad_after)).unflatten(2, (groups, group))
+        scores = q @ in_bands(k).mT + bias  # (B, H, groups, group, band)
+        attention = F.dropout(scores.softmax(dim=-1), self.dropout, self.training)
+        y = attention @ in_bands(v)
+        return y.flatten(2, 3)[:, :, :T]

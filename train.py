@@ -13,6 +13,7 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,7 +44,7 @@ def plain_loop(model: GPT, g: Grammar, config: TrainConfig) -> None:
         batch = next(data)
         logits = model(batch.inputs)  # (B, T, vocabulary)
         loss = summed_loss(logits, batch.targets, config.invalid_penalty, batch.inputs)
-        mean_loss = loss / batch.divisor
+        mean_loss = loss / batch.divisor  # the number of targets in an average batch
         mean_loss.backward()
         optim.step(optimizers, config, step)  # sets the rate, updates, and clears the gradients
 
@@ -60,6 +61,7 @@ def summed_loss(
     if not invalid_penalty:
         return loss
 
+    # The penalty needs distributions. Those of padding are all zeros.
     not_padding = targets.any(dim=2, keepdim=True)
     impossible = (targets == 0) & not_padding  # (B, T, vocabulary)
     if inputs is not None:
@@ -80,6 +82,7 @@ def full_loop(model: GPT, g: Grammar, config: TrainConfig, folder: Path, machine
     optimizers = optim.create(model, config, bfloat16=machine.bfloat16 and config.soap_bfloat16)
     step = 0
     tokens = 0
+    # Only the first process loads the weights. machine.prepare copies them to the others.
     checkpoint = machine.on_first(lambda: runs.resume(folder, model))
     if checkpoint is not None:
         step = checkpoint["step"]
@@ -103,7 +106,7 @@ def full_loop(model: GPT, g: Grammar, config: TrainConfig, folder: Path, machine
     def save_snapshot() -> None:
         runs.save(folder / f"step{step}.pt", model, {"step": step})
 
-    def score_and_log() -> None:
+    def score_and_log(train_loss: float) -> None:
         assert held_out is not None
         scores = _score(model, g, held_out)
         _require_finite(scores["loss"], step)
@@ -113,7 +116,8 @@ def full_loop(model: GPT, g: Grammar, config: TrainConfig, folder: Path, machine
         bar.set_postfix_str(shown, refresh=False)
 
     def asked_to_stop() -> bool:
-        return machine.total(len(signals)) > 0  # if one process is asked, all stop
+        """Whether any process has had Ctrl-C or the like. All of them must call this together."""
+        return machine.total(len(signals)) > 0
 
     bar = progress(total=config.steps, initial=step, disable=not machine.first, **_BAR)
     with stop_signals() as signals, closing(data), bar:
@@ -128,6 +132,7 @@ def full_loop(model: GPT, g: Grammar, config: TrainConfig, folder: Path, machine
             optim.step(optimizers, config, step)
 
             step += 1
+            # A masked LM reads every token, though few of them are targets.
             tokens_read = batch.inputs.numel() if config.objective == "masked" else batch.tokens
             tokens += int(machine.total(tokens_read))
             bar.update()
@@ -137,7 +142,7 @@ def full_loop(model: GPT, g: Grammar, config: TrainConfig, folder: Path, machine
                 _require_finite(machine.total(loss.item()), step)
             if step % config.eval_every == 0 or finished:
                 train_loss = machine.total(loss.item()) / max(machine.total(batch.tokens), 1)
-                machine.on_first(score_and_log)
+                machine.on_first(partial(score_and_log, train_loss))
             if step in config.snapshots:
                 machine.on_first(save_snapshot)
             if step % config.save_every == 0 or finished:
@@ -146,7 +151,8 @@ def full_loop(model: GPT, g: Grammar, config: TrainConfig, folder: Path, machine
     if asked_to_stop():
         again = "the same command without --overwrite" if config.overwrite else "the same command"
         notice(f"stopped and saved at step {step}; run {again} to continue")
-        sys.exit(130 if machine.first else 0)  # or torchrun would kill the first as it speaks
+        # If another process failed sooner, torchrun would kill the first before its notice.
+        sys.exit(130 if machine.first else 0)
 
 
 _BAR: dict[str, Any] = {"unit": "step", "leave": True, "delay": 0, "smoothing": 0.05}
@@ -196,9 +202,10 @@ def _own_batches(g: Grammar, config: TrainConfig, step: int, machine: Machine) -
     workers = config.workers
     if workers is None:  # one thread keeps up, unless a GPU waits for the parser
         workers = 2 if machine.device.type == "cuda" and config.targets == "exact" else 0
-    data = training_grammar(g, config)
-    rank, processes = machine.rank, machine.processes
-    return batches(data, config, step, rank=rank, processes=processes, workers=workers)
+    train_g = training_grammar(g, config)
+    return batches(
+        train_g, config, step, rank=machine.rank, processes=machine.processes, workers=workers
+    )
 
 
 def _require_finite(value: Any, step: int) -> None:
@@ -233,7 +240,7 @@ def _score(model: GPT, g: Grammar, held_out: _HeldOut) -> dict[str, Any]:
         scores = {"loss": float(found.loss.mean()), "kl": float(found.kl.mean())}
     else:
         rng = np.random.default_rng(Stream.HELD_OUT)
-        g.sample(len(held_out.strings), rng)  # the masks are drawn after the strings
+        g.sample(len(held_out.strings), rng)  # discarded: the masks use the numbers that follow
         scores = {"loss": evaluate.masked_loss(model, g, held_out.strings, rng, setup), "kl": None}
     model.train()
     return scores
@@ -246,16 +253,17 @@ def main() -> None:
     flags = read_flags(TrainConfig, __doc__)
     config = train_config(flags)
     g = clean_grammar(config)
-    data = training_grammar(g, config)
+    train_g = training_grammar(g, config)
     # What cannot be built or sampled is refused before any work.
     runs.model_config(config, g)
-    data.sample(1, np.random.default_rng(0))
-    folder = Path(config.out) if config.out else runs.default_folder(config, data)
+    train_g.sample(1, np.random.default_rng(0))
+    folder = Path(config.out) if config.out else runs.default_folder(config, train_g)
 
     with ExitStack() as until_the_end:
         with start(config.device, config.precision) as machine:
             _check_processes(config, folder, machine)
             machine.on_first(lambda: until_the_end.enter_context(runs.lock(folder)))
+            # A run that is already in the folder has a say in the settings.
             config = machine.on_first(lambda: runs.config_for(folder, flags))
             torch.manual_seed(config.seed)
             model = GPT(runs.model_config(config, g)).to(machine.device)
@@ -374,7 +382,8 @@ def _draw_curve(config: TrainConfig, result: dict[str, Any], log: list[dict], pa
 
 
 def train(config: TrainConfig, g: Grammar, folder: Path, model: GPT, here: Machine) -> None:
-    full_loop(model, g, config, folder, here)
+    # Worker processes would import the caller's script again, and it may not expect that.
+    full_loop(model, g, replace(config, workers=config.workers or 0), folder, here)
 
 
 def backward(

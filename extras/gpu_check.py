@@ -47,9 +47,9 @@ _ROOT = Path(__file__).resolve().parent.parent
 # The stages of a group run side by side. Those that are timed have the GPU to themselves. Each
 # group must end so many seconds after the check began, so it inherits the time that others left.
 _GROUPS = {
-    ("versions", "attention", "resume", "torchrun"): 70,
-    ("speed_rot",): 130,
-    ("speed_rel",): 195,
+    ("versions", "attention", "resume", "torchrun"): 90,
+    ("speed_rot",): 145,
+    ("speed_rel",): 200,
     ("learn",): 520,
 }
 _SECONDS_TO_STOP = 4  # between asking a late stage to end and killing it
@@ -105,6 +105,7 @@ _TOLERANCES = {"float32": 0.005, "bfloat16": 0.1}
 
 def _attention(stage: _Stage) -> _Findings:
     """Every attention type in both blocks, and the masked LM."""
+    machine.pick_device(stage.device)  # which chooses among the kernels, as it does for training
     variants: dict[str, dict[str, Any]] = {"masked": {"objective": "masked"}}
     for pos in ATTENTION:
         variants[f"gpt2 {pos}"] = {"pos": pos}
@@ -254,10 +255,20 @@ def _torchrun(stage: _Stage) -> _Findings:
             launched[name] = subprocess.Popen(
                 launcher + flags, env=environment, stdout=log, stderr=subprocess.STDOUT
             )
-    plain = Path(stage.out, "plain")
-    _train(_short_run(stage, plain, "--overwrite"))
-    yield {"processes": processes}
+    try:
+        plain = Path(stage.out, "plain")
+        _train(_short_run(stage, plain, "--overwrite"))
+        yield {"processes": processes}
+        yield from _compare_with_plain(stage, launched, plain)
+    finally:
+        for process in launched.values():  # only torchrun can end the processes that it started
+            process.terminate()
+            process.wait()
 
+
+def _compare_with_plain(
+    stage: _Stage, launched: dict[str, subprocess.Popen], plain: Path
+) -> _Findings:
     for name, process in launched.items():
         log_path = stage.path(f"_{name}.log")
         _require(process.wait() == 0, f"torchrun failed; see {log_path}")
@@ -351,7 +362,7 @@ def _seconds_per_step(
 
 _FIRST_GUESS_FOR_AN_H100 = (
     "--layers 8 --dim 384 --heads 6 --context 512 --batch_size 64 --lr 0.002 --warmup 200 "
-    "--compile --workers 4"
+    "--soap_refresh 50 --compile --workers 4"
 )
 _TINY = "--layers 1 --dim 16 --heads 2 --context 64 --batch_size 2 --held_out 2 --no-compile"
 _SECONDS_TO_LEARN = 300  # with compiling

@@ -1,3 +1,4 @@
+import multiprocessing
 from contextlib import closing
 from itertools import islice
 
@@ -78,6 +79,15 @@ def test_a_process_samples_and_parses_only_its_own_rows(monkeypatch):
         sampled.clear()
         parsed.clear()
     assert counts == [(2 * 64 * 8,) * 2, (2 * 64 * 2,) * 2]
+
+
+def test_a_dead_worker_gives_one_line():
+    data = batches(G, TrainConfig(batch_size=8, context=128), workers=1)
+    next(data)
+    (worker,) = multiprocessing.active_children()
+    worker.kill()
+    with pytest.raises(InputError, match="has died.*--workers 0"):
+        list(islice(data, 1000))
 
 
 def test_packed_rows_begin_with_bos_and_are_full():

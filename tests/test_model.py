@@ -164,16 +164,24 @@ def test_modern_attention_is_plain_loops():
 
 @pytest.mark.parametrize("reach, length", [(5, T), (40, 97), (100, 150), (128, T), (1, 3)])
 def test_modern_rel_is_plain_loops(reach, length):
-    ours, _ = attention_of("rel", block="modern", reach=(reach,))
+    ours, _ = attention_of("rel", block="modern", reach=(reach,), context=150)
     x, D = torch.randn(B, length, C), C // H
     q, k, v = ours.qkv(x[1]).view(length, 3, H, D).unbind(1)
     q, k = (torch.nn.functional.layer_norm(t, (D,)) for t in (q, k))
     y = []
     for i in range(length):
         r = torch.arange(min(i + 1, reach))
-        scores = (q[i] * (k[i - r] + ours.kr[:, r].transpose(0, 1))).sum(2) * 1.5 / D**0.5
-        a = scores.exp() / (1 + r[:, None])
-        y.append(((a / a.sum(0))[..., None] * (v[i - r] + ours.vr[:, r].transpose(0, 1))).sum(0))
+        angles = r[:, None] * 200 ** -(torch.arange(8) / 8)  # the table's, and here the values' too
+        table = torch.cat([angles.cos(), angles.sin()], 1)
+        kr, qr = (
+            2 * torch.einsum("rc,hcd->rhd", table, linear.weight.view(H, 16, D))
+            for linear in (ours.to_kr, ours.to_qr)
+        )
+        scores = (q[i] * k[i - r] + q[i] * kr + k[i - r] * qr).sum(2) * 1.5 / D**0.5
+        a = scores.softmax(0) / (1 + r[:, None])
+        turned = torch.complex(*v[i - r].chunk(2, 2)) * torch.exp(-1j * angles)[:, None]
+        values = torch.cat([turned.real, turned.imag], 2)
+        y.append(((a / a.sum(0))[..., None] * values).sum(0))
     assert_close(ours(x)[1], ours.out(torch.stack(y).flatten(1)), **CLOSE)
 
 

@@ -140,10 +140,19 @@ def test_ctrl_c_saves_and_a_second_trainer_is_refused(unbroken, tmp_path):
 
 
 def test_a_closed_terminal_saves_and_workers_change_nothing(unbroken, tmp_path):
-    process = launch(tmp_path, LONG, "--eval_every 3 --workers 1", until="best.pt")
-    os.killpg(process.pid, signal.SIGHUP)  # as a terminal does, to the worker too
-    assert "stopped and saved" in process.communicate(timeout=60)[1]
-    assert process.returncode == 130
+    window, terminal = os.openpty()
+    line = command("train", LONG, "--eval_every 3 --workers 1 --out", tmp_path)
+    process = subprocess.Popen(line, stdout=terminal, stderr=terminal, start_new_session=True)
+    os.close(terminal)
+    while not (tmp_path / "best.pt").exists():
+        assert process.poll() is None
+        time.sleep(0.001)
+    process.send_signal(signal.SIGSTOP)  # so that the two things that a terminal does come at once
+    os.close(window)
+    os.killpg(process.pid, signal.SIGHUP)
+    process.send_signal(signal.SIGCONT)
+    assert process.wait(timeout=60) == 130
+    assert 3 <= runs.read_checkpoint(tmp_path / "last.pt")["step"] < 120
     call("train", f"{LONG} --out {tmp_path}")
     torch.testing.assert_close(weights(tmp_path), unbroken, rtol=0, atol=0)
 
@@ -287,7 +296,7 @@ def test_a_flag_beats_the_preset_and_the_preset_the_default():
     shapes = [config(f"--pos uni {more}") for more in ("", "--preset demo", "--heads 4 --dim 840")]
     assert [(c.heads, c.dim) for c in shapes] == [(8, 1024), (8, 64), (4, 840)]
     reaches = ["--pos rel", "--preset demo --pos rel", "--preset hard --pos abs"]
-    assert [config(line).reach for line in reaches] == [(), (128,), ()]
+    assert [config(line).reach for line in reaches] == [(), (256,), ()]
     for bad in ("--steps 0", "--lr nan", "--steps many", "--step 3", "--preset big", "--dropout 1"):
         with pytest.raises(InputError):
             config(bad)
