@@ -202,7 +202,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "windows": "packed",
         "batch_size": 8,
         "invalid_penalty": 1.0,
-        "weight_decay": 0.2,
+        "weight_decay": 0.15,
         "precision": "fastest",
         "compile": True,
         "soap_refresh": 20,

@@ -718,12 +718,12 @@ class ModernAttention(nn.Module):
 
 
 class ModernRelativeAttention(nn.Module):
-    """The modern block's rel. Its scores have the paper's three terms, but three things differ.
+    """The modern block's rel. Its scores have the paper's three terms, but four things differ.
 
     The table of distances is fixed: row r holds the cosines and sines of r at a few frequencies,
     and each head learns its projections Kr and Qr of that. A token sees only the last `reach`
-    tokens. And as in the modern rot, q and k are normalised, the values turn, and attention starts
-    out as 1 / (1 + distance).
+    tokens. A gate lets it ignore what a head found. And as in the modern rot, q and k are
+    normalised, the values turn, and attention starts out as 1 / (1 + distance).
     """
 
     table: Tensor
@@ -738,6 +738,7 @@ class ModernRelativeAttention(nn.Module):
         self.reach = reach
         self.qkv = nn.Linear(dim, 3 * dim, bias=False)
         self.out = nn.Linear(dim, dim, bias=False)
+        self.gate = nn.Linear(dim, dim, bias=False)
         D = dim // heads
         self._scale = 1.5 / D**0.5
         # Stored as [head and column of the table, channel], so that each is one matrix for SOAP.
@@ -796,7 +797,8 @@ class ModernRelativeAttention(nn.Module):
             else:
                 y = self._attend_to_cache(q, cache.extend("k", k), cache.extend("v", v))
         y = self._rotate(y, cos, -sin)  # turned back
-        return self.out(y.transpose(1, 2).reshape(B, T, C))
+        gate = 2 * self.gate(x).sigmoid()  # from 0 to 2, for each channel
+        return self.out(gate * y.transpose(1, 2).reshape(B, T, C))
 
     def _rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """Turn each channel of x's first half together with its partner in the second."""

@@ -182,7 +182,8 @@ def test_modern_rel_is_plain_loops(reach, length):
         turned = torch.complex(*v[i - r].chunk(2, 2)) * torch.exp(-1j * angles)[:, None]
         values = torch.cat([turned.real, turned.imag], 2)
         y.append(((a / a.sum(0))[..., None] * values).sum(0))
-    assert_close(ours(x)[1], ours.out(torch.stack(y).flatten(1)), **CLOSE)
+    gated = torch.stack(y).flatten(1) * 2 * ours.gate(x[1]).sigmoid()
+    assert_close(ours(x)[1], ours.out(gated), **CLOSE)
 
 
 def test_each_layer_has_its_reach_and_the_last_serves_the_rest():
