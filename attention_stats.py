@@ -57,7 +57,8 @@ def plain_beyond(pool: Pool) -> dict[int, float]:
     cells = defaultdict(list)
     for _, A in pool:
         for j, i in _pairs(A):
-            cells[j - i].append(A[j, : i + 1].sum())  # the keys up to i are p or more away
+            p = j - i
+            cells[p].append(A[j, : i + 1].sum())  # key i is p away, and the earlier keys further
     return _averages(cells)
 
 
@@ -71,7 +72,7 @@ def plain_by_distance(pool: Pool) -> dict[int, float]:
 
 
 def _without_position_bias(pool: Pool) -> Iterator[tuple[Derivation, int, int, float]]:
-    """Every pair, with B[j, i] = A[j, i] - the average of A at the distance j - i."""
+    """(labels, j, i, B[j, i]) for every pair. B is A less its average at the distance j - i."""
     bias = plain_by_distance(pool)
     for d, A in pool:
         for j, i in _pairs(A):
@@ -197,7 +198,8 @@ class _Totals:
         """The averages over these groups, or over all."""
         groups = self.groups if groups is None else groups
         by_distance = self.average("by_distance", groups)
-        longest = np.isfinite(by_distance[0, 0]).sum()  # the longest string: NaN from there on
+        # Distances that no string is long enough for are NaN in every head, and are cut off.
+        longest = np.isfinite(by_distance[0, 0]).sum()
         return Stats(
             by_distance=by_distance[..., :longest],
             beyond=self.average("beyond", groups)[..., :longest],
@@ -235,7 +237,7 @@ def _add_up(attention: Attention, g: Grammar, samples: int, seed: int, setup: Se
         is_pair = (distance >= 0).float()  # 0 where the key comes after the query
         bias_of_pair = bias[..., distance.abs()]  # (layers, heads, query, key)
         B = (A - bias_of_pair) * is_pair
-        ones = is_pair[None, None]  # in the place of B, its sums count each cell's pairs
+        ones = is_pair[None, None]  # adding up a 1 for each pair, in place of B, counts the pairs
         labels = _labels(d, A.device)
         for name, sums_of in [
             ("to_ends", _to_ends_sums),
@@ -313,7 +315,8 @@ def _adjacent_ends_sums(B: Tensor, labels: _Labels) -> Tensor:
     r = labels.indices[key_level, j] - labels.indices[key_level, i]
     cell = (query_level * levels + key_level) * R_LIMIT + r  # [l', l, r], flattened
 
-    query, key = ((j >= i) & (r < R_LIMIT)).nonzero().T  # the pairs that count
+    is_counted = (j >= i) & (r < R_LIMIT)
+    query, key = is_counted.nonzero().T  # as places in the list of ends, not in the string
     sums = B.new_zeros(layers, heads, levels * levels * R_LIMIT)
     values = B[..., position[query], position[key]]  # (layers, heads, pairs)
     sums.index_add_(dim=2, index=cell[query, key], source=values)  # each pair into its cell
@@ -392,7 +395,8 @@ class View(NamedTuple):
         has_peak = filled[:, self.peak]
         has_another = filled.sum(axis=1) > 1
         rows = table[has_peak & has_another]
-        higher_cells = (rows > rows[:, [self.peak]]).sum(axis=1)
+        at_peak = rows[:, [self.peak]]  # (rows, 1)
+        higher_cells = (rows > at_peak).sum(axis=1)  # in each row, how many beat that column
         return int((higher_cells < among).sum()), len(rows)
 
 

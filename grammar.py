@@ -14,7 +14,7 @@ S -> A B A, A -> x y and B -> y x x:
 
     ancestors  A  A  B  B  B  A  A       s_2(i): the symbol above token i on level 2
     indices    0  0  1  1  1  2  2       p_2(i) - 1: which of that level's symbols it is
-    boundaries 0  1  0  0  1  0  1       b_2(i): token i is the last one under it
+    boundaries 0  1  0  0  1  0  1       b_2(i): token i is the last under that symbol
 
     python grammar.py --data cfg3f
     python grammar.py --data english --samples 5
@@ -122,11 +122,10 @@ def plain_derivation(g: "Grammar", rng: np.random.Generator) -> Derivation:
     tokens = np.array(levels[-1])
 
     # p_L(i) = i, and p_l(i) is the parent of p_{l+1}(i).
-    p = np.arange(len(tokens))
-    indices = [p]
+    indices = [np.arange(len(tokens))]
     for parent_of in reversed(parents):
-        p = parent_of[p]
-        indices.append(p)
+        on_level_below = indices[-1]
+        indices.append(parent_of[on_level_below])
     indices.reverse()  # the root's level comes first
 
     # s_l(i) is the symbol at place p_l(i) of level l.
@@ -291,7 +290,8 @@ class Grammar:
                 _log.warning(f"{self.name}'s mean length is infinite; re-weighted it to {length}")
                 return g
 
-        # If every string is shorter than 20, it is enough to drop the derivations that never end.
+        # No such mean could be reached, as when every string is shorter than 20. Then it may be
+        # enough to drop the derivations that never end.
         chance_to_end = branching.partition(self.rules, self.start, len(self.symbols), z=1.0)
         if chance_to_end is not None:
             g = self._with_rules(branching.tilted(self.rules, chance_to_end))
@@ -304,7 +304,10 @@ class Grammar:
         terminals = list(range(self.start))
         nonterminals = sorted({rule.lhs for rule in rules})
         number = {old: new for new, old in enumerate(terminals + nonterminals)}
-        renumbered = [Rule(number[a], tuple(number[b] for b in rhs), p) for a, rhs, p in rules]
+        renumbered = [
+            Rule(number[lhs], tuple(number[child] for child in rhs), prob)
+            for lhs, rhs, prob in rules
+        ]
         names = [self.symbols[old] for old in nonterminals]
         return replace(self, nonterminals=tuple(names), rules=tuple(renumbered))
 
@@ -314,9 +317,10 @@ class Grammar:
         """Tokens stand between spaces, which may be left out if every terminal is one character."""
         if not self._one_character_each:
             return text.split()
+        special_tokens = self._spellings[self.eos :]  # such as <eos>
         tokens = []
         for word in text.split():
-            if word in self._spellings[self.eos :]:  # a special token, such as <eos>, stays whole
+            if word in special_tokens:
                 tokens.append(word)
             elif word.isascii() or all(character in self._ids for character in word):
                 tokens += word  # a token for each character
@@ -349,9 +353,11 @@ class Grammar:
     def to_text(self) -> str:
         """The rules, in the notation that load() reads."""
         named = [Symbol(name, terminal=a < self.start) for a, name in enumerate(self.symbols)]
-        return notation.write(
-            [PlainRule(named[a].name, tuple(named[b] for b in rhs), p) for a, rhs, p in self.rules]
-        )
+        plain = [
+            PlainRule(named[lhs].name, tuple(named[child] for child in rhs), prob)
+            for lhs, rhs, prob in self.rules
+        ]
+        return notation.write(plain)
 
     @cached_property
     def _spellings(self) -> list[str]:
@@ -360,7 +366,8 @@ class Grammar:
         spellings = []
         for token, word in enumerate([*self.terminals, "<eos>", "<bos>", "<mask>", "<unk>"]):
             spelling = re.sub(r"\s", _visible, word)
-            if spelling != word or token >= self.eos:
+            is_made_up = spelling != word or token >= self.eos  # so it may clash with a terminal
+            if is_made_up:
                 while spelling in taken:  # the grammar has a word <unk> of its own, say
                     spelling = f"<{spelling}>"
                 taken.add(spelling)
@@ -555,7 +562,9 @@ def _fast_sample(g: Grammar, n: int, rng: np.random.Generator) -> list[np.ndarra
     #     child_edges    0 1 4 5 6 8
     #     parent_edges   0   4     8
     #     offsets        0 1 0 1 2
-    lengths = np.zeros(0, dtype=int)  # of the nonterminal children; the last round has none
+    # One round's parents are the nonterminal children of the round before, so `lengths` is handed
+    # up from round to round, and ends as the lengths of the strings.
+    lengths = np.zeros(0, dtype=int)  # the last round has no nonterminal children
     offsets = []
     for children, widths in reversed(rounds):
         child_lengths = np.ones(len(children), dtype=int)
@@ -591,14 +600,15 @@ def _fast_derivations(g: Grammar, n: int, rng: np.random.Generator) -> list[Deri
         inherited = indices.repeat(widths, axis=1)  # a child has its parent's ancestors
         indices = np.vstack([inherited, np.arange(len(children))])
     ancestors = np.stack([level[p] for level, p in zip(levels, indices, strict=True)])
-    boundaries = np.diff(indices, append=-1) != 0  # no index is -1, so the last token is one too
+    # A boundary is where the index changes. The -1, which is no index, makes the last token one.
+    boundaries = np.diff(indices, append=-1) != 0
     string_of_token = indices[0]  # each string has one root
     edges = np.searchsorted(string_of_token, np.arange(n + 1))
     return [
         Derivation(
             tokens=levels[-1][begin:end],
             ancestors=ancestors[:, begin:end],
-            indices=indices[:, begin:end] - indices[:, [begin]],
+            indices=indices[:, begin:end] - indices[:, [begin]],  # from 0 in each string
             boundaries=boundaries[:, begin:end],
         )
         for begin, end in itertools.pairwise(edges)
@@ -625,7 +635,9 @@ def mean_counts(rules: Sequence[Rule], terminals: int, symbols: int) -> np.ndarr
     counts[start] = 1.0
     for group in reversed(_recursive_groups(rules_of, terminals)):
         place = {symbol: i for i, symbol in enumerate(group)}
-        flows = [(a, b, p) for symbol in group for a, rhs, p in rules_of[symbol] for b in rhs]
+        rules_of_group = [rule for symbol in group for rule in rules_of[symbol]]
+        flows = [(a, b, p) for a, rhs, p in rules_of_group for b in rhs]  # from a to b
+        # The entries of a matrix that takes the counts one step on: (row b, column a, p).
         within_group = [(place[b], place[a], p) for a, b, p in flows if b in place]
         if within_group:
             from_above = np.array([counts[a] for a in group])
@@ -669,7 +681,7 @@ def _recursive_groups(rules_of: list[list[Rule]], terminals: int) -> list[list[i
         if first in ungrouped:
             ungrouped.remove(first)
             group = [first]
-            for member in group:  # which grows meanwhile
+            for member in group:  # this also visits the members that it adds
                 new = ungrouped.intersection(uses[member])
                 ungrouped.difference_update(new)
                 group += new
@@ -693,7 +705,8 @@ def _geometric_series(entries: np.ndarray, v: np.ndarray) -> np.ndarray | None:
     values = entries[:, 2]
     if size > _SMALL_GROUP:
         # Add up the terms one by one. Those of M might alternate and never settle, so use
-        # H = (I + M) / 2. Since I - H = (I - M) / 2, the series of H from v / 2 has the same sum.
+        # H = (I + M) / 2, which averages each term with the next. The sum stays the same:
+        #     (I + H + H² + ...) v / 2  =  (I - H)⁻¹ v / 2  =  (I - M)⁻¹ v
         term = v / 2
         total = term
         for _ in range(_MAX_STEPS):
@@ -726,7 +739,8 @@ def _geometric_series(entries: np.ndarray, v: np.ndarray) -> np.ndarray | None:
         inverse = np.linalg.inv(matrix)
     except np.linalg.LinAlgError:
         return None
-    converges = inverse.sum(axis=1).min() > 0.5 and inverse.diagonal().max() < _UNBOUNDED
+    largest_factor = inverse.diagonal().max()  # by which the cycles multiply a symbol's own count
+    converges = inverse.sum(axis=1).min() > 0.5 and largest_factor < _UNBOUNDED
     return inverse @ v if converges else None
 
 

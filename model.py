@@ -56,7 +56,7 @@ class PlainAttention(nn.Module):
         if cache is not None:
             k = cache.extend("k", k)  # (B, H, S, D)
             v = cache.extend("v", v)
-        positions = torch.arange(k.size(2), device=x.device)
+        positions = torch.arange(k.size(2), device=x.device)  # the queries are the last T of them
         distance = positions[-T:, None] - positions[None, :]  # (T, S)
 
         if weights is not None:  # the caller wants to see the pattern
@@ -79,8 +79,8 @@ class PlainAttention(nn.Module):
 class RotaryAttention(nn.Module):
     """rot: GPT-NeoX's attention. q and k turn with their positions, so q_i . k_j sees i - j.
 
-    Only the first quarter of each head turns. With n such channels, m and m + n/2 form a pair,
-    whose angle is position * 10000^(-2m/n).
+    Only the first quarter of each head's channels turns, two channels at a time. Pair m is the
+    channels m and m + pairs, and its angle is position * 10000^(-m / pairs).
     """
 
     cos: Tensor
@@ -148,11 +148,11 @@ class RotaryAttention(nn.Module):
 
         # A CPU's kernel works through hidden keys too, so give each slice of the queries only the
         # keys up to its last query.
+        size = 128  # queries in a slice
         slices = []
-        for first, queries in zip(range(0, T, 128), q.split(128, dim=2), strict=True):
-            last_position = (S - T) + first + 127  # S - T tokens came before this call
-            keys = slice(0, last_position + 1)
-            visible = distance[first : first + 128, keys] >= 0
+        for first, queries in zip(range(0, T, size), q.split(size, dim=2), strict=True):
+            keys = slice(0, (S - T) + first + size)  # S - T tokens came before this call
+            visible = distance[first : first + size, keys] >= 0
             y = F.scaled_dot_product_attention(
                 queries, k[:, :, keys], v[:, :, keys], attn_mask=visible, dropout_p=dropout
             )
@@ -184,7 +184,8 @@ class RelativeAttention(nn.Module):
     def pattern(self, q: Tensor, k: Tensor, kr: Tensor, qr: Tensor, distance: Tensor) -> Tensor:
         """softmax((q_i . k_j + q_i . Kr[i - j] + k_j . Qr[i - j]) / sqrt(3 D)) over j <= i."""
         B, H, T, D = q.shape
-        r = distance.clamp(min=0).expand(B, H, T, -1)  # which row of the table i and j use
+        # Each position term is worked out for every distance r. Then (i, j) picks r = i - j.
+        r = distance.clamp(min=0).expand(B, H, T, -1)  # (B, H, T, S)
         content = q @ k.mT  # [i, j]
         query_to_position = (q @ kr.mT).gather(3, r)  # from [i, r] to [i, j]
         key_to_position = (qr @ k.mT).gather(2, r)  # from [r, j] to [i, j]
@@ -196,7 +197,8 @@ class RelativeAttention(nn.Module):
         B, T, C = x.shape
         start = 0 if cache is None else cache.length
         q, k, v = map(self.split, self.qkv(x).chunk(3, dim=2))  # each (B, H, T, D)
-        # S tokens need the distances below S. The cache has those below `start`.
+        # S tokens are 0 to S - 1 apart. The cache has Kr and Qr for the distances below `start`,
+        # so T new tokens bring T new distances.
         table = self.distances.weight[None, start : start + T]
         kr = self.split(self.to_kr(table))  # (1, H, T, D)
         qr = self.split(self.to_qr(table))
@@ -241,26 +243,26 @@ class RelativeAttention(nn.Module):
     def _bias_by_sliding(self, q: Tensor, k: Tensor, kr: Tensor, qr: Tensor) -> Tensor:
         """The position terms without a gather, which is slow.
 
-        Reading a table's rows as if they were one shorter slides each row one place further than
-        the row above. That turns [key, distance] into [key, query]:
+        Flatten a table, and cut it into rows that are one place shorter. Then row n has slid n
+        places to the right. Since query = key + distance, [key, distance] becomes [key, query]:
 
             r0 r1 r2 .         r0 r1 r2
             r0 r1 r2 .    to   .  r0 r1        What wraps around is where the query comes before
             r0 r1 r2 .         r2 .  r0        the key, and is hidden anyway.
 
-        Along a query's row the distance falls, so its table is flipped. Distance 0 is then column
-        T - 1, and skipping as many numbers puts it on the diagonal.
+        For [query, distance], key = query - distance, so the distances are flipped first. That puts
+        distance 0 in column T - 1, and skipping the first T - 1 numbers brings it to the diagonal.
         """
         T = q.size(2)
         width = (T // 8 + 1) * 8  # more than T, and a multiple of 8, as a GPU's tensor cores like
-        spare_rows = (0, 0, 0, width - T)
+        spare_rows = (0, 0, 0, width - T)  # for F.pad: rows of zeros, which give the dots above
 
         def slide(table: Tensor, skip: int) -> Tensor:
             flat = table.flatten(2)[:, :, skip : skip + T * (width - 1)]
             return flat.unflatten(2, (T, width - 1))[:, :, :, :T]
 
-        by_key = k @ F.pad(qr, spare_rows).mT
-        by_query = q @ F.pad(kr.flip(2), spare_rows).mT
+        by_key = k @ F.pad(qr, spare_rows).mT  # [key, distance]: (B, H, T, width)
+        by_query = q @ F.pad(kr.flip(2), spare_rows).mT  # [query, T - 1 - distance]
         return slide(by_query, skip=T - 1) + slide(by_key, skip=0).mT
 
     def _bias_of_new_queries(
@@ -270,7 +272,8 @@ class RelativeAttention(nn.Module):
         r = distance.clamp(min=0)
         by_query = torch.einsum("bhtd,hrd->bhtr", q, kr[0])
         query_to_position = by_query.gather(3, r.expand_as(by_query))
-        key_to_position = [(k * qr[:, :, row]).sum(dim=3) for row in r]  # for each query
+        # For each query i, k_j . Qr[i - j] at every key j: (B, H, S).
+        key_to_position = [(k * qr[:, :, to_keys]).sum(dim=3) for to_keys in r]
         return query_to_position + torch.stack(key_to_position, dim=2)
 
 
@@ -287,7 +290,8 @@ class PositionAttention(nn.Module):
 
     def pattern(self, distance: Tensor) -> Tensor:
         """softmax(scores[head, i - j]) over j <= i: (H, T, S)."""
-        scores = self.scores.index_select(1, distance.clamp(min=0).flatten())
+        r = distance.clamp(min=0).flatten()
+        scores = self.scores.index_select(1, r)  # self.scores[:, r]: (H, T * S)
         scores = scores.view(self.heads, *distance.shape)
         scores = scores.masked_fill(distance < 0, -torch.inf)
         return scores.softmax(dim=-1)
@@ -575,7 +579,8 @@ class TwoWayAttention(RelativeAttention):
     """The masked LM's rel, which is DeBERTa's own: nothing is hidden, and i - j may be negative."""
 
     def __init__(self, dim: int, heads: int, context: int, dropout: float = 0.0) -> None:
-        super().__init__(dim, heads, 2 * context - 1, dropout)
+        table_rows = 2 * context - 1  # for the distances from -(context - 1) to context - 1
+        super().__init__(dim, heads, table_rows, dropout)
 
     def forward(self, x: Tensor, cache: Cache | None = None, weights: list | None = None) -> Tensor:
         B, T, C = x.shape
@@ -616,9 +621,9 @@ class Canon(nn.Module):
             earlier = x.new_zeros(B, self.span - 1, C)
         padded = torch.cat([earlier, x], dim=1)  # (B, span - 1 + T, C)
         if cache is not None:
-            cache.state[self.name] = padded[:, T:].clone()
+            cache.state[self.name] = padded[:, T:].clone()  # the last span - 1 tokens
 
-        if torch.compiler.is_compiling():  # which makes one loop of this sum
+        if torch.compiler.is_compiling():  # the compiler fuses this sum into one kernel
             return x + sum(padded[:, m : m + T] * self.kernel[:, m] for m in range(self.span))
         return self._as_convolution(padded)
 
@@ -667,7 +672,8 @@ class ModernAttention(nn.Module):
         q, k, v = self.qkv(x).view(B, T, 3, self.heads, -1).unbind(2)  # each (B, T, H, D)
         q = F.layer_norm(q, q.shape[-1:])
         k = F.layer_norm(k, k.shape[-1:])
-        cos, sin = self.turns[start : start + T, None].float().unbind(-1)  # each (T, 1, D / 2)
+        turns = self.turns[start : start + T, None].float()  # the same for all heads
+        cos, sin = turns.unbind(-1)  # each (T, 1, D / 2)
         q, k, v = (self._rotate(t, cos, sin).transpose(1, 2) for t in (q, k, v))  # (B, H, T, D)
         if cache is not None:
             k = cache.extend("k", k)  # (B, H, S, D)
@@ -707,11 +713,11 @@ class ModernAttention(nn.Module):
         # On a CPU, plain products are faster, if each slice of the queries gets only the keys up
         # to its last query.
         q, k, v = (t.flatten(0, 1) for t in (q, k, v))  # each (B H, T or S, D)
+        size = 96  # queries in a slice
         slices = []
-        for first, queries in zip(range(0, T, 96), q.split(96, dim=1), strict=True):
-            last_position = (S - T) + first + 95  # S - T tokens came before this call
-            keys = slice(0, last_position + 1)
-            own_bias = bias[first : first + 96, keys]
+        for first, queries in zip(range(0, T, size), q.split(size, dim=1), strict=True):
+            keys = slice(0, (S - T) + first + size)  # S - T tokens came before this call
+            own_bias = bias[first : first + size, keys]
             scores = torch.baddbmm(own_bias, queries, k[:, keys].mT, alpha=self._scale)
             slices.append(F.dropout(scores.softmax(dim=-1), dropout) @ v[:, keys])
         return torch.cat(slices, dim=1).unflatten(0, (-1, self.heads))
@@ -741,10 +747,12 @@ class ModernRelativeAttention(nn.Module):
         self.gate = nn.Linear(dim, dim, bias=False)
         D = dim // heads
         self._scale = 1.5 / D**0.5
-        # Stored as [head and column of the table, channel], so that each is one matrix for SOAP.
-        self.to_kr = nn.Linear(D, heads * 16, bias=False)
-        self.to_qr = nn.Linear(D, heads * 16, bias=False)
-        self.register_buffer("table", self._sinusoids(context, 16), persistent=False)
+        columns = 16  # of the table of distances
+        # These two are never called. Their weights hold each head's (columns, D) projection, one
+        # below the other, so that the SOAP optimiser of optim.py sees a single matrix.
+        self.to_kr = nn.Linear(D, heads * columns, bias=False)
+        self.to_qr = nn.Linear(D, heads * columns, bias=False)
+        self.register_buffer("table", self._sinusoids(context, columns), persistent=False)
         self.register_buffer("value_turns", self._sinusoids(context, D), persistent=False)
 
     def _sinusoids(self, rows: int, columns: int) -> Tensor:
@@ -754,7 +762,7 @@ class ModernRelativeAttention(nn.Module):
         return torch.cat([angles.cos(), angles.sin()], dim=1)
 
     def _projections(self) -> tuple[Tensor, Tensor]:
-        """From the table to Kr, and to Qr: each (H, 16, D). Doubled, they learn faster."""
+        """From the table to Kr, and to Qr: each (H, columns, D). Doubled, they learn faster."""
         to_kr = 2 * self.to_kr.weight.unflatten(0, (self.heads, -1))
         to_qr = 2 * self.to_qr.weight.unflatten(0, (self.heads, -1))
         return to_kr, to_qr
@@ -811,6 +819,10 @@ class ModernRelativeAttention(nn.Module):
         q_i . Kr[i - j] is u . table[i - j], where u is q_i projected onto the table's columns. By
         the formulas for cos(i - j) and sin(i - j), that is u turned by -i, times table[-j].
         Likewise k_j . Qr[i - j] is the projected k_j turned by j, times table[i].
+
+                     q_i . k_j    q_i . Kr[i - j]    k_j . Qr[i - j]
+            long_q   q_i          turned_q           table[i]
+            long_k   k_j          table[-j]          turned_k
         """
         B, H, T, D = q.shape
         cos, sin = self.table[start : start + T].chunk(2, dim=1)
@@ -825,7 +837,7 @@ class ModernRelativeAttention(nn.Module):
 
     def _attend_to_cache(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         T = q.size(2)
-        within_reach = T + self.reach - 1  # of the first new token, or of a later one
+        within_reach = T + self.reach - 1  # the new keys, and those that the first new token sees
         k = k[:, :, -within_reach:]
         v = v[:, :, -within_reach:]
         positions = torch.arange(k.size(2), device=q.device)
@@ -850,14 +862,16 @@ class ModernRelativeAttention(nn.Module):
         pad_after = groups * group - T
 
         def in_bands(t: Tensor) -> Tensor:
-            t = F.pad(t, (0, 0, pad_before, pad_after)).unflatten(2, (-1, group))
+            t = F.pad(t, (0, 0, pad_before, pad_after))
+            t = t.unflatten(2, (-1, group))  # (B, H, earlier_groups + groups, group, D)
             parts = [t[:, :, n : n + groups] for n in range(earlier_groups + 1)]
             return torch.cat(parts, dim=3)  # (B, H, groups, band, D)
 
         i = torch.arange(group, device=q.device)  # both are counted from the group's start
         j = torch.arange(-pad_before, group, device=q.device)
         group_starts = group * torch.arange(groups, device=q.device)
-        is_padding = group_starts[:, None, None] + j < 0
+        key_positions = group_starts[:, None, None] + j  # (groups, 1, band)
+        is_padding = key_positions < 0
         bias = self._bias(i[:, None] - j).masked_fill(is_padding, -torch.inf)
 
         q = F.pad(q, (0, 0, 0, pad_after)).unflatten(2, (groups, group))

@@ -79,7 +79,7 @@ def prefix_probabilities(g: Grammar, inside: np.ndarray) -> np.ndarray:
 
     for a in reversed(_bottom_up(g)):
         for rule in g.rules_of[a]:
-            # so_far[j] = P(x[:j], and this rule is in use, and its symbols so far end at j)
+            # so_far[j] = P(a string begins with x[:j], and this rule's next symbol starts at j)
             so_far = rule.prob * prefix[a]
             for b in rule.rhs:
                 prefix[b] += so_far
@@ -206,7 +206,7 @@ def count_parses(g: Grammar, xs: Strings, exact: bool = True) -> list[int | floa
         return rounded
     limit = 2**53  # a float holds every integer below this; larger counts are made again, as ints
     huge = [x for x, count in zip(xs, rounded, strict=True) if count >= limit]
-    recounted = _exact_counts(g, huge)
+    recounted = _exact_counts(g, huge)  # an iterator, in the order in which they are needed below
     return [int(count) if count < limit else next(recounted) for count in rounded]
 
 
@@ -306,7 +306,8 @@ def _answers(g: Grammar, lines: list[str], config: ParseConfig) -> Iterator[_Ans
     counts = count_parses(g, xs) if config.json else None
     parses = best_parse(g, xs) if config.tree else None
     # An invalid string needs its table too, which shows where it goes wrong.
-    needs_table = (log_probs == -np.inf) | config.next_token
+    is_invalid = log_probs == -np.inf
+    needs_table = is_invalid | config.next_token  # with --next_token, all of them
     xs_with_table = [x for x, needed in zip(xs, needs_table, strict=True) if needed]
     tables = charts.in_batches(_parser_for(g).next_token_tables, g, xs_with_table)
 
@@ -322,7 +323,8 @@ def _answers(g: Grammar, lines: list[str], config: ParseConfig) -> Iterator[_Ans
             verdict["distance"] = 0 if verdict["valid"] else distance(g, [x])[0]
         if config.next_token:
             verdict["next_token"] = table.tolist()
-        yield verdict, parses[i] if parses else None
+        tree = parses[i] if parses else None
+        yield verdict, tree
 
 
 def _why_invalid(g: Grammar, line: str, x: np.ndarray, table: np.ndarray) -> dict[str, Any]:
@@ -352,7 +354,8 @@ def _answers_until_refused(
     except InputError as error:
         if len(lines) == 1:
             raise InputError(f"{config.file or 'stdin'}:{first_number}: {error}") from None
-        for i in range(done, len(lines)):  # one at a time, to find it
+        # One line has failed the whole batch. Answer the rest one at a time, to find out which.
+        for i in range(done, len(lines)):
             yield from _answers_until_refused(g, [lines[i]], config, first_number + i)
 
 

@@ -206,7 +206,9 @@ def _label(g: Grammar, derivations: list[Derivation], setup: Setup) -> _Batch:
 
 
 def _input_ids(g: Grammar, derivations: list[Derivation], width: int) -> np.ndarray:
-    """A row for each string. A masked LM reads the padding too, so as in training it is more text.
+    """A row for each string, filled up with the strings that follow it.
+
+    A masked LM also reads what comes after a string, and in training that was more text.
 
     strings   a a b      rows   BOS a a   b   EOS
               b                 BOS b EOS BOS a
@@ -406,21 +408,21 @@ def _scoring_batches(g: Grammar, settings: Settings, setup: Setup) -> Iterator[_
 
 
 def _count(
-    batch: _Batch, ancestors: Tensor, ancestors_at_ends: Tensor, boundaries: Tensor
+    batch: _Batch, ancestors: Tensor, ancestors_at_ends: Tensor, guessed_ends: Tensor
 ) -> _Counts:
     """Compare the guesses for the three questions, each (B, T, levels), with the truth."""
 
     def hits_and_tries(right: Tensor, among: Tensor) -> _Count:
         return _Count(hits=(right & among).sum(dim=1), tries=among.sum(dim=1))
 
-    ends = batch.boundaries
-    real = batch.real[..., None].expand_as(ends)
+    true_ends = batch.boundaries
+    real = batch.real[..., None].expand_as(true_ends)
     return {
         "ancestors": hits_and_tries(ancestors == batch.ancestors, among=real),
-        "ancestors_at_ends": hits_and_tries(ancestors_at_ends == batch.ancestors, among=ends),
-        "boundaries": hits_and_tries(boundaries == ends, among=real),
-        "boundary_precision": hits_and_tries(ends, among=boundaries & real),
-        "boundary_recall": hits_and_tries(boundaries, among=ends),
+        "ancestors_at_ends": hits_and_tries(ancestors_at_ends == batch.ancestors, among=true_ends),
+        "boundaries": hits_and_tries(guessed_ends == true_ends, among=real),
+        "boundary_precision": hits_and_tries(true_ends, among=guessed_ends & real),
+        "boundary_recall": hits_and_tries(guessed_ends, among=true_ends),
     }
 
 
@@ -431,7 +433,7 @@ def _rates(batches: list[_Counts]) -> Scores:
         hits = torch.cat([counts[metric].hits for counts in batches]).cpu().numpy()
         tries = torch.cat([counts[metric].tries for counts in batches]).cpu().numpy()
         by_level = [_rate(hits[:, n], tries[:, n]) for n in range(hits.shape[1])]
-        scores[metric] = dict(enumerate(by_level, start=2))
+        scores[metric] = dict(enumerate(by_level, start=2))  # the first probed level is 2
     return scores
 
 
@@ -500,7 +502,7 @@ def ceiling(g: Grammar, settings: Settings = Settings(), setup: Setup = Setup())
             for n, symbols in enumerate(probed_levels(g)):
                 likeliest = table[:, symbols].argmax(axis=1)  # (length,)
                 guesses[row, : lengths[row], n] = torch.from_numpy(likeliest)
-        # Only the second of the three questions matters, so the others get the true answers.
+        # Only ancestors_at_ends is wanted. The true labels stand in for the other two guesses.
         counts.append(_count(batch, batch.ancestors, guesses, batch.boundaries))
     return _rates(counts)["ancestors_at_ends"]
 
@@ -539,7 +541,8 @@ def _batched_probe_logits(probe: Probe, states: Tensor, real: Tensor) -> Tensor:
         scores = scores.masked_fill(too_far, -math.inf)
     largest = scores.detach().amax(dim=-1, keepdim=True)  # taken off, so that exp cannot overflow
     numerators = (scores - largest).exp()  # (H, T, T)
-    sums = numerators @ real.T.float()  # over each string's own positions: (H, T, B)
+    is_own_key = real.T.float()  # (T, B): 1 where a string has a token at position k
+    sums = numerators @ is_own_key  # each string's denominators: (H, T, B)
     sums = sums.clamp(min=1e-15)  # with mask_first, a row of padding sums to 0
 
     values = probe.f(states) * real[..., None]  # (B, T, H * outputs)
@@ -573,7 +576,7 @@ def _window_positions(heads: int, context: int, dim: int) -> Tensor:
     is the sum of cos(frequency × (i - k)). It peaks at k = i, and higher frequencies make the peak
     narrower.
     """
-    peak = 12  # <P[r, i], P[r, i]>: before the softmax, where distant positions have about 0
+    peak = 12  # the score <P[r, i], P[r, k]> at k = i; far from i, the scores are about 0
     window_widths = torch.logspace(0, 2.2, heads)  # from 1 token to about 160
     frequencies = torch.randn(heads, 1, dim) / window_widths[:, None, None]
     angles = torch.arange(context)[:, None] * frequencies  # (H, context, d')

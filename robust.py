@@ -141,13 +141,15 @@ def perturb(g: Grammar, kind: str, gamma: float = 1.0) -> Grammar:
     copy = {a: new_symbol(f"~{g.symbols[a]}") for a in nonterminals}
     gate = {a: new_symbol(f"?{g.symbols[a]}") for a in level}
     random_symbol = new_symbol("?")
-    noisy = clean | copy | gate  # a symbol's gate if it has one, or else its copy, or else itself
+    # What stands for a symbol in the noisy copy: its gate if it has one, or else its copy. A
+    # terminal without a gate stands for itself. (Of dicts joined by |, the later one wins.)
+    noisy = clean | copy | gate
 
     rules = [Rule(root, (clean[g.start],), 1 - gamma), Rule(root, (noisy[g.start],), gamma)]
     for lhs, rhs, prob in g.rules:
         rules.append(Rule(clean[lhs], tuple(clean[b] for b in rhs), prob))
     for lhs, rhs, prob in g.rules:
-        # If lhs has a gate, its copy is never used, since a gate leads back to the clean rules.
+        # Below a gate, the clean rules apply. So the copies of the gated symbols are never reached.
         rules.append(Rule(copy[lhs], tuple(noisy[b] for b in rhs), prob))
     for a in level:
         other = clean[_next_in_level(level, a)] if kind == "nt_deterministic" else random_symbol
@@ -317,8 +319,8 @@ def _complete_with_parser(
             parser.read(tokens)
         # parser.next has each string's next-token distribution. That is all zeros after an
         # impossible token, and after the string's end.
-        can_go_on = parser.next.any(axis=1)
-        impossible += int((~can_go_on).sum())
+        prompt_is_possible = parser.next.any(axis=1)
+        impossible += int((~prompt_is_possible).sum())
         while len(columns) < setup.context and parser.next.any():
             tokens = _draw(parser.next, temperature, rng)
             parser.read(tokens)
@@ -459,10 +461,10 @@ def _score_run(run: "Run", name: str, config: RobustConfig) -> dict[str, Any]:
 
 def _require_same_rules(digests: dict[str, str]) -> None:
     """`digests` has the hash of each run's rules."""
-    one_run_each = {digest: run for run, digest in digests.items()}
-    if len(one_run_each) > 1:
+    run_by_digest = {digest: run for run, digest in digests.items()}  # one run for each grammar
+    if len(run_by_digest) > 1:
         raise InputError(
-            f"a grid has one grammar, and {' and '.join(one_run_each.values())} have different "
+            f"a grid has one grammar, and {' and '.join(run_by_digest.values())} have different "
             "rules; score them apart"
         )
 
@@ -480,17 +482,17 @@ def grids(results: list[dict[str, Any]]) -> dict[str, "Grid"]:
     learners = [result["learner"] for result in results]
 
     tables = {}
-    for who, scores in (("model", results), ("perfect learner", learners)):
+    for who, scores_by_run in (("model", results), ("perfect learner", learners)):
         values = np.full((len(rows), len(columns)), np.nan)
         texts = [[""] * len(columns) for _ in rows]
         for i, (prompt, temperature) in enumerate(_ROWS):
-            for j, column in enumerate(scores):
-                if column:  # None where the perfect learner was not run
-                    accuracy = column["accuracy"][prompt][temperature]
-                    interval = column["accuracy_interval"][prompt][temperature]
+            for j, scores in enumerate(scores_by_run):
+                if scores:  # None where the perfect learner was not run
+                    accuracy = scores["accuracy"][prompt][temperature]
+                    interval = scores["accuracy_interval"][prompt][temperature]
                     values[i, j] = 100 * accuracy
                     texts[i][j] = percent_text(accuracy, interval)
-        sample_counts = sorted({column["samples"] for column in scores if column})
+        sample_counts = sorted({scores["samples"] for scores in scores_by_run if scores})
         if sample_counts:
             out_of = " or ".join(f"{count:,}" for count in sample_counts)
             tables[f"{who}, % of {out_of}"] = Grid(values, rows, columns, texts)

@@ -44,7 +44,7 @@ def plain_loop(model: GPT, g: Grammar, config: TrainConfig) -> None:
         batch = next(data)
         logits = model(batch.inputs)  # (B, T, vocabulary)
         loss = summed_loss(logits, batch.targets, config.invalid_penalty, batch.inputs)
-        mean_loss = loss / batch.divisor  # the number of targets in an average batch
+        mean_loss = loss / batch.divisor  # the divisor is an average batch's number of targets
         mean_loss.backward()
         optim.step(optimizers, config, step)  # sets the rate, updates, and clears the gradients
 
@@ -61,7 +61,7 @@ def summed_loss(
     if not invalid_penalty:
         return loss
 
-    # The penalty needs distributions. Those of padding are all zeros.
+    # With a penalty, the targets are distributions. On padding, they are all zeros.
     not_padding = targets.any(dim=2, keepdim=True)
     impossible = (targets == 0) & not_padding  # (B, T, vocabulary)
     if inputs is not None:
@@ -98,6 +98,7 @@ def full_loop(model: GPT, g: Grammar, config: TrainConfig, folder: Path, machine
     data = _own_batches(g, config, step, machine)
     held_out = _held_out(g, config) if machine.first else None
 
+    # These four read the variables of the loop below, `bar` and `signals` among them.
     def save_last() -> None:
         _require_finite(sum(p.detach().sum() for p in model.parameters()), step)
         state = {"step": step, "tokens": tokens, "optimizers": optim.state(optimizers)}
@@ -151,7 +152,8 @@ def full_loop(model: GPT, g: Grammar, config: TrainConfig, folder: Path, machine
     if asked_to_stop():
         again = "the same command without --overwrite" if config.overwrite else "the same command"
         notice(f"stopped and saved at step {step}; run {again} to continue")
-        # If another process failed sooner, torchrun would kill the first before its notice.
+        # 130 is the exit code for Ctrl-C. Only the first process gives it: if another did so
+        # sooner, torchrun would kill the first before it had printed its notice.
         sys.exit(130 if machine.first else 0)
 
 
@@ -240,7 +242,8 @@ def _score(model: GPT, g: Grammar, held_out: _HeldOut) -> dict[str, Any]:
         scores = {"loss": float(found.loss.mean()), "kl": float(found.kl.mean())}
     else:
         rng = np.random.default_rng(Stream.HELD_OUT)
-        g.sample(len(held_out.strings), rng)  # discarded: the masks use the numbers that follow
+        # Skip the random numbers that drew the strings, so that the masks do not use them again.
+        g.sample(len(held_out.strings), rng)
         scores = {"loss": evaluate.masked_loss(model, g, held_out.strings, rng, setup), "kl": None}
     model.train()
     return scores
@@ -259,6 +262,7 @@ def main() -> None:
     train_g.sample(1, np.random.default_rng(0))
     folder = Path(config.out) if config.out else runs.default_folder(config, train_g)
 
+    # The folder's lock is taken after the processes start, and held until _conclude is done.
     with ExitStack() as until_the_end:
         with start(config.device, config.precision) as machine:
             _check_processes(config, folder, machine)
@@ -267,8 +271,8 @@ def main() -> None:
             config = machine.on_first(lambda: runs.config_for(folder, flags))
             torch.manual_seed(config.seed)
             model = GPT(runs.model_config(config, g)).to(machine.device)
-            strings = evaluate.affordable(model, most=200, operations=2e11)
-            config = machine.on_first(lambda: runs.begin(folder, config, g, held_out=strings))
+            how_many = evaluate.affordable(model, most=200, operations=2e11)
+            config = machine.on_first(lambda: runs.begin(folder, config, g, held_out=how_many))
             machine.on_first(lambda: _print_plan(config, g, folder, model, machine))
             finished = machine.on_first((folder / "train.json").exists)
             if not finished:
@@ -306,8 +310,9 @@ def _print_plan(
         f"{machine.device.type} in {precision}; {config.held_out} held-out strings"
     )
 
-    operations = 6 * model.parameter_count * tokens
-    days = operations / 2e11 / 86400  # at a laptop's 200 GFLOP/s
+    operations = 6 * model.parameter_count * tokens  # 2 in the forward pass, 4 in the backward
+    seconds = operations / 2e11  # at a laptop's 200 GFLOP/s
+    days = seconds / (24 * 60 * 60)
     if machine.device.type != "cuda" and days > 1:
         notice(
             f"without a GPU this may take {days:,.0f} days; try --preset laptop or --preset demo"
@@ -326,7 +331,8 @@ def _conclude(config: TrainConfig, folder: Path, device: torch.device) -> None:
     causal = config.objective == "causal"
     if (folder / "train.json").exists():
         result = runs.read_json(folder / "train.json")
-        if not causal or config.samples in (None, result["samples"]):
+        asks_for_other_samples = causal and config.samples not in (None, result["samples"])
+        if not asks_for_other_samples:
             _print_result(config, result)
             return
 
