@@ -372,7 +372,7 @@ class RobustConfig:
     )
     figure: str | None = field(
         default=None,
-        metadata={"help": "where the grid of several runs goes (default: beside their results)"},
+        metadata={"help": "a file for the grid of all runs (default: beside their results)"},
     )
     seed: int = field(
         default=0, metadata={"help": "fixes the prompts and the sampling", "least": 0}
@@ -426,7 +426,7 @@ def main() -> None:
             print(_text(results))
     if save_errors:
         raise InputError("; ".join(map(str, save_errors)))
-    if len(results) > 1:
+    if len(results) > 1 or config.figure:  # a single run's grid is also saved with its result
         beside_runs = Path(config.runs[0]).resolve().parent
         figure_folder = Path(config.out or beside_runs)
         figure = Path(config.figure or figure_folder / "robust.png")
