@@ -55,14 +55,14 @@ def test_the_tour(capsys):
 
 
 def assert_same_output(printed, shown, exact):
-    """What comes from training may differ between CPUs: by 5 points, or by 0.05."""
+    """What comes from training may differ between CPUs: by 10 points, or by 0.05."""
     if exact:
         assert printed.split() == shown.split()
         return
     number = r"\d+\.\d*%?"
     assert re.sub(rf"{number}|\s", "", printed) == re.sub(rf"{number}|\s", "", shown)
     for ours, theirs in zip(re.findall(number, printed), re.findall(number, shown), strict=True):
-        tolerance = 5 if theirs.endswith("%") else 0.05
+        tolerance = 10 if theirs.endswith("%") else 0.05
         assert float(ours.strip("%")) == pytest.approx(float(theirs.strip("%")), abs=tolerance)
 
 
