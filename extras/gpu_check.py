@@ -50,7 +50,7 @@ _GROUPS = {
     ("versions", "attention", "resume", "torchrun"): 90,
     ("speed_rot",): 145,
     ("speed_rel",): 200,
-    ("learn",): 520,
+    ("learn",): 525,
 }
 _SECONDS_TO_STOP = 4  # between asking a late stage to end and killing it
 

@@ -23,9 +23,13 @@ SCRIPTS = [path.stem for path in SOURCES if "run_script(main)" in path.read_text
 
 
 def examples(page):
-    """Each block of Python, and the output that the page shows under it."""
-    pattern = r"```python\n(.*?)```(?:\n\n```(?:text)?\n(.*?)```)?"
-    return re.findall(pattern, page.read_text(), re.DOTALL)
+    """Each block of Python, and its output: the other blocks, up to the next Python or heading."""
+    found = []
+    for after in page.read_text().split("```python\n")[1:]:
+        code, rest = after.split("```", 1)
+        section = rest.split("\n## ")[0]
+        found.append((code, "".join(re.findall(r"```(?:text)?\n(.*?)```", section, re.DOTALL))))
+    return found
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from conftest import refusal, script
+from release.pins import call
 
 import bracket_models
 import bracket_results
@@ -158,7 +159,7 @@ def test_the_default_plan_is_the_papers():
 
 def test_every_experiment_reaches_the_report_even_if_nothing_is_learned(tmp_path):
     flags = "--sentences 40 --steps 2 --hidden 2 --out"
-    script("dyck", flags, tmp_path)
+    call("dyck", f"{flags} {tmp_path}")
     assert "too few sizes" in script("dyck", "--experiment all --seeds 1", flags, tmp_path).stdout
     config = dyck.DyckConfig("all", str(tmp_path), hidden=(2,), seeds=1, steps=2, sentences=40)
     assert dyck.out_of_date(config) is None

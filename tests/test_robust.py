@@ -127,7 +127,8 @@ def test_a_completion_is_judged_after_the_clean_prompt():
     assert clean["accuracy"]["clean"]["1"] == 1 and clean["unfinished"]["corrupted"]["1"] == 0
 
 
-def test_the_script_draws_the_grid(tiny_run, tmp_path):
+def test_the_script_draws_the_grid(tiny_run, tmp_path, monkeypatch):
+    monkeypatch.setattr("machine.tune_cpu", lambda: None)
     clean, noisy = shutil.copytree(tiny_run[0], tmp_path / "clean"), tmp_path / "noisy"
     done = script(
         "train", "--preset demo", TINY, "--steps 3 --perturb nt_random --gamma 0.5 --out", noisy
@@ -143,6 +144,11 @@ def test_the_script_draws_the_grid(tiny_run, tmp_path):
     assert {prompt: [*row] for prompt, row in saved["accuracy"].items()} == keys
     assert saved["learner"]["accuracy"]["none"]["0.1"] == 1 and (tmp_path / "robust.png").exists()
     assert "needs --perturb" in refusal("train", "--gamma 0.5")
+    monkeypatch.setattr(
+        "sys.argv", f"robust.py {clean} --samples 2 --figure {tmp_path}/one.png".split()
+    )
+    robust.main()
+    assert (tmp_path / "one.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("nonuniform", [False, True])

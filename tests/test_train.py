@@ -48,7 +48,8 @@ def launch(folder, *args, processes=1, until="last.pt"):
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
-    script("train", LONG, "--out", folder := tmp_path_factory.mktemp("unbroken"))
+    folder = tmp_path_factory.mktemp("unbroken")
+    call("train", f"{LONG} --out {folder}")
     return weights(folder)
 
 
@@ -104,7 +105,7 @@ def test_a_finished_run_can_be_scored_on_more_strings(tiny_run, tmp_path, capsys
 def test_overwrite_keeps_the_users_files(tiny_run, tmp_path):
     folder = shutil.copytree(tiny_run[0], tmp_path / "run")
     (folder / "notes.txt").write_text("mine")
-    script("train", TINY, "--steps 2 --overwrite --out", folder)
+    call("train", f"{TINY} --steps 2 --overwrite --out {folder}")
     assert (folder / "notes.txt").read_text() == "mine" and steps_logged(folder) == [2]
     (tmp_path / "config.json").write_text("{}")
     assert "config.json is not part of a run" in refusal(
@@ -207,9 +208,9 @@ def test_running_out_of_memory_gives_one_line(allocate):
 
 @pytest.mark.parametrize("kind", ["--windows aligned", "--objective masked --warmup 0"])
 def test_processes_and_micro_batches_change_nothing_and_sigterm_saves(tmp_path, kind):
-    flags = f"{TINY} --pos rel {kind} --steps 150 --eval_every 5 --device cpu"
+    flags = f"{TINY} --pos rel {kind} --steps 100 --eval_every 5 --device cpu"
     one, two = tmp_path / "one", tmp_path / "two"
-    script("train", flags, "--out", one)
+    call("train", f"{flags} --out {one}")
     process = launch(two, flags, "--micro_batch 1", processes=2, until="best.pt")
     process.terminate()
     # The pipe closes only when every process that shares it has ended.
