@@ -24,7 +24,8 @@ _SCRIPTS = (
 
 
 def main() -> None:
-    folder, name = Path(__file__).parent, "".join(sys.argv[1:2])
+    folder = Path(__file__).parent
+    name = sys.argv[1] if len(sys.argv) > 1 else "--help"
     if name in ("", "-h", "--help"):
         print(__doc__.format(scripts=", ".join(_SCRIPTS)))
         return

@@ -47,10 +47,10 @@ _ROOT = Path(__file__).resolve().parent.parent
 # The stages of a group run side by side. Those that are timed have the GPU to themselves. Each
 # group must end so many seconds after the check began, so it inherits the time that others left.
 _GROUPS = {
-    ("versions", "attention", "resume", "torchrun"): 90,
-    ("speed_rot",): 145,
-    ("speed_rel",): 200,
-    ("learn",): 525,
+    ("versions", "attention", "resume", "torchrun"): 85,
+    ("speed_rot",): 140,
+    ("speed_rel",): 195,
+    ("learn",): 520,
 }
 _SECONDS_TO_STOP = 4  # between asking a late stage to end and killing it
 

@@ -74,7 +74,8 @@ def settings_of(script):
     return getattr(import_module(script), f"{script.title().replace('_', '')}Config")
 
 
-def test_the_commands_in_the_manual_and_in_docstrings_parse():
+def test_the_commands_in_the_manual_and_in_docstrings_parse(monkeypatch):
+    monkeypatch.setitem(ATTENTION, "alibi", None)  # which a recipe adds
     docstrings = [ast.get_docstring(ast.parse(path.read_text())) for path in SOURCES]
     pattern = r"(?:python|node=\d) (\w+)\.py((?: (?!--help|>)[^\s`#|]+)+)"
     commands = re.findall(pattern, "\n".join([*map(Path.read_text, PAGES), *docstrings]))
