@@ -529,8 +529,8 @@ def _distance_title(stats: Stats) -> str:
 def _view_title(number: str, view: View) -> str:
     hits, rows = view.peaks(view.values.mean(axis=(0, 1)))
     return (
-        f"Result {number}: the heads' mean B is highest with {view.x} at "
-        f"{view.columns[view.peak]}, in {hits} of {rows} rows"
+        f"Result {number}: in {hits} of {rows} rows, the heads' mean B peaks as in the paper, "
+        f"with {view.x} at {view.columns[view.peak]}"
     )
 
 
@@ -554,6 +554,7 @@ def _as_text(result: dict[str, Any], stats: Stats) -> str:
     layer_names = [f"layer {layer + 1}" for layer in range(layers)]
     grid = plots.Grid(distances, layer_names, range(1, heads + 1))
     parts = [heading, _distance_title(stats), plots.table("head", grid, style="d")]
+    parts.append("B is the attention that a key gets, less the mean at its distance.")
 
     for number, view in views(stats).items():
         grid = _grid(view, view.values.mean(axis=(0, 1)))
@@ -631,7 +632,7 @@ def _draw_example(g: Grammar, d: Derivation, A: Tensor, stats: Stats, folder: Pa
 def main() -> None:
     import machine
     import runs
-    from cli import read_flags
+    from cli import notice, read_flags
     from evaluate import affordable, setup_for
 
     config = AttentionStatsConfig(**read_flags(AttentionStatsConfig, __doc__))
@@ -641,6 +642,8 @@ def main() -> None:
     analysis = runs.open_analysis("attention_stats", config.run, asdict(config), device)
     g = analysis.run.grammar
     model = analysis.run.model
+    if model.config.canon:
+        notice("Canon layers do much of this model's work, so it may differ from the paper's")
     setup = setup_for(model)
     samples = config.samples or affordable(model, most=1000)
 

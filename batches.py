@@ -97,8 +97,7 @@ def batches(
             chunk = ahead.popleft().result()
             ahead.append(next(orders))
             for inputs, targets, divisor in chunk[steps_done:]:
-                counted = targets.any(axis=2) if targets.ndim == 3 else targets != IGNORE
-                tokens = int(counted.sum())
+                tokens = _count_targets(targets)
                 yield Batch(torch.from_numpy(inputs), torch.from_numpy(targets), tokens, divisor)
             steps_done = 0
 
@@ -199,10 +198,16 @@ def _cut(rows: _Rows, targets: np.ndarray, chosen: np.ndarray) -> tuple[np.ndarr
     return rows.stream[places].astype(np.int64), cut_targets
 
 
+def _count_targets(targets: np.ndarray) -> int:
+    if targets.ndim == 3:
+        return round(targets.sum(dtype=float))  # each distribution sums to 1, and padding to 0
+    return int((targets != IGNORE).sum())
+
+
 def masked(g: Grammar, ids: np.ndarray, rng: np.random.Generator) -> Batch:
     """A masked LM's batch, from (B, T) ids."""
     inputs, targets = _mask(g, ids.astype(np.int64), rng)
-    tokens = max(int((targets != IGNORE).sum()), 1)
+    tokens = max(_count_targets(targets), 1)
     return Batch(torch.from_numpy(inputs), torch.from_numpy(targets), tokens, divisor=tokens)
 
 
@@ -347,6 +352,6 @@ def _revision_1_chunk(
         step_inputs, step_targets = _cut(rows, targets, chosen)
         if config.objective == "masked":
             step_inputs, step_targets = _mask(g, step_inputs, rng)
-            divisor = max(int((step_targets != IGNORE).sum()), 1)
+            divisor = max(_count_targets(step_targets), 1)
         chunk.append((step_inputs[own_rows], step_targets[own_rows], divisor))
     return chunk

@@ -124,9 +124,14 @@ def check_model(model: Model, g: Grammar, setup: Setup = Setup(), *, causal: boo
     # BOS and MASK are never the right prediction, so a model may leave their logits out.
     if not g.eos < logits.size(2) <= g.vocab_size:
         raise InputError(_vocabulary_fault(logits.size(2), g))
+    sums_to_one = (logits.float().sum(dim=2) - 1).abs().max() < 0.01
+    if sums_to_one and logits.min() >= 0:
+        raise InputError("the model gives probabilities; pass its logits, from before the softmax")
     if causal:
         _refuse_masked_lm(model)
         _refuse_looking_ahead(model, g, ids, logits)
+    elif _config_field(model, "causal"):
+        raise InputError("this needs a masked LM, and the model predicts the next token")
 
 
 def check_vocabulary(model: object, g: Grammar) -> None:

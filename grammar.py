@@ -330,6 +330,8 @@ class Grammar:
 
     def encode(self, text: str) -> np.ndarray:
         """Text to token ids, with -1 for a token that the grammar lacks."""
+        if not isinstance(text, str):
+            raise InputError("encode takes one text; join a list of tokens with spaces")
         ids = self._ids
         tokens = [
             ids[word] if word in ids else ids.get(unicodedata.normalize("NFC", word), -1)

@@ -252,7 +252,11 @@ def saving(analysis: Analysis, result: dict[str, Any]) -> Iterator[Path]:
 
 
 def out_of_date(
-    folder: Path, name: str, flags: Mapping[str, Any] | None = None, *, g: Grammar | None = None
+    folder: str | Path,
+    name: str,
+    flags: Mapping[str, Any] | None = None,
+    *,
+    g: Grammar | None = None,
 ) -> str | None:
     """Why a run's NAME.json is not what the analysis would give today, or None if it is.
 
@@ -260,6 +264,7 @@ def out_of_date(
     the result should be about; by default, the run's own. A result without a record gives
     NO_RECORD, unless its step shows it to be out of date.
     """
+    folder = Path(folder)
     flags = flags or {}
     checkpoint = flags.get("checkpoint", "best")
     path = _result_folder(folder, flags) / f"{name}.json"
@@ -407,6 +412,13 @@ def _same_rules(a: Grammar, b: Grammar) -> bool:
         and math.isclose(one.prob, other.prob, rel_tol=1e-6)
         for one, other in zip(a.rules, b.rules, strict=True)
     )
+
+
+def missed_snapshots(folder: Path, config: TrainConfig) -> list[int]:
+    """The steps asked for that lie beyond the run's end, or that it passed without a snapshot."""
+    reached = _steps_logged(folder)
+    wanted = set(config.snapshots) - set(snapshots(folder))
+    return sorted(step for step in wanted if not reached < step <= config.steps)
 
 
 def resume(folder: Path, model: GPT) -> dict[str, Any] | None:

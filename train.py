@@ -321,9 +321,11 @@ def _print_plan(
     too_long = np.mean([len(x) >= config.context for x in strings])
     if too_long > 0.01:
         notice(f"warning: {too_long:.0%} of {g.name}'s strings overrun --context {config.context}")
-    for step in config.snapshots:
+    for step in runs.missed_snapshots(folder, config):
         if step > config.steps:
             notice(f"no snapshot at step {step:,}, since training ends at step {config.steps:,}")
+        else:
+            notice(f"no snapshot at step {step:,}, since the run has passed it")
 
 
 def _conclude(config: TrainConfig, folder: Path, device: torch.device) -> None:

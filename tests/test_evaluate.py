@@ -234,3 +234,14 @@ def test_a_result_that_cannot_be_saved_is_printed(tiny_run, tmp_path):
     done = script("evaluate", tiny_run[0], "--samples 4 --out", tmp_path / "file", code=1)
     assert "KL, nats per token" in done.stdout
     assert "evaluate.json is not saved" in done.stderr.splitlines()[-1]
+
+
+def test_probabilities_and_the_wrong_objective_are_refused():
+    g, model = grammar.load("mini"), random_model(context=32)
+    xs, setup = g.sample(2, np.random.default_rng(0)), evaluate.setup_for(model)
+    with pytest.raises(InputError, match="gives probabilities"):
+        evaluate.divergence(lambda ids: model(ids).softmax(2), g, xs, setup)
+    with pytest.raises(InputError, match="needs a masked LM"):
+        evaluate.masked_loss(model, g, xs, np.random.default_rng(0), setup)
+    with pytest.raises(InputError, match="join a list of tokens"):
+        g.encode(["1", "2"])

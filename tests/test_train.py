@@ -96,10 +96,12 @@ def test_the_same_command_shows_the_results_and_another_is_refused(tiny_run, tmp
 def test_a_finished_run_can_be_scored_on_more_strings(tiny_run, tmp_path, capsys):
     folder = shutil.copytree(tiny_run[0], tmp_path / "run")
     before = (folder / "last.pt").read_bytes()
-    printed = call("train", f"{TINY} --steps 6 --samples 20 --snapshots 9 --out {folder}")
+    printed = call("train", f"{TINY} --steps 6 --samples 20 --snapshots 1 9 --out {folder}")
     assert "of 20 strings" in printed and runs.read_json(folder / "train.json")["samples"] == 20
     assert (folder / "last.pt").read_bytes() == before
-    assert "no snapshot at step 9, since training ends at step 6" in capsys.readouterr().err
+    notices = capsys.readouterr().err
+    assert "no snapshot at step 9, since training ends at step 6" in notices
+    assert "no snapshot at step 1, since the run has passed it" in notices
 
 
 def test_overwrite_keeps_the_users_files(tiny_run, tmp_path):
