@@ -19,8 +19,8 @@ from grammar import Grammar
 class TrainConfig:
     preset: Literal["paper", "demo", "laptop", "hard", "gpt2_demo", "gpt2_laptop"] = flag(
         "paper",
-        "replaces the defaults below: demo learns in a minute, laptop in ten, and hard takes an "
-        "hour; the gpt2 ones learn more slowly, and keep the GPT-2 block and random windows",
+        "replaces the defaults below: demo learns in a minute, laptop in ten, and hard takes "
+        "up to an hour; the gpt2 ones are slower, and keep the GPT-2 block and random windows",
     )
     data: str = flag("cfg3f", "a built-in grammar, or a grammar file")
     out: str | None = flag(None, "the run folder (default: runs/DATA-POS-PRESET-seedSEED)")
