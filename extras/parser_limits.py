@@ -57,10 +57,12 @@ SIZES = {"right recursion, tokens": 300, "a lexicon, words": 20_000, "nontermina
 
 def measure(case: str, size: int) -> dict[str, Any]:
     """The seconds to read the grammar and to parse the string, and the peak memory; or a fault."""
-    run_as_script = Path(__file__).resolve().parent.parent / "__main__.py"
-    command = [sys.executable, str(run_as_script), __file__, case, str(size)]
+    root = Path(__file__).parent.parent
+    command = [sys.executable, "-m", "extras.parser_limits", case, str(size)]
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=_SECONDS_ALLOWED)
+        done = subprocess.run(
+            command, cwd=root, capture_output=True, text=True, timeout=_SECONDS_ALLOWED
+        )
     except subprocess.TimeoutExpired:
         return {"fault": f"stopped after {_SECONDS_ALLOWED} s"}
     if done.returncode != 0:

@@ -3,6 +3,7 @@ import math
 import os
 import subprocess
 import sys
+import tempfile
 from collections import defaultdict
 from pathlib import Path
 
@@ -26,6 +27,24 @@ torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
+# `import cfglab` must find the working tree, whatever its folder is called, not an installed copy.
+_LINKS = tempfile.TemporaryDirectory()
+Path(_LINKS.name, "cfglab").symlink_to(ROOT.resolve())
+sys.path.insert(0, _LINKS.name)
+WITH_PACKAGE = os.environ | {"PYTHONPATH": _LINKS.name}  # the same for a subprocess
+
+
+class _NoPackages:
+    """pytest would import the root's __init__.py under the name of the clone's folder."""
+
+    def pytest_collect_directory(self, path, parent):
+        return pytest.Dir.from_parent(parent, path=path)
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(_NoPackages())
+    config.add_cleanup(_LINKS.cleanup)
+
 
 def command(name, *args, processes=1):
     launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={processes}"]
@@ -39,6 +58,11 @@ def script(name, *args, processes=1, code=0, **options):
     done = subprocess.run(line, capture_output=True, text=True, timeout=240, **options)
     assert done.returncode == code, done.stderr
     return done
+
+
+def example(name, *args, **options):
+    """Run examples/NAME.py against the working tree. Give `cwd` if it writes files."""
+    return script(f"examples/{name}", *args, env=WITH_PACKAGE, **options)
 
 
 def refusal(name, *args, **options):

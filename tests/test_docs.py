@@ -95,7 +95,6 @@ def test_help_explains_every_flag(script, capsys):
     shown = "".join(capsys.readouterr().out.split())
     for field in fields(settings_of(script)):
         assert field.name in shown and "".join(field.metadata["help"].split()) in shown
-    assert f'"{script}"' in (ROOT / "__main__.py").read_text()
 
 
 def test_the_readme_maps_every_file():
