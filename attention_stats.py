@@ -6,7 +6,7 @@ finds B high where the key is an NT end, the last token under a nonterminal (Res
 query is one too (Result 8); and most of all where the two ends are adjacent (Result 9).
 
 The model is any callable from (batch, length) ids to a list with a (batch, heads, length, length)
-tensor of weights for each layer:
+tensor of weights for each layer. A model from the transformers library is taken as it is.
 
     stats = attention_stats.measure(model.attention_weights, g)
 
@@ -32,7 +32,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
-from generate import Setup, check_vocabulary
+from generate import Setup, adapt, check_vocabulary
 from grammar import Derivation, Grammar, InputError
 from intervals import Interval
 
@@ -167,6 +167,7 @@ def measure(
     attention: Attention, g: Grammar, samples: int = 1000, seed: int = 0, setup: Setup = Setup()
 ) -> Stats:
     """The averages over `samples` fresh strings."""
+    attention, setup = adapt(attention, setup, output="attentions")
     return _add_up(attention, g, samples, seed, setup).stats()
 
 
@@ -488,6 +489,12 @@ class AttentionStatsConfig:
     )
     out: str | None = field(
         default=None, metadata={"help": "the folder for the results (default: in the run's)"}
+    )
+    layer_file: str | None = field(
+        default=None,
+        metadata={
+            "help": "the file that defines the run's own layer, for a run trained with --layer"
+        },
     )
 
 

@@ -25,7 +25,7 @@ from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
 import parse
-from generate import Model, Setup, check_model, generate
+from generate import Model, Setup, adapt, check_model, generate
 from grammar import Grammar, InputError
 from intervals import mean_interval, spread, spread_text, wilson
 
@@ -72,6 +72,7 @@ def complete(
     setup: Setup = Setup(),
 ) -> Completions:
     """Finish each of the (n, cut) prompts, and parse the results."""
+    model, setup = adapt(model, setup)
     prompts = _checked_prompts(g, prompts)
     check_model(model, g, setup)
     torch_seed = int(rng.integers(2**62))
@@ -145,6 +146,7 @@ def divergence(
     With the true distribution p and the model's q, KL = sum p log(p / q) = cross-entropy - entropy.
     To score the same strings again and again, parse them once: `tables=parse.next_token(g, xs)`.
     """
+    model, setup = adapt(model, setup)
     xs = parse.checked_strings(g, xs)
     shapes = [(len(x) + 1, g.eos + 1) for x in xs]  # a row for each prefix; the terminals and EOS
     if tables is not None and [table.shape for table in tables] != shapes:
@@ -205,6 +207,7 @@ def score(
     setup: Setup = Setup(),
 ) -> tuple[dict[str, Any], list[np.ndarray]]:
     """Accuracy, entropy and KL (Figure 4); and the model's unprompted strings at temperature 1."""
+    model, setup = adapt(model, setup)
     prompt_rng = np.random.default_rng([seed, _SCORE_STREAM, 0])
     model_rng = np.random.default_rng([seed, _SCORE_STREAM, 1])
     truth_rng = np.random.default_rng([seed, _SCORE_STREAM, 2])
@@ -248,6 +251,7 @@ def masked_loss(
     """
     import batches
 
+    model, setup = adapt(model, setup)
     xs = parse.checked_strings(g, xs)
     if not xs:
         raise InputError("a loss needs at least one string")
@@ -374,6 +378,12 @@ class EvaluateConfig:
     )
     out: str | None = field(
         default=None, metadata={"help": "the folder for the result (default: in the run's)"}
+    )
+    layer_file: str | None = field(
+        default=None,
+        metadata={
+            "help": "the file that defines the run's own layer, for a run trained with --layer"
+        },
     )
 
 

@@ -2,20 +2,23 @@
 
 A model is any callable from a (batch, length) tensor of ids, each row beginning with BOS, to
 (batch, length, vocabulary) logits. It is given the whole prefix for each new token, unless it has
-a method `new_caches(capacity)` that gives key-value caches, as in model.py. Then it is called as
-`model(new_ids, caches)`. A cache holds `.length` tokens, and `.keep(rows)` drops the other rows.
+a method `new_caches(capacity)` that gives one or more key-value caches, as in model.py. Then it is
+called as `model(new_ids, caches)`. A cache holds `.length` tokens, and `.keep(rows)` drops the
+other rows. A model from the transformers library is taken as it is: `adapt` gives it this form.
 
     rows, log_prob = generate(model, torch.full((100, 1), g.bos), g.eos, context=512)
 """
 
+import copy
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from grammar import Grammar, InputError
 
@@ -25,7 +28,10 @@ _TRIAL_LENGTH = 12  # tokens on which the checks try a model
 
 @dataclass(frozen=True)
 class Setup:
-    """How to call a model: its longest input, how many rows at once, and where."""
+    """How to call a model: its longest input, how many rows at once, and where.
+
+    A model that has a shorter context, or weights on another device, is called with its own.
+    """
 
     context: int = 512
     batch_size: int = 64
@@ -46,6 +52,8 @@ def generate(
     Returns, on the CPU, each row with its prompt and its EOS, and the log probability with which
     its new tokens were drawn.
     """
+    model, setup = adapt(model, Setup(context))
+    context = setup.context
     _check_request(prompts, context, temperature)
     _refuse_masked_lm(model)
     caches = _checked_caches(model, prompts, context)
@@ -107,14 +115,92 @@ def _rows_to_keep(ended: Tensor) -> Tensor:
     return kept
 
 
-# Sampling ends here. Each check below refuses what would give a plausible, wrong number.
+# Sampling ends here. Every score and analysis first passes its model through `adapt`.
+
+
+def adapt(model: Any, setup: Setup = Setup(), output: str = "logits") -> tuple[Any, Setup]:
+    """The model as a function of ids alone, and the setup held to its context and its device.
+
+    A transformers model becomes a function that gives its `output`: "logits", "hidden_states" or
+    "attentions". Any other model is such a function already.
+    """
+    if hasattr(model, "get_input_embeddings"):  # as every transformers model has
+        model = _Transformers(model, output)
+    context = _config_field(model, "context")
+    if context:
+        setup = replace(setup, context=min(setup.context, context))
+    owner = _owner(model)
+    weights = list(owner.parameters()) if isinstance(owner, nn.Module) else []
+    if weights:
+        setup = replace(setup, device=weights[0].device)
+    return model, setup
+
+
+class _Transformers(nn.Module):
+    """A model of the transformers library, called as this file's models are.
+
+    It works on a copy that shares the weights, so the caller's model keeps its mode and settings.
+    """
+
+    def __init__(self, model: Any, output: str) -> None:
+        super().__init__()
+        not_copied = {id(tensor): tensor for tensor in [*model.parameters(), *model.buffers()]}
+        self.model = copy.deepcopy(model, memo=not_copied).eval()
+        if output == "attentions":  # the fused forms of attention never store its weights
+            self.model.config._attn_implementation = "eager"
+        self.output = output
+        self.config = SimpleNamespace(
+            vocab_size=_config_field(model, "vocab_size"),
+            context=_config_field(model, "max_position_embeddings"),
+        )
+
+    def forward(self, ids: Tensor, caches: list["_TransformersCache"] | None = None) -> Any:
+        outputs = self.model(
+            input_ids=ids,
+            use_cache=bool(caches),
+            output_hidden_states=self.output == "hidden_states",
+            output_attentions=self.output == "attentions",
+            return_dict=True,
+            **(caches[0].by_name if caches else {}),
+        )
+        if caches:
+            caches[0].update(outputs, new_tokens=ids.size(1))
+        return outputs.get(self.output)
+
+    def new_caches(self, capacity: int) -> list["_TransformersCache"]:
+        return [_TransformersCache()]
+
+
+@dataclass
+class _TransformersCache:
+    """The library's own cache, which the model returns and takes back under the same name.
+
+    That name depends on the model and the version. If the model returns no cache, `length` stays
+    0, and so it is given the whole prefix each time.
+    """
+
+    by_name: dict[str, Any] = field(default_factory=dict)
+    length: int = 0
+
+    def update(self, outputs: dict[str, Any], new_tokens: int) -> None:
+        self.by_name = {name: x for name, x in outputs.items() if hasattr(x, "reorder_cache")}
+        if self.by_name:
+            self.length += new_tokens
+
+    def keep(self, rows: Tensor) -> None:
+        for cache in self.by_name.values():
+            cache.reorder_cache(rows)
+
+
+# Each check below refuses what would give a plausible, wrong number.
 
 
 @torch.no_grad()
 def check_model(model: Model, g: Grammar, setup: Setup = Setup(), *, causal: bool = True) -> None:
     """Refuse a model whose logits are not over g's tokens or, if `causal`, that looks ahead."""
+    model, setup = adapt(model, setup)
     check_vocabulary(model, g)
-    ids = _trial_ids(model, g, setup)
+    ids = _trial_ids(g, setup)
     logits = model(ids)
     if not isinstance(logits, Tensor) or logits.dim() != 3 or logits.shape[:2] != ids.shape:
         raise InputError(
@@ -170,18 +256,19 @@ def _checked_caches(model: Any, prompts: Tensor, context: int) -> list[Any]:
     if not hasattr(model, "new_caches") or not len(prompts):
         return []
     length = min(_TRIAL_LENGTH, context)
+    caches = model.new_caches(length)
+    if not caches:
+        return []
     bos = int(prompts[0, 0])  # every smaller id is in the vocabulary too
     position = torch.arange(length, device=prompts.device)
     ids = (bos + position[None]) % (bos + 1)  # BOS, 0, 1, 2, ...: (1, length)
     full = model(ids)
-
-    caches = model.new_caches(length)
-    pieces = [ids[:, :-2], ids[:, -2:-1], ids[:, -1:]]  # a prompt, and then one token at a time
-    cached = torch.cat([model(piece, caches) for piece in pieces if piece.numel()], dim=1)
+    stops = range(max(length - 2, 1), length + 1)  # a prompt, and then one token at a time
+    cached = torch.stack([_next_logits(model, ids[:, :stop], caches) for stop in stops], dim=1)
     # A GPU's matrix products and 16-bit numbers round far more coarsely.
     precise = full.device.type == "cpu" and full.element_size() >= 4
     tolerance = 1e-3 if precise else 0.05
-    if _differ(full, cached, tolerance) and _is_repeatable(model, ids):
+    if _differ(full[:, -len(stops) :], cached, tolerance) and _is_repeatable(model, ids):
         raise InputError(
             "the model's logits with caches differ from those of a full pass: some layer ignores "
             "its cache. Mend it, or go without caches by passing `lambda ids: model(ids)`"
@@ -211,11 +298,10 @@ def _vocabulary_fault(size: int, g: Grammar) -> str:
     )
 
 
-def _trial_ids(model: object, g: Grammar, setup: Setup) -> Tensor:
+def _trial_ids(g: Grammar, setup: Setup) -> Tensor:
     """BOS and the beginning of one of g's strings: (1, length)."""
     string = max(g.sample(4, np.random.default_rng(0)), key=len)
-    model_context = _config_field(model, "context") or setup.context
-    length = min(_TRIAL_LENGTH, setup.context, model_context)
+    length = min(_TRIAL_LENGTH, setup.context)
     return torch.tensor([[g.bos, *string[: length - 1]]], device=setup.device)
 
 

@@ -5,7 +5,7 @@ ancestors s_l(i), and to say whether the token is a boundary b_l(i): the last on
 on level l, also called an NT end. If a linear function can do that, the model has built the tree.
 
 The model is any callable from (batch, length) ids to (batch, length, width) states, or to a list
-of those with one for each layer:
+of those with one for each layer. A model from the transformers library is taken as it is.
 
     scores = probe.measure(model.hidden_states, g)
     scores[-1]["diagonal"]["ancestors_at_ends"][2].value
@@ -32,7 +32,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import parse
-from generate import Setup, check_vocabulary
+from generate import Setup, adapt, check_vocabulary
 from grammar import Derivation, Grammar, InputError
 from intervals import Interval, wilson
 
@@ -154,6 +154,7 @@ def measure(
     To give each layer its own masks, pass them as {0: ["diagonal"], 1: ["full"]}. `keep` is a file
     in which to save progress, so that the same call on the same model resumes an interrupted fit.
     """
+    hidden, setup = adapt(hidden, setup, output="hidden_states")
     _check_settings(settings, setup)
     examples = _example_states(hidden, g, settings, setup)
     _warn_if_truncated(g, settings, setup)
@@ -717,6 +718,12 @@ class ProbeConfig:
     )
     out: str | None = field(
         default=None, metadata={"help": "the folder for the results (default: in the run's)"}
+    )
+    layer_file: str | None = field(
+        default=None,
+        metadata={
+            "help": "the file that defines the run's own layer, for a run trained with --layer"
+        },
     )
 
 

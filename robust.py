@@ -23,7 +23,7 @@ import numpy as np
 from tqdm import tqdm
 
 import parse
-from generate import Model, Setup
+from generate import Model, Setup, adapt
 from grammar import Derivation, Grammar, InputError, Rule
 from intervals import percent_text, wilson
 
@@ -221,6 +221,7 @@ def score(
 
     for corrupted prompts. `setup` holds the model's context length, batch size and device.
     """
+    model, setup = adapt(model, setup)
     complete = partial(_complete_with_model, model, g, setup)
     return _score_rows(complete, g, samples=samples, cut=cut, rho=rho, seed=seed, setup=setup)
 
@@ -384,6 +385,12 @@ class RobustConfig:
     )
     out: str | None = field(
         default=None, metadata={"help": "the folder for the result (default: in the run's)"}
+    )
+    layer_file: str | None = field(
+        default=None,
+        metadata={
+            "help": "the file that defines the run's own layer, for a run trained with --layer"
+        },
     )
 
 

@@ -1,0 +1,141 @@
+"""Scores and analyses of models from the transformers library, against plain functions of them."""
+
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from conftest import random_model
+
+import attention_stats
+import evaluate
+import generate
+import grammar
+import probe
+import robust
+from generate import Setup
+from grammar import InputError
+
+transformers = pytest.importorskip("transformers")
+
+G = grammar.load("mini")
+CONTEXT = 20  # shorter than the grammar's longest strings, and than the default setup's
+SIZE = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+KINDS = {
+    "gpt2": SIZE,
+    "gpt_neox": SIZE | {"intermediate_size": 16, "hidden_dropout": 0.1},
+    "llama": SIZE | {"intermediate_size": 16, "attention_dropout": 0.1, "num_key_value_heads": 1},
+}
+
+
+def stock(kind="gpt2", attention="sdpa", vocab_size=G.vocab_size):
+    """As the library builds it: in training mode, with dropout."""
+    config = transformers.AutoConfig.for_model(
+        kind,
+        vocab_size=vocab_size,
+        max_position_embeddings=CONTEXT,
+        bos_token_id=G.bos,
+        eos_token_id=G.eos,
+        initializer_range=0.3,
+        **KINDS[kind],
+    )
+    torch.manual_seed(0)
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+
+
+def state(model):
+    return [module.training for module in model.modules()], model.config._attn_implementation
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_scores_are_those_of_the_plain_function_but_use_the_cache(kind):
+    model, twin = stock(kind), stock(kind).eval()
+    model.get_input_embeddings().eval()  # a mode of its own, which must survive
+    before = state(model)
+    read = []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, x: read.append(x[0].size(1)))
+
+    found, strings = evaluate.score(model, G, 12, cut=3)
+    expected, expected_strings = evaluate.score(
+        lambda ids: twin(ids).logits, G, 12, cut=3, setup=Setup(CONTEXT)
+    )
+    assert [x.tolist() for x in strings] == [x.tolist() for x in expected_strings]
+    assert len({len(x) for x in strings}) > 2  # so rows were dropped from the cache on the way
+    for key in ("kl", "entropy_bits", "kl_truncated"):
+        assert found[key] == pytest.approx(expected[key], rel=1e-4)
+    assert state(model) == before
+
+    read.clear()
+    never = -1
+    generate.generate(model, torch.full((1, 1), G.bos), eos=never, context=512)
+    assert read[-CONTEXT:] == [1] * CONTEXT
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_attention_needs_no_eager_model(kind):
+    model, twin = stock(kind), stock(kind, attention="eager").eval()
+    before = state(model)
+    found = attention_stats.measure(model, G, 2)
+    expected = attention_stats.measure(
+        lambda ids: twin(ids, output_attentions=True).attentions, G, 2, setup=Setup(CONTEXT)
+    )
+    assert found.by_distance.shape == (2, 2, CONTEXT - 1)
+    np.testing.assert_allclose(found.to_ends, expected.to_ends, atol=1e-6)
+    assert state(model) == before
+
+
+def test_probes_read_every_layer():
+    model, twin = stock(), stock().eval()
+    settings = probe.Settings(steps=2, heads=1, dim=4, samples=4)
+    found = probe.measure(model, G, ["diagonal"], settings)
+
+    def hidden(ids):
+        return twin(ids, output_hidden_states=True).hidden_states
+
+    assert len(found) == 3
+    assert found == probe.measure(hidden, G, ["diagonal"], settings, Setup(CONTEXT))
+    assert all(weights.grad is None for weights in model.parameters())
+    pickle.dumps(model)
+
+
+def test_corrupted_prompts():
+    twin = stock().eval()
+    expected = robust.score(lambda ids: twin(ids).logits, G, 2, cut=16, setup=Setup(CONTEXT))
+    assert robust.score(stock(), G, 2, cut=16) == expected
+
+
+def test_a_model_that_returns_no_cache_is_given_the_whole_prefix():
+    model = stock()
+    prompts = torch.full((2, 1), G.bos)
+    _, expected = generate.generate(model, prompts, G.eos, CONTEXT, temperature=0.0)
+    model.register_forward_pre_hook(
+        lambda _, args, flags: (args, flags | {"use_cache": False}), with_kwargs=True
+    )
+    assert generate.generate(model, prompts, G.eos, CONTEXT, temperature=0.0)[1].equal(expected)
+
+
+@pytest.mark.parametrize(
+    "measure", [evaluate.score, robust.score, probe.measure, attention_stats.measure]
+)
+def test_the_wrong_vocabulary_gets_one_line(measure):
+    with pytest.raises(InputError, match="^the model has a vocabulary of 50, and mini needs 6 .*$"):
+        measure(stock(vocab_size=50), G)
+
+
+def test_the_default_setup_takes_a_gpts_shorter_context():
+    model, xs = random_model(context=CONTEXT), G.sample(4, np.random.default_rng(0))
+    found = evaluate.divergence(model, G, xs)
+    assert found.truncated == sum(len(x) >= CONTEXT for x in xs) > 0
+    assert attention_stats.measure(model.attention_weights, G, 1).beyond.shape[2] == CONTEXT - 1
+
+
+def test_an_empty_list_of_caches_means_recomputing(monkeypatch):
+    model, prompts = random_model().cpu(), torch.full((3, 1), G.bos)
+
+    def sample():
+        rng = torch.Generator().manual_seed(0)
+        return [row.tolist() for row in generate.generate(model, prompts, G.eos, 24, 1.0, rng)[0]]
+
+    cached = sample()
+    monkeypatch.setattr(model, "new_caches", lambda capacity: [])
+    assert sample() == cached
