@@ -106,6 +106,11 @@ class TrainConfig:
     revision: int = flag(
         2, "1 trains as version 0.1 did; a run that is continued keeps its own", least=1
     )
+    init_from: str | None = flag(
+        None,
+        "start from this run's best weights; its model, and without --preset its other settings, "
+        "become the defaults (and --out's is runs/RUN-continued)",
+    )
 
     def __post_init__(self) -> None:
         if self.targets == "exact" and self.train_tokens:
@@ -245,12 +250,17 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-def train_config(flags: dict[str, Any]) -> TrainConfig:
+def train_config(flags: dict[str, Any], source: TrainConfig | None = None) -> TrainConfig:
     """Lay the given flags over their preset, and the preset over the defaults.
 
-    A few flags move other defaults too, to what suits them.
+    A few flags move other defaults too, to what suits them. `source` is the config of the run
+    that --init_from names. It gives the model, and it stands in for a preset if none is named.
     """
     defaults = dict(PRESETS[flags.get("preset", "paper")])
+    if source is not None:
+        flags = _model_of(source, flags) | flags
+        if "preset" not in flags:
+            defaults = _recipe_of(source, flags)
     if flags.get("pos") == "uni":
         defaults.setdefault("dim", 1024)
         defaults["heads"] = 8  # with fewer, its long windows are lost
@@ -270,6 +280,29 @@ def train_config(flags: dict[str, Any]) -> TrainConfig:
     else:
         defaults["reach"] = ()
     return TrainConfig(**defaults | flags)
+
+
+def _model_of(source: TrainConfig, flags: dict[str, Any]) -> dict[str, Any]:
+    """The settings that a run's weights belong to. Only the context may be given anew."""
+    names = ("objective", "pos", "layers", "heads", "dim", "block", "canon", "reach")
+    model = {name: getattr(source, name) for name in names}
+    for name, theirs in model.items():
+        if flags.get(name, theirs) != theirs:
+            raise InputError(
+                f"{flags['init_from']} has --{name} {theirs}, so its weights do not fit "
+                f"--{name} {flags[name]}; leave that flag out"
+            )
+    return model | {"context": source.context}
+
+
+def _recipe_of(source: TrainConfig, flags: dict[str, Any]) -> dict[str, Any]:
+    """The settings that a run hands on to one that starts from its weights."""
+    left_out = ["out", "overwrite", "snapshots", "revision", "device", "micro_batch", "workers"]
+    if "data" in flags:  # these were chosen for the other grammar
+        left_out += ["mean_length"]
+    if "perturb" in flags:
+        left_out += ["gamma"]
+    return {name: value for name, value in vars(source).items() if name not in left_out}
 
 
 def from_saved(saved: dict[str, Any]) -> TrainConfig:

@@ -39,7 +39,8 @@ from config import TrainConfig, differences, from_saved, train_config
 from grammar import Grammar, Rule
 from model import GPT, ModelConfig
 
-FORMAT = 2  # format 1 lacks some settings, which config.from_saved fills in
+FORMAT = 3  # the earlier formats lack some settings, which config.from_saved fills in
+_REFERENCE = Path(__file__).resolve().parent / "reference"  # a trained run that comes with cfglab
 
 
 # Loading a run
@@ -56,9 +57,17 @@ class Run:
     identity: str = ""  # a hash of that checkpoint's contents
 
 
+def folder_of(name: str | Path) -> Path:
+    """A run's folder. "reference" is the run that comes with cfglab, unless there is one here."""
+    folder = Path(name)
+    if folder == Path("reference") and not _is_run(folder):
+        return _REFERENCE
+    return folder
+
+
 def load(folder: str | Path, device: torch.device | str = "cpu", checkpoint: str = "best") -> Run:
     """A run, with the model of a checkpoint: "best", "last", or a snapshot such as "step100"."""
-    folder = Path(folder)
+    folder = folder_of(folder)
     config = read_config(folder)
     g = read_grammar(folder)
     model = GPT(model_config(config, g))
@@ -81,8 +90,8 @@ def model_config(c: TrainConfig, g: Grammar) -> ModelConfig:
         raise InputError(str(error)) from None
 
 
-def read_config(folder: Path) -> TrainConfig:
-    path = folder / "config.json"
+def read_config(folder: str | Path) -> TrainConfig:
+    path = folder_of(folder) / "config.json"
     if not path.exists():
         raise InputError(f"{folder} is not a run folder: {path} is missing")
     with _reading(path):
@@ -91,8 +100,13 @@ def read_config(folder: Path) -> TrainConfig:
         return from_saved(saved["config"])
 
 
-def read_grammar(folder: Path) -> Grammar:
-    path = folder / "grammar.json"
+def read_origin(folder: str | Path) -> dict[str, Any]:
+    """Where a run's first weights came from. It is empty unless they came by --init_from."""
+    return _json_object(folder_of(folder) / "config.json").get("origin", {})
+
+
+def read_grammar(folder: str | Path) -> Grammar:
+    path = folder_of(folder) / "grammar.json"
     with _reading(path):
         saved = json.loads(path.read_bytes())
         rules = tuple(Rule(lhs, tuple(rhs), prob) for lhs, rhs, prob in saved["rules"])
@@ -101,17 +115,17 @@ def read_grammar(folder: Path) -> Grammar:
         return Grammar(saved["name"], terminals, nonterminals, rules, saved["cut"])
 
 
-def read_log(folder: Path) -> list[dict[str, Any]]:
-    path = folder / "log.jsonl"
+def read_log(folder: str | Path) -> list[dict[str, Any]]:
+    path = folder_of(folder) / "log.jsonl"
     if not path.exists():
         return []
     with _reading(path):
         return [json.loads(line) for line in path.read_bytes().splitlines()]
 
 
-def snapshots(folder: Path) -> list[int]:
+def snapshots(folder: str | Path) -> list[int]:
     """The steps at which training kept the model."""
-    matches = (re.fullmatch(r"step(\d+)\.pt", path.name) for path in folder.iterdir())
+    matches = (re.fullmatch(r"step(\d+)\.pt", path.name) for path in folder_of(folder).iterdir())
     return sorted(int(match[1]) for match in matches if match)
 
 
@@ -120,13 +134,14 @@ def is_started(folder: Path) -> bool:
     return (folder / "last.pt").exists() or (folder / "best.pt").exists()
 
 
-def is_finished(folder: Path) -> bool:
+def is_finished(folder: str | Path) -> bool:
     """Whether training has reached its last step."""
+    folder = folder_of(folder)
     return (folder / "train.json").exists() or _steps_logged(folder) >= read_config(folder).steps
 
 
 def require_causal(folder: str | Path, purpose: str) -> None:
-    if read_config(Path(folder)).objective == "masked":
+    if read_config(folder).objective == "masked":
         raise InputError(f"{purpose} needs a causal model, and {folder} holds a masked LM")
 
 
@@ -171,9 +186,9 @@ def open_analysis(
     """Load a run for a script, which passes all its flags. "checkpoint" and "out" are optional.
 
     Without "out", results go in the run's folder; those of any checkpoint but the best go in a
-    folder of that name inside it.
+    folder of that name inside it. The reference run's go in runs/reference.
     """
-    folder = Path(folder)
+    folder = folder_of(folder)
     checkpoint = flags.get("checkpoint", "best")
     read_config(folder)  # refuses a folder that is not a run
     finished = is_finished(folder)
@@ -182,6 +197,7 @@ def open_analysis(
         way_on = _other_checkpoints(folder, checkpoint)
         raise InputError(f"{folder} has no checkpoint {checkpoint}; {way_on}")
     out = _result_folder(folder, flags)
+    _keep_out_of_reference(out)
     if _is_run(out) and not out.samefile(folder):
         raise InputError(f"{out} holds another run; choose a different --out")
 
@@ -208,7 +224,7 @@ def each_run(folders: Sequence[str], flags: Mapping[str, Any]) -> dict[str, dict
 
     Several runs cannot share "out", so each gets a folder of its own name in there.
     """
-    distinct = {Path(folder).resolve(): folder for folder in folders}
+    distinct = {folder_of(folder).resolve(): folder for folder in folders}
     if len(distinct) == 1 or not flags.get("out"):
         return {folder: dict(flags) for folder in distinct.values()}
     if len({path.name for path in distinct}) < len(distinct):
@@ -264,7 +280,7 @@ def out_of_date(
     the result should be about; by default, the run's own. A result without a record gives
     NO_RECORD, unless its step shows it to be out of date.
     """
-    folder = Path(folder)
+    folder = folder_of(folder)
     flags = flags or {}
     checkpoint = flags.get("checkpoint", "best")
     path = _result_folder(folder, flags) / f"{name}.json"
@@ -315,8 +331,15 @@ def _shown(setting: Any) -> str:
 def _result_folder(folder: Path, flags: Mapping[str, Any]) -> Path:
     if flags.get("out"):
         return Path(flags["out"])
+    if folder.resolve() == _REFERENCE:
+        folder = Path("runs/reference")
     checkpoint = flags.get("checkpoint", "best")
     return folder if checkpoint == "best" else folder / checkpoint
+
+
+def _keep_out_of_reference(out: Path) -> None:
+    if out.resolve().is_relative_to(_REFERENCE):
+        raise InputError("reference comes with cfglab, and is never changed; choose another --out")
 
 
 def _time_created(folder: Path) -> int:
@@ -374,11 +397,29 @@ def default_folder(config: TrainConfig, data: Grammar) -> Path:
     return Path(f"runs/{data.name}-{model}-{config.preset}-seed{config.seed}")
 
 
+def folder_after(source: str, out: str | None = None) -> Path:
+    """The folder of a run that starts from another's weights. It is never that run's own."""
+    source_folder = folder_of(source).resolve()
+    folder = Path(out or f"runs/{source_folder.name}-continued")
+    if folder.resolve() == source_folder:
+        raise InputError(f"{folder} is the run that --init_from names; choose another --out")
+    return folder
+
+
 def config_for(folder: Path, flags: dict[str, Any]) -> TrainConfig:
     """The config that these flags mean in this folder, where a started run keeps its revision."""
+    saved = None
     if is_started(folder) and not flags.get("overwrite"):
-        return train_config(flags | {"revision": read_config(folder).revision})
-    return train_config(flags)
+        saved = read_config(folder)
+        flags = flags | {"revision": saved.revision}
+    if not flags.get("init_from"):
+        return train_config(flags)
+
+    source = Path(flags["init_from"]).as_posix()
+    flags = flags | {"init_from": source}
+    if saved is not None and saved.init_from == source:
+        return train_config(flags, saved)  # which has all that it took, so the source may be gone
+    return train_config(flags, read_config(source))
 
 
 def begin(folder: Path, config: TrainConfig, g: Grammar, *, held_out: int) -> TrainConfig:
@@ -388,7 +429,10 @@ def begin(folder: Path, config: TrainConfig, g: Grammar, *, held_out: int) -> Tr
     """
     if config.overwrite or not is_started(folder):
         config = replace(config, held_out=config.held_out or held_out)
-        create(folder, config, g)
+        if config.init_from:
+            _create_from(config.init_from, folder, config, g)
+        else:
+            create(folder, config, g)
         return config
 
     saved = read_config(folder)
@@ -401,6 +445,35 @@ def begin(folder: Path, config: TrainConfig, g: Grammar, *, held_out: int) -> Tr
             "choose another --out, or add --overwrite to start afresh"
         )
     return replace(config, held_out=saved.held_out)
+
+
+def _create_from(name: str, folder: Path, config: TrainConfig, g: Grammar) -> None:
+    """Begin a run whose last checkpoint, at step 0, holds the best weights of another."""
+    source = load(name)
+    if source.grammar.terminals != g.terminals:
+        odd_one = min(set(source.grammar.terminals) ^ set(g.terminals))
+        raise InputError(
+            f"--init_from needs the same terminals, but only one of {g.name} and {name}'s "
+            f"{source.grammar.name} has {odd_one!r}; choose another --data"
+        )
+    model = GPT(model_config(config, g))
+    try:
+        model.load_state_dict(source.model.state_dict())
+    except RuntimeError:
+        raise InputError(
+            f"{name}'s weights are made for --context {source.config.context}; leave that flag out"
+        ) from None
+
+    origin = {
+        "folder": name,
+        "step": source.step,
+        "identity": source.identity,
+        "grammar": source.grammar.digest,
+        # With the same seed, starting at batch 0 would show the model its old strings again.
+        "first_batch": read_origin(name).get("first_batch", 0) + source.config.steps,
+    }
+    create(folder, config, g, origin=origin)
+    save(folder / "last.pt", model, {"step": 0, "tokens": 0, "optimizers": []})
 
 
 def _same_rules(a: Grammar, b: Grammar) -> bool:
@@ -433,7 +506,10 @@ def resume(folder: Path, model: GPT) -> dict[str, Any] | None:
             raise InputError(f"{error}; --overwrite trains afresh, and {way_on}") from None
         step = checkpoint["step"]
     write_log(folder, [line for line in read_log(folder) if line["step"] <= step])
-    if is_started(folder):
+    origin = read_origin(folder)
+    if origin and step == 0:
+        notice(f"starting from the weights of {origin['folder']} at step {origin['step']:,}")
+    elif is_started(folder):
         notice(f"resuming at step {step}")
     return checkpoint
 
@@ -446,8 +522,11 @@ def log_and_keep_best(folder: Path, model: GPT, line: dict[str, Any]) -> None:
     write_log(folder, [*read_log(folder), line])
 
 
-def create(folder: Path, config: TrainConfig, g: Grammar) -> None:
+def create(
+    folder: Path, config: TrainConfig, g: Grammar, *, origin: dict[str, Any] | None = None
+) -> None:
     """Begin a run in the folder, deleting the files of any earlier run and no others."""
+    _keep_out_of_reference(folder)
     earlier = _files_of_run(folder)
     if earlier and not _is_run(folder):
         raise InputError(
@@ -458,7 +537,8 @@ def create(folder: Path, config: TrainConfig, g: Grammar) -> None:
         if path.parent != folder:
             with suppress(OSError):  # a checkpoint's folder of results goes once it is empty
                 path.parent.rmdir()
-    write_json(folder / "config.json", {"cfglab_format": FORMAT, "config": asdict(config)})
+    described = {"cfglab_format": FORMAT, "config": asdict(config), "origin": origin or {}}
+    write_json(folder / "config.json", described)
     write_json(folder / "grammar.json", asdict(g))
 
 
@@ -484,6 +564,7 @@ def _is_run(folder: Path) -> bool:
 @contextmanager
 def lock(folder: Path) -> Iterator[None]:
     """Keep a second trainer out. The system holds the lock, so it ends with the process."""
+    _keep_out_of_reference(folder_of(folder))
     folder.mkdir(parents=True, exist_ok=True)
     if sys.platform == "win32":
         yield

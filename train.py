@@ -87,7 +87,8 @@ def full_loop(model: GPT, g: Grammar, config: TrainConfig, folder: Path, machine
     if checkpoint is not None:
         step = checkpoint["step"]
         tokens = checkpoint["tokens"]
-        optim.load_state(optimizers, checkpoint.pop("optimizers"))
+        if checkpoint["optimizers"]:  # --init_from gives only the weights
+            optim.load_state(optimizers, checkpoint.pop("optimizers"))
     if step == config.steps:
         return
 
@@ -95,7 +96,8 @@ def full_loop(model: GPT, g: Grammar, config: TrainConfig, folder: Path, machine
     if config.micro_batch is None:
         rows = machine.on_first(lambda: machine.rows_that_fit(model.config))
         config = replace(config, micro_batch=rows)
-    data = _own_batches(g, config, step, machine)
+    first_batch = machine.on_first(lambda: runs.read_origin(folder)).get("first_batch", 0)
+    data = _own_batches(g, config, first_batch + step, machine)
     held_out = _held_out(g, config) if machine.first else None
 
     # These four read the variables of the loop below, `bar` and `signals` among them.
@@ -254,7 +256,12 @@ def _score(model: GPT, g: Grammar, held_out: _HeldOut) -> dict[str, Any]:
 
 def main() -> None:
     flags = read_flags(TrainConfig, __doc__)
-    config = train_config(flags)
+    if flags.get("init_from"):
+        out = runs.folder_after(flags["init_from"], flags.get("out"))
+        flags["out"] = str(out)
+        config = runs.config_for(out, flags)
+    else:
+        config = train_config(flags)
     g = clean_grammar(config)
     train_g = training_grammar(g, config)
     # What cannot be built or sampled is refused before any work.
