@@ -20,6 +20,7 @@ S -> A B A, A -> x y and B -> y x x:
     python grammar.py --data english --samples 5
     python grammar.py --sizes 1 3 3 3 3 --degrees 2 3 > mine.cfg
     python grammar.py --data cfg3f --samples 1000 --labels labels.npz
+    python grammar.py --data cfg3f --nanogpt nanoGPT/data/cfg3f
 """
 
 import graphlib
@@ -818,6 +819,14 @@ class GrammarConfig:
     distinct: bool = field(
         default=False, metadata={"help": "with --sizes: let no symbol stand twice in a row"}
     )
+    nanogpt: str | None = field(
+        default=None,
+        metadata={"help": "write nanoGPT's train.bin, val.bin and meta.pkl into this folder"},
+    )
+    tokens: int = field(
+        default=10_000_000,
+        metadata={"help": "with --nanogpt: how many to train on; val.bin has a tenth", "least": 1},
+    )
 
 
 _BATCH = 1000  # strings that are sampled at once
@@ -831,11 +840,20 @@ def main() -> None:
 
     given = read_flags(GrammarConfig, __doc__)
     config = GrammarConfig(**given)
+    if config.nanogpt and (unused := given.keys() & {"samples", "labels"}):
+        raise InputError(f"--{min(unused)} does nothing with --nanogpt; --tokens sets the size")
+    if "tokens" in given and not config.nanogpt:
+        raise InputError("--tokens does nothing without --nanogpt")
     g = _chosen_grammar(config, set(given))
     rng = np.random.default_rng(config.seed)
     n = config.samples or _LABELLED_STRINGS
     batches = [min(_BATCH, n - done) for done in range(0, n, _BATCH)]
-    if config.labels:
+    if config.nanogpt:
+        from extras import nanogpt
+
+        nanogpt.save(g, config.nanogpt, config.tokens, config.seed)
+        notice(f"wrote train.bin, val.bin and meta.pkl to {config.nanogpt}")
+    elif config.labels:
         derivations = [d for size in progress(batches) for d in g.sample_derivations(size, rng)]
         save_labels(g, derivations, config.labels)
         notice(f"wrote {n:,} labelled strings to {config.labels}")

@@ -1,3 +1,4 @@
+import pickle
 import zlib
 from collections import Counter
 from dataclasses import replace
@@ -6,11 +7,13 @@ from itertools import pairwise
 import numpy as np
 import pytest
 from conftest import language, random_grammar, refusal, script
+from release import pins
 
 import branching
 import families
 import grammar
 import parse
+from extras import nanogpt
 from grammar import Grammar, InputError, Rule
 
 
@@ -254,3 +257,35 @@ def test_script(tmp_path):
     assert "--lengths does nothing without --sizes" in refusal("grammar", "--lengths 2")
     assert "cfg3x is neither a file nor a built-in" in refusal("grammar", "--data cfg3x")
     assert "--samples" in refusal("grammar", "--samples -1")
+
+
+@pytest.mark.parametrize("name", ["demo", "english"])
+def test_nanogpt_reads_back_strings_of_the_grammar(name, tmp_path):
+    pins.call("grammar", f"--data {name} --tokens 3000 --nanogpt {tmp_path}")
+    assert {path.name for path in tmp_path.iterdir()} == {"train.bin", "val.bin", "meta.pkl"}
+    g, meta = grammar.load(name), pickle.loads((tmp_path / "meta.pkl").read_bytes())
+    assert meta["vocab_size"] == len(meta["stoi"]) == g.vocab_size and meta["stoi"]["\n"] == g.bos
+
+    strings = {}
+    for split, size in {"train": 3000, "val": 300}.items():
+        ids = np.fromfile(tmp_path / f"{split}.bin", dtype=np.uint16)
+        assert np.flatnonzero(ids == g.bos)[-1] < size <= len(ids) and ids[-1] == g.eos
+        _, *lines = "".join(meta["itos"][i] for i in ids).split("\n")
+        strings[split] = [line.removesuffix("<eos>") for line in lines]
+        assert parse.accepts(g, [g.encode(text) for text in strings[split]]).all()
+    assert strings["val"][0] != strings["train"][0]
+    assert name == "english" or not set(strings["val"]) & set(strings["train"])
+
+
+def test_nanogpt_refusals(tmp_path):
+    mini = grammar.load("mini")
+    too_many = replace(mini, terminals=tuple(map(str, range(2**16 - 2))))
+    with pytest.raises(InputError, match="has 65,537 tokens"):
+        nanogpt.save(too_many, tmp_path, tokens=10)
+    (tmp_path / "val.bin").write_text("mine")
+    with pytest.raises(InputError, match="val.bin exists"):
+        nanogpt.save(mini, tmp_path, tokens=10)
+    for flags in ["--tokens 5", f"--samples 5 --nanogpt {tmp_path}"]:
+        with pytest.raises(InputError, match="does nothing with"):
+            pins.call("grammar", flags)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
