@@ -7,12 +7,16 @@ called as `model(new_ids, caches)`. A cache holds `.length` tokens, and `.keep(r
 other rows. A model from the transformers library is taken as it is: `adapt` gives it this form.
 
     rows, log_prob = generate(model, torch.full((100, 1), g.bos), g.eos, context=512)
+
+The script prints a run's samples, and marks the first impossible token of each:
+
+    python generate.py runs/demo-rot-demo-seed0 --prompt "3 1"
 """
 
 import copy
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -329,3 +333,74 @@ def _owner(model: object) -> object:
 def _config_field(model: object, name: str) -> Any:
     """A field of the model's config, if it has one, as a GPT does."""
     return getattr(getattr(_owner(model), "config", None), name, None)
+
+
+# The idea ends here. The rest is the script. extras/samples.py judges and shows its samples.
+
+
+@dataclass(frozen=True)
+class GenerateConfig:
+    run: str = field(metadata={"help": "a run folder", "positional": True})
+    prompt: str = field(
+        default="", metadata={"help": 'the tokens that each sample begins with, such as "3 1"'}
+    )
+    samples: int | None = field(
+        default=None,
+        metadata={"help": "strings to write (default: 5, or 1 with --probabilities)", "least": 1},
+    )
+    temperature: float = field(
+        default=1.0, metadata={"help": "divides the logits; 0 is greedy", "least": 0}
+    )
+    probabilities: bool = field(
+        default=False,
+        metadata={"help": "show the model's next-token probabilities beside the exact ones"},
+    )
+    seed: int = field(default=0, metadata={"help": "fixes the sampling", "least": 0})
+    device: str = field(default="auto", metadata={"help": "cpu, cuda, cuda:N or mps"})
+    checkpoint: str = field(
+        default="best", metadata={"help": "best, last, or a snapshot such as step100"}
+    )
+    layer_file: str | None = field(
+        default=None,
+        metadata={
+            "help": "the file that defines the run's own layer, for a run trained with --layer"
+        },
+    )
+
+
+def main() -> None:
+    import evaluate
+    import machine
+    import runs
+    from cli import read_flags
+    from extras import samples
+
+    config = GenerateConfig(**read_flags(GenerateConfig, __doc__))
+    runs.require_causal(config.run, "generating strings")
+    machine.tune_cpu()
+    device = machine.pick_device(config.device)
+    run = runs.open_analysis("generate", config.run, asdict(config), device).run
+    g = run.grammar
+    setup = evaluate.setup_for(run.model)
+
+    prompt = samples._read_prompt(g, config.prompt, setup.context)
+    count = config.samples or (1 if config.probabilities else 5)
+    prompts = np.tile(prompt, (count, 1))
+    rng = np.random.default_rng(config.seed)
+    done = evaluate.complete(run.model, g, prompts, rng, config.temperature, setup)
+
+    print(f"{config.run}: {g.name}, step {run.step:,}, temperature {config.temperature:g}")
+    for number, sample in enumerate(samples.judge(g, done.strings, done.ended), start=1):
+        print(f"\nsample {number}: {samples.verdict(g, sample, len(prompt))}")
+        print(samples.marked(g, sample))
+        if config.probabilities:
+            predicted = samples.predictions(run.model, g, sample, setup)
+            print("\nthe probabilities of each next token, at temperature 1")
+            print(samples.table(g, sample, predicted))
+    print(f"\nvalid: {done.valid.sum():,} of {count:,}")
+
+
+if __name__ == "__main__":
+    from cli import run_script
+
+    run_script(main)
