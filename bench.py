@@ -1,6 +1,7 @@
 """How fast cfglab is: beside its peers, at its limits, and on a GPU. Run it on an idle machine.
 
     parser     next-token tables, beside genlm-grammar
+    belief     the symbols above the next token, beside the next-token table
     verdicts   valid or not, beside NLTK
     data       making a batch with exact targets, beside training on it
     step       a training step, beside transformers
@@ -59,8 +60,8 @@ from model import GPT, ModelConfig
 @dataclass(frozen=True)
 class BenchConfig:
     only: tuple[str, ...] = flag((), "some of the above (default: parser data step generate)")
-    data: str = flag("cfg3f", "the grammar, for `parser`, `verdicts` and `supply`")
-    samples: int = flag(2000, "how many of its strings `parser` and `verdicts` take", least=1)
+    data: str = flag("cfg3f", "the grammar, for `parser`, `belief`, `verdicts` and `supply`")
+    samples: int = flag(2000, "how many of its strings the first three of those take", least=1)
     strings: str | None = flag(None, "a file of strings to take in place of samples")
     layers: int = flag(2, "blocks in the compared models; the paper has 12", least=1)
     dim: int = flag(768, "their width, in heads of 64", least=64)
@@ -134,6 +135,18 @@ def _parser(config: BenchConfig, hardware: Machine) -> Iterator[_Row]:
     theirs_for_all = theirs / share_of_tokens
     task = f"next-token table, a string of {g.name}"
     yield _comparison(task, ours / len(strings), "genlm-grammar", theirs_for_all / len(strings))
+
+
+def _belief(config: BenchConfig, hardware: Machine) -> Iterator[_Row]:
+    """The symbols above the next token, beside the next token alone."""
+    g, strings = _grammar_and_strings(config)
+    above, next_token = _median_ms(
+        config.repeats,
+        lambda: parse.symbols_above(g, strings),
+        lambda: parse.next_token(g, strings),
+    )
+    task = f"symbols above, a string of {g.name}"
+    yield _comparison(task, above / len(strings), "its next-token table", next_token / len(strings))
 
 
 def _verdicts(config: BenchConfig, hardware: Machine) -> Iterator[_Row]:
@@ -437,6 +450,7 @@ class _PeerModel(nn.Module):
 
 _BENCHMARKS = {
     "parser": _parser,
+    "belief": _belief,
     "verdicts": _verdicts,
     "data": _data,
     "step": _step,

@@ -181,6 +181,93 @@ def symbol_end_tables(g: Grammar, batch: Batch) -> list[np.ndarray]:
     return [rows[1:] for rows in batch.by_string(table.T)]  # nothing ends at position 0
 
 
+def symbols_above_tables(g: Grammar, batch: Batch) -> list[np.ndarray]:
+    """parse.plain_symbols_above, without its matrices `unfinished`, which are far less sparse.
+
+    unfinished[a] is a product of steps, each from a level to the next. So prefix[a] @ unfinished[a]
+    can be multiplied from the left: take the vector prefix[a] down the steps, to the terminals.
+    """
+    numbers = batch.numbers
+    inside = _inside(g, batch)
+    prefix = _prefix(g, batch, inside)
+    levels = g.require_levels()[1:]  # the root needs no steps
+    steps = [
+        _step_down(g, parents, children, inside, prefix, numbers)
+        for parents, children in itertools.pairwise(levels)
+    ]
+
+    joint = prefix  # the terminals' rows are right as they are, and the others are overwritten
+    for n, symbols in enumerate(levels[:-1]):
+        for place, a in enumerate(symbols):
+            only_a = np.full((len(symbols), len(batch.tokens)), numbers.zero)
+            only_a[place] = prefix[a]
+            vector = only_a.ravel()
+            for step in steps[n:]:
+                vector = _vector_times(vector, step, numbers)
+            joint[a] = vector
+
+    joint[g.eos] = _whole_strings(g, batch, inside)  # EOS borrows the root's row
+    table = _given_prefix(joint, numbers, outcomes=g.eos + 1)
+    table[g.start] = table[: g.eos].sum(axis=0)  # the root is above every terminal
+    return batch.by_string(table.T)
+
+
+class _Step(NamedTuple):
+    """A sparse matrix, whose entries are in no order."""
+
+    row: np.ndarray
+    column: np.ndarray
+    weight: np.ndarray
+    width: int
+
+
+def _step_down(
+    g: Grammar,
+    parents: list[int],
+    children: list[int],
+    inside: _Inside,
+    prefix: np.ndarray,
+    numbers: Numbers,
+) -> _Step:
+    """step[(a, i), (b, j)] = P(a's first children derive x[i:j], and its next child is b).
+
+    (a, i) is numbered (a's place among the parents) * positions + i, and (b, j) likewise. All
+    terminals share one place, since only their sum is wanted.
+    """
+    positions = prefix.shape[1]
+    place_of = {b: 0 if b < g.start else place for place, b in enumerate(children)}
+
+    rows, columns, weights = [], [], []
+    for place, a in enumerate(parents):
+        # following[the first children][the place of the next] is a probability.
+        following: dict[tuple[int, ...], dict[int, float]] = defaultdict(lambda: defaultdict(float))
+        for (*before, b), prob in _beginnings(g, a).items():
+            following[tuple(before)][place_of[b]] += prob
+
+        can_start = prefix[a] > numbers.zero
+        for first_children, next_places in following.items():
+            chart = inside[first_children]
+            kept = can_start.take(chart.start).nonzero()[0]  # the other rows would multiply zeros
+            row = place * positions + chart.start[kept]
+            end = chart.end[kept]
+            weight = chart.weight[kept]
+            for next_place, prob in next_places.items():
+                rows.append(row)
+                columns.append(next_place * positions + end)
+                weights.append(numbers.times(weight, numbers.of(prob)))
+    width = (1 + max(place_of.values())) * positions
+    return _Step(np.concatenate(rows), np.concatenate(columns), np.concatenate(weights), width)
+
+
+def _vector_times(vector: np.ndarray, step: _Step, numbers: Numbers) -> np.ndarray:
+    """vector @ step."""
+    terms = vector[step.row]
+    numbers.times(terms, step.weight, out=terms)
+    result = np.full(step.width, numbers.zero)
+    numbers.plus.at(result, step.column, terms)
+    return result
+
+
 def spans_and_tails(g: Grammar, batch: Batch) -> Iterator[tuple[dict, dict]]:
     """What trees.py builds on. Only earley.py skips spans, so here the tails are empty."""
     inside = _inside(g, batch)

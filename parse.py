@@ -102,6 +102,35 @@ def plain_next_token(g: Grammar, x: _String) -> np.ndarray:
     return joint / np.where(total > 0, total, 1)  # an impossible prefix keeps its row of zeros
 
 
+def plain_symbols_above(g: Grammar, x: _String) -> np.ndarray:
+    """A (len + 1, symbols) table whose row j is P(the symbol a is above the next token | x[:j]).
+
+    Such an a starts at some i <= j, and is unfinished at j: what it derives begins with x[i:j], and
+    goes on. In a rule a -> b c with probability p, either b is unfinished, or b has ended and c is:
+
+        unfinished[a] += p * (unfinished[b] + inside[b] @ unfinished[c])
+
+    The sum over i is then prefix[a] @ unfinished[a].
+    """
+    g.require_levels()
+    inside = inside_probabilities(g, x)
+    prefix = prefix_probabilities(g, inside)
+    positions = inside.shape[1]
+    unfinished = np.zeros_like(inside)
+    unfinished[: len(g.terminals)] = np.eye(positions)  # a terminal is unfinished until it is read
+
+    for a in _bottom_up(g):
+        for rule in g.rules_of[a]:
+            so_far = np.eye(positions)
+            for b in rule.rhs:
+                unfinished[a] += rule.prob * so_far @ unfinished[b]
+                so_far = so_far @ inside[b]
+
+    joint = np.einsum("ai,aij->ja", prefix, unfinished)  # (positions, symbols)
+    total = joint[:, g.start] + inside[g.start, 0]  # the string goes on, or it ends
+    return joint / np.where(total > 0, total, 1)[:, None]
+
+
 def _bottom_up(g: Grammar) -> list[int]:
     """The nonterminals, each after all the symbols of its rules."""
     if g.bottom_up is None:
@@ -170,6 +199,19 @@ def symbol_ends(g: Grammar, xs: Strings) -> list[np.ndarray]:
     g.require_levels()
     xs = checked_strings(g, xs)
     return list(charts.in_batches(charts.symbol_end_tables, g, xs))
+
+
+def symbols_above(g: Grammar, xs: Strings) -> list[np.ndarray]:
+    """For each string, a (len + 1, symbols) table: the exact belief about the tree, by prefix.
+
+    table[i, a] = P(a is the next token or one of its ancestors | x[:i])
+
+    No symbol is above EOS. So in each row, a level's symbols add up to P(the string goes on), and
+    a string that must end has a last row of zeros. Rows after an impossible token are zero too.
+    """
+    g.require_levels()
+    xs = checked_strings(g, xs)
+    return list(charts.in_batches(charts.symbols_above_tables, g, xs))
 
 
 def best_parse(g: Grammar, xs: Strings, *, auxiliary: bool = False) -> list["Tree | None"]:

@@ -41,6 +41,12 @@ def test_the_benchmark_runs_beside_its_peers():
     assert "no benchmark fly" in refusal("bench", "--only fly")
 
 
+def test_the_belief_is_timed_beside_the_next_token_table():
+    (row,) = bench._belief(bench.BenchConfig(data="mini", samples=2, repeats=1), None)
+    assert row["task"] == "symbols above, a string of mini"
+    assert row["against"] == "its next-token table"
+
+
 def test_a_comparison_takes_turns_and_the_median_after_a_warm_up(monkeypatch, capsys):
     clock, order = [0.0], []
     monkeypatch.setattr(bench.time, "perf_counter", lambda: clock[0])

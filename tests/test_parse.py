@@ -1,3 +1,4 @@
+import itertools
 import json
 import math
 import os
@@ -63,6 +64,69 @@ def test_the_sparse_form_against_the_plain_one(name):
         assert math.isclose(math.exp(logp), parse.inside_probabilities(g, x)[g.start, 0, -1])
 
 
+def random_layered_grammar(seed):
+    """Four levels, with unary rules, and strings that have several trees or begin other strings."""
+    rng, lines = np.random.default_rng(seed), []
+    for parents, children in itertools.pairwise(["S", "AB", "CDE", "xy"]):
+        for a in parents:
+            sides = [" ".join(rng.choice(list(children), length)) for length in (1, 2, 2)]
+            lines.append(f"{a} -> " + " | ".join(f"{s} [{rng.uniform(0.1, 1)}]" for s in sides))
+    return grammar.from_text("\n".join(lines))
+
+
+def every_tree(g, symbol):
+    """Each tree's probability, and for each of its tokens the path up to the symbol."""
+    if symbol < g.start:
+        return [(1.0, [[symbol]])]
+    return [
+        (prob * math.prod(p for p, _ in parts), [[*up, symbol] for _, ups in parts for up in ups])
+        for _, rhs, prob in g.rules_of[symbol]
+        for parts in itertools.product(*(every_tree(g, b) for b in rhs))
+    ]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_symbols_above_against_brute_force(seed, monkeypatch):
+    g = random_layered_grammar(seed)
+    xs = [*map(tuple, g.sample(6, np.random.default_rng(seed))), (), (0, -1, 0), (0, 1) * 5]
+    assert max(parse.count_parses(g, xs)) > 1
+    joint = {x[:i]: np.zeros(len(g.symbols)) for x in xs for i in range(len(x) + 1)}
+    total = dict.fromkeys(joint, 0.0)
+    for prob, paths in every_tree(g, g.start):
+        tokens = tuple(path[0] for path in paths)
+        for i, above_next in enumerate([*paths, []]):  # nothing is above EOS
+            if tokens[:i] not in joint:
+                break
+            joint[tokens[:i]][above_next] += prob
+            total[tokens[:i]] += prob
+
+    fast = parse.symbols_above(g, xs)
+    monkeypatch.setattr(charts, "PLAIN", charts.LOGS)
+    for x, *tables in zip(xs, fast, parse.symbols_above(g, xs), strict=True):
+        expected = [joint[x[:i]] / (total[x[:i]] or 1) for i in range(len(x) + 1)]
+        for table in [*tables, parse.plain_symbols_above(g, x)]:
+            np.testing.assert_allclose(table, expected, rtol=1e-10)
+
+
+@pytest.mark.parametrize("name", ["cfg3b", "cfg3f"])
+def test_each_level_of_symbols_above_adds_up_to_the_chance_of_going_on(name):
+    g = grammar.load(name)
+    xs = g.sample(3, np.random.default_rng(0))
+    above = np.concatenate(parse.symbols_above(g, xs))
+    next_token = np.concatenate(parse.next_token(g, xs))
+    np.testing.assert_allclose(above[:, : g.eos], next_token[:, : g.eos], rtol=1e-10)
+    for symbols in g.levels:
+        np.testing.assert_allclose(above[:, symbols].sum(1), 1 - next_token[:, g.eos], atol=1e-12)
+    np.testing.assert_allclose(above[:81], parse.plain_symbols_above(g, xs[0][:80]), rtol=1e-10)
+
+
+def test_symbols_above_on_the_shallowest_grammar_and_on_one_without_levels():
+    g = grammar.from_text("S -> a | a b")
+    assert parse.symbols_above(g, [[0]])[0].tolist() == [[1, 0, 1], [0, 0.5, 0.5]]
+    with pytest.raises(InputError, match="not layered"):
+        parse.symbols_above(grammar.from_text("S -> A b\nA -> a"), [[0, 1]])
+
+
 def test_the_plain_form_refuses_recursion():
     with pytest.raises(InputError, match="is recursive; use"):
         parse.plain_next_token(grammar.load("english"), [0])
@@ -123,7 +187,8 @@ def test_no_strings():
     assert parse.accepts(g, []).shape == (0,) and parse.next_token(g, []) == []
 
 
-DOORS = "accepts log_prob next_token best_parse count_parses distance symbol_ends checked_strings"
+DOORS = """accepts log_prob next_token best_parse count_parses distance symbol_ends symbols_above
+checked_strings"""
 
 
 @pytest.mark.parametrize(
