@@ -14,6 +14,10 @@ they are the same however many processes there are. The sampler and the parser a
 strings at once, so the rows of several steps, a chunk, are made together.
 
     batch = next(batches(grammar.load("cfg3f"), TrainConfig(batch_size=8)))
+
+For a trainer of your own there is GrammarDataset, at the end of this file.
+
+    loader = DataLoader(GrammarDataset(grammar.load("cfg3f"), context=512), batch_size=8)
 """
 
 import itertools
@@ -25,15 +29,17 @@ from collections.abc import Generator, Iterator
 from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.utils.data import IterableDataset, get_worker_info
 
 import parse
 from cli import InputError, progress
-from config import Stream, TrainConfig
+from config import Stream, TrainConfig, mean_string_length, sample_strings
 from grammar import Grammar
 
 IGNORE = -100  # the target of padding, which torch's cross_entropy skips
@@ -138,9 +144,9 @@ def _random_rows(
         windows = corpus.stream[starts[:, None] + np.arange(T + 1)]  # each with its last target
         return _Rows([], windows.ravel(), (T + 1) * np.arange(n), lengths)
     # The windows follow each other, from a start far enough in to be anywhere in a string.
-    offset = rng.integers(round(8 * (g.mean_length + 2)))
+    offset = rng.integers(round(8 * (mean_string_length(g, config) + 2)))
     starts = offset + T * np.arange(n)
-    strings = _sample_tokens(g, starts[-1] + T + 1, rng)
+    strings = _sample_tokens(g, config, starts[-1] + T + 1, rng)
     return _Rows(strings, _join(g, strings), starts, lengths)
 
 
@@ -148,7 +154,7 @@ def _aligned_rows(
     g: Grammar, config: TrainConfig, corpus: _Corpus | None, n: int, rng: np.random.Generator
 ) -> _Rows:
     """n rows of one string each, the shortest first."""
-    strings = [x[: config.context] for x in _strings(g, corpus, n, rng)]
+    strings = [x[: config.context] for x in _strings(g, config, corpus, n, rng)]
     strings.sort(key=len)
     sizes = np.array([len(x) + 2 for x in strings])  # with BOS and EOS
     starts = sizes.cumsum() - sizes
@@ -161,7 +167,8 @@ def _packed_rows(
 ) -> _Rows:
     """n rows that each begin with a BOS. The last string of a row is cut short."""
     T = config.context
-    fresh = itertools.chain.from_iterable(_strings(g, corpus, n, rng) for _ in itertools.count())
+    draws = (_strings(g, config, corpus, n, rng) for _ in itertools.count())
+    fresh = itertools.chain.from_iterable(draws)
     strings, row_sizes = [], []
     for _ in range(n):
         size = 0
@@ -224,7 +231,7 @@ def _mask(g: Grammar, ids: np.ndarray, rng: np.random.Generator) -> tuple[np.nda
 
 def _mean_targets_per_row(g: Grammar, config: TrainConfig) -> float:
     """Roughly; it only sets the gradient's scale."""
-    length = g.finite.mean_length
+    length = mean_string_length(g, config)
     if config.objective == "masked":
         return _MASKED_SHARE * config.context * length / (length + 2)
     if config.windows == "aligned":
@@ -247,20 +254,23 @@ def _steps_per_chunk(g: Grammar, config: TrainConfig) -> int:
 
 
 def _strings(
-    g: Grammar, corpus: _Corpus | None, n: int, rng: np.random.Generator
+    g: Grammar, config: TrainConfig, corpus: _Corpus | None, n: int, rng: np.random.Generator
 ) -> list[np.ndarray]:
     """n fresh strings, or n from the finite training set."""
     if corpus is None:
-        return g.sample(n, rng)
+        return sample_strings(g, config, n, rng)
     chosen = rng.integers(len(corpus.starts), size=n)
     return [corpus.stream[corpus.starts[i] : corpus.ends[i]] for i in chosen]
 
 
-def _sample_tokens(g: Grammar, tokens: int, rng: np.random.Generator) -> list[np.ndarray]:
+def _sample_tokens(
+    g: Grammar, config: TrainConfig, tokens: int, rng: np.random.Generator
+) -> list[np.ndarray]:
     """Strings that fill a stream of at least this many tokens."""
     strings: list[np.ndarray] = []
     while tokens > 0:
-        more = g.sample(int(tokens / (g.mean_length + 2)) + 1, rng)
+        n = int(tokens / (mean_string_length(g, config) + 2)) + 1
+        more = sample_strings(g, config, n, rng)
         strings += more
         tokens -= sum(len(x) + 2 for x in more)
     return strings
@@ -290,7 +300,7 @@ def _corpus(g: Grammar, config: TrainConfig) -> _Corpus:
     parts = []
     with progress(total=missing, desc="training set", unit_scale=True) as bar:
         while missing > 0:
-            part = _join(g, _sample_tokens(g, min(missing, 1_000_000), rng))
+            part = _join(g, _sample_tokens(g, config, min(missing, 1_000_000), rng))
             ends = np.flatnonzero(part == g.eos) + 1
             last_string = np.searchsorted(ends[:-1], missing)
             part = part[: ends[last_string]]
@@ -355,3 +365,103 @@ def _revision_1_chunk(
             divisor = max(_count_targets(step_targets), 1)
         chunk.append((step_inputs[own_rows], step_targets[own_rows], divisor))
     return chunk
+
+
+# Data for any trainer
+
+
+class GrammarDataset(IterableDataset):
+    """Endless rows of fresh strings, for a DataLoader or for transformers' Trainer.
+
+    A row is a dict of tensors, each with `context` places. With `<` for BOS and `>` for EOS:
+
+        input_ids    <  1  3  >  <  2
+        labels       .  1  3  >  .  2    not shifted, as transformers' models shift them; . is -100
+        next_token   p  p  p  0  p  p    with `exact`: (context, vocabulary), lined up as logits are
+        ancestors    .  s  s  .  .  s    with `tree`: (context, levels), of the token in that place
+        boundaries   .  b  b  .  .  b    with `tree`: the same shape, 0 or 1
+
+    So next_token[i] is the distribution of input_ids[i + 1]. Nothing is learned after an EOS.
+    Each worker, each rank and each new iteration has strings of its own. They depend on `seed`,
+    and in a DataLoader's workers on torch's seed too.
+    """
+
+    def __init__(
+        self,
+        g: Grammar,
+        context: int = 512,
+        *,
+        seed: int = 0,
+        windows: Literal["packed", "random"] = "packed",
+        exact: bool = False,
+        tree: bool = False,
+    ) -> None:
+        if not isinstance(g, Grammar):
+            raise InputError("GrammarDataset takes a grammar, such as grammar.load('cfg3f')")
+        if context < 2 or seed < 0:
+            raise InputError(f"context is 2 or more and seed 0 or more, not {context} and {seed}")
+        if windows not in ("packed", "random"):
+            raise InputError(f"windows is packed or random, not {windows!r}")
+        if tree:
+            g.require_levels()
+        self.g = g.finite  # which is what is sampled, and so what the parser must be asked about
+        self.context = context
+        self.seed = seed
+        self.windows = windows
+        self.exact = exact
+        self.tree = tree
+        self._iterations = 0
+        self._rank = int(os.environ.get("RANK", 0))
+
+    def __iter__(self) -> Iterator[dict[str, Tensor]]:
+        # A worker counts in a copy of this object, which is then lost. But the DataLoader gives
+        # each worker a seed of its own, and new ones for each iteration.
+        worker = get_worker_info()
+        worker_seed = 0 if worker is None else worker.seed
+        key = [self.seed, Stream.DATASET, self._own_rank(), self._iterations, worker_seed]
+        self._iterations += 1
+        return self._rows(np.random.default_rng(key))
+
+    def _rows(self, rng: np.random.Generator) -> Iterator[dict[str, Tensor]]:
+        parts: list[dict[str, np.ndarray]] = []
+        size = 0
+        for part in self._labelled_strings(rng):
+            parts.append(part)
+            size += len(part["input_ids"])
+            while size >= self.context:
+                stream = {key: np.concatenate([p[key] for p in parts]) for key in part}
+                yield {key: torch.tensor(stream[key][: self.context]) for key in stream}
+                if self.windows == "random":  # the next row goes on where this one stops
+                    parts = [{key: stream[key][self.context :] for key in stream}]
+                    size -= self.context
+                else:
+                    parts = []
+                    size = 0
+
+    def _labelled_strings(self, rng: np.random.Generator) -> Iterator[dict[str, np.ndarray]]:
+        """A row's arrays for one string after another, each from its BOS to its EOS."""
+        g = self.g
+        n = 1 + int(2**13 / (g.mean_length + 2))  # strings to sample and to parse at once
+        around = ((1, 1), (0, 0))  # for np.pad: a place for BOS, and one for EOS
+        while True:
+            trees = g.sample_derivations(n, rng) if self.tree else []
+            strings = [tree.tokens for tree in trees] if self.tree else g.sample(n, rng)
+            tables = parse.next_token(g, strings) if self.exact else []
+            for i, x in enumerate(strings):
+                ids = _join(g, [x]).astype(np.int64)
+                part = {"input_ids": ids, "labels": np.where(ids == g.bos, IGNORE, ids)}
+                if self.exact:
+                    part["next_token"] = np.zeros((len(ids), g.vocab_size), np.float32)
+                    part["next_token"][:-1, : g.eos + 1] = tables[i]
+                if self.tree:
+                    for name in ("ancestors", "boundaries"):
+                        by_token = getattr(trees[i], name).T.astype(np.int64)  # (length, levels)
+                        part[name] = np.pad(by_token, around, constant_values=IGNORE)
+                yield part
+
+    def _own_rank(self) -> int:
+        return dist.get_rank() if dist.is_available() and dist.is_initialized() else self._rank
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A spawned worker is in no process group, so it takes its rank along."""
+        return vars(self) | {"_rank": self._own_rank()}

@@ -75,14 +75,16 @@ def partition(rules: Sequence[Rule], terminals: int, symbols: int, z: float) -> 
         place = {symbol: i for i, symbol in enumerate(group)}
         equations = []
         others_end = z == 1  # whether all that the group uses from below surely ends
+        has_probabilities = True  # and not other weights, such as those of extras/limits.py
         for symbol in group:
+            has_probabilities &= math.isclose(sum(rule.prob for rule in rules_of[symbol]), 1)
             for _, rhs, prob in rules_of[symbol]:
                 known = [total[b] for b in rhs if b not in place]
                 unknown = tuple(place[b] for b in rhs if b in place)
                 equations.append(Rule(place[symbol], unknown, prob * math.prod(known)))
                 others_end = others_end and min(known, default=1) == 1
 
-        if others_end and _surely_ends(equations, len(group)):
+        if has_probabilities and others_end and _surely_ends(equations, len(group)):
             solution = [1.0] * len(group)
         elif any(equation.rhs for equation in equations):  # the group is recursive
             solution = _least_solution(equations, len(group), may_diverge=z > 1).tolist()

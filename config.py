@@ -10,8 +10,11 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, Literal
 
+import numpy as np
+
 import grammar
 from cli import InputError, flag
+from extras import limits
 from grammar import Grammar
 
 
@@ -111,6 +114,12 @@ class TrainConfig:
         "start from this run's best weights; its model, and without --preset its other settings, "
         "become the defaults (and --out's is runs/RUN-continued)",
     )
+    lengths: tuple[int, ...] = flag(
+        (), "LOW HIGH: train only on strings with so many tokens; needs sampled targets", least=0
+    )
+    depths: tuple[int, ...] = flag(
+        (), "LOW HIGH: train only on derivations that are so deep; see extras/limits.py", least=0
+    )
 
     def __post_init__(self) -> None:
         if self.targets == "exact" and self.train_tokens:
@@ -136,6 +145,14 @@ class TrainConfig:
             raise InputError("--cooldown is a share of the steps, so it must be at most 1")
         if self.revision > 2:
             raise InputError("--revision is 1 or 2")
+        for name, limit in (("lengths", self.lengths), ("depths", self.depths)):
+            if limit and (len(limit) != 2 or limit[0] > limit[1]):
+                raise InputError(f"--{name} takes two numbers, the lowest and then the highest")
+        if self.lengths and self.targets == "exact":
+            raise InputError(
+                "the parser's targets are not exact under --lengths; "
+                "add --targets sampled, or limit the --depths instead"
+            )
 
 
 # What may differ when a run is continued. None of it changes the weights, beyond rounding.
@@ -270,6 +287,8 @@ def train_config(flags: dict[str, Any], source: TrainConfig | None = None) -> Tr
         defaults.update(pos="rel", targets="sampled", windows="random")
     if flags.get("perturb") == "t_random" and flags.get("gamma") != 0:
         defaults["targets"] = "sampled"  # every span is possible, so parsing is slow
+    if flags.get("lengths"):
+        defaults["targets"] = "sampled"
 
     chosen = vars(TrainConfig()) | defaults | flags
     if chosen["targets"] == "sampled":
@@ -299,7 +318,7 @@ def _recipe_of(source: TrainConfig, flags: dict[str, Any]) -> dict[str, Any]:
     """The settings that a run hands on to one that starts from its weights."""
     left_out = ["out", "overwrite", "snapshots", "revision", "device", "micro_batch", "workers"]
     if "data" in flags:  # these were chosen for the other grammar
-        left_out += ["mean_length"]
+        left_out += ["mean_length", "lengths", "depths"]
     if "perturb" in flags:
         left_out += ["gamma"]
     return {name: value for name, value in vars(source).items() if name not in left_out}
@@ -328,7 +347,7 @@ def differences(saved: TrainConfig, wanted: TrainConfig) -> list[str]:
 
 
 def clean_grammar(config: TrainConfig) -> Grammar:
-    """The grammar that a run saves, and to which its KL and its accuracy refer."""
+    """The grammar that a run saves, and to which its accuracy and its analyses refer."""
     g = grammar.load(config.data)
     if config.mean_length:
         g = g.with_mean_length(config.mean_length)
@@ -340,13 +359,35 @@ def clean_grammar(config: TrainConfig) -> Grammar:
     return g
 
 
+def limited_grammar(g: Grammar, config: TrainConfig) -> Grammar:
+    """The grammar of the held-out strings: the clean one, held to any --depths."""
+    return limits.with_depths(g, *config.depths) if config.depths else g
+
+
 def training_grammar(g: Grammar, config: TrainConfig) -> Grammar:
-    """The grammar of the training strings: the clean one, unless they are perturbed."""
+    """The grammar of the training strings: that of the held-out ones, unless they are perturbed."""
+    g = limited_grammar(g, config)
     if config.perturb == "none":
         return g
     from robust import perturb
 
     return perturb(g, config.perturb, config.gamma)
+
+
+def sample_strings(
+    g: Grammar, config: TrainConfig, n: int, rng: np.random.Generator
+) -> list[np.ndarray]:
+    """n strings of either of those grammars, held to any --lengths."""
+    if config.lengths:
+        return limits.sample_with_lengths(g, n, rng, *config.lengths)
+    return g.sample(n, rng)
+
+
+def mean_string_length(g: Grammar, config: TrainConfig) -> float:
+    """The mean length of sample_strings' strings. Under --lengths it is an estimate."""
+    if config.lengths:
+        return limits.mean_with_lengths(g, *config.lengths)
+    return g.finite.mean_length
 
 
 class Stream(IntEnum):
@@ -358,3 +399,4 @@ class Stream(IntEnum):
     FINAL_SAMPLES = 4
     ROWS = 20
     STEP_ORDER = 21
+    DATASET = 22

@@ -394,7 +394,8 @@ _UNRECORDED_FILES = {
 
 def default_folder(config: TrainConfig, data: Grammar) -> Path:
     model = "masked" if config.objective == "masked" else config.pos
-    return Path(f"runs/{data.name}-{model}-{config.preset}-seed{config.seed}")
+    lengths = "-lengths{}to{}".format(*config.lengths) if config.lengths else ""
+    return Path(f"runs/{data.name}{lengths}-{model}-{config.preset}-seed{config.seed}")
 
 
 def folder_after(source: str, out: str | None = None) -> Path:

@@ -30,7 +30,16 @@ import plots
 import runs
 from batches import Batch, batches
 from cli import InputError, notice, progress, read_flags, run_script
-from config import Stream, TrainConfig, clean_grammar, train_config, training_grammar
+from config import (
+    Stream,
+    TrainConfig,
+    clean_grammar,
+    limited_grammar,
+    mean_string_length,
+    sample_strings,
+    train_config,
+    training_grammar,
+)
 from grammar import Grammar
 from machine import Machine, start, stop_signals
 from model import GPT
@@ -111,7 +120,7 @@ def full_loop(model: GPT, g: Grammar, config: TrainConfig, folder: Path, machine
 
     def score_and_log(train_loss: float) -> None:
         assert held_out is not None
-        scores = _score(model, g, held_out)
+        scores = _score(model, config, held_out)
         _require_finite(scores["loss"], step)
         line = {"step": step, "tokens": tokens, "train_loss": train_loss} | scores
         runs.log_and_keep_best(folder, model, line)
@@ -221,31 +230,42 @@ def _require_finite(value: Any, step: int) -> None:
 
 
 class _HeldOut(NamedTuple):
+    grammar: Grammar
     strings: list[np.ndarray]
     tables: list[np.ndarray] | None  # their true next-token distributions, parsed once
 
 
 def _held_out(g: Grammar, config: TrainConfig) -> _HeldOut:
-    """The strings that training is scored on. They are the same for every seed."""
-    strings = g.sample(config.held_out or 1, np.random.default_rng(Stream.HELD_OUT))
+    """The strings that training is scored on. They are the same for every seed.
+
+    They keep to the training strings' limits, so longer ones have no say in which model is best.
+    """
+    g = limited_grammar(g, config)
+    rng = np.random.default_rng(Stream.HELD_OUT)
+    strings = sample_strings(g, config, config.held_out or 1, rng)
     strings = [x[: config.context] for x in strings]  # the model sees no more
     if config.objective == "masked":
-        return _HeldOut(strings, tables=None)
-    return _HeldOut(strings, parse.next_token(g, strings))
+        return _HeldOut(g, strings, tables=None)
+    if config.lengths:  # the parser does not know the limit, so the tokens stand in for the truth
+        one_hot = [F.one_hot(torch.tensor([*x, g.eos]), g.eos + 1) for x in strings]
+        return _HeldOut(g, strings, [table.double().numpy() for table in one_hot])
+    return _HeldOut(g, strings, parse.next_token(g, strings))
 
 
-def _score(model: GPT, g: Grammar, held_out: _HeldOut) -> dict[str, Any]:
-    """The held-out loss and, for a causal model, the KL."""
+def _score(model: GPT, config: TrainConfig, held_out: _HeldOut) -> dict[str, Any]:
+    """The held-out loss and, where the truth is known, the KL."""
+    g = held_out.grammar
     setup = evaluate.setup_for(model)
     scores: dict[str, Any]
     model.eval()
     if model.config.causal:
         found = evaluate.divergence(model, g, held_out.strings, setup, tables=held_out.tables)
-        scores = {"loss": float(found.loss.mean()), "kl": float(found.kl.mean())}
+        kl = None if config.lengths else float(found.kl.mean())
+        scores = {"loss": float(found.loss.mean()), "kl": kl}
     else:
         rng = np.random.default_rng(Stream.HELD_OUT)
         # Skip the random numbers that drew the strings, so that the masks do not use them again.
-        g.sample(len(held_out.strings), rng)
+        sample_strings(g, config, len(held_out.strings), rng)
         scores = {"loss": evaluate.masked_loss(model, g, held_out.strings, rng, setup), "kl": None}
     model.train()
     return scores
@@ -266,7 +286,7 @@ def main() -> None:
     train_g = training_grammar(g, config)
     # What cannot be built or sampled is refused before any work.
     runs.model_config(config, g)
-    train_g.sample(1, np.random.default_rng(0))
+    sample_strings(train_g, config, 1, np.random.default_rng(0))
     folder = Path(config.out) if config.out else runs.default_folder(config, train_g)
 
     # The folder's lock is taken after the processes start, and held until _conclude is done.
@@ -306,9 +326,10 @@ def _check_processes(config: TrainConfig, folder: Path, machine: Machine) -> Non
 def _print_plan(
     config: TrainConfig, g: Grammar, folder: Path, model: GPT, machine: Machine
 ) -> None:
+    g = limited_grammar(g, config)
     row_length: float = config.context
     if config.windows == "aligned":
-        row_length = min(g.mean_length + 1, config.context)
+        row_length = min(mean_string_length(g, config) + 1, config.context)
     tokens = config.steps * config.batch_size * row_length
     precision = "bfloat16" if machine.bfloat16 else "float32"
     notice(f"{folder}: {g.name}, {config.pos} attention, {model.parameter_count:,} parameters")
@@ -324,7 +345,7 @@ def _print_plan(
         notice(
             f"without a GPU this may take {days:,.0f} days; try --preset laptop or --preset demo"
         )
-    strings = g.sample(1000, np.random.default_rng(0))
+    strings = sample_strings(g, config, 1000, np.random.default_rng(0))
     too_long = np.mean([len(x) >= config.context for x in strings])
     if too_long > 0.01:
         notice(f"warning: {too_long:.0%} of {g.name}'s strings overrun --context {config.context}")
@@ -363,12 +384,19 @@ def _conclude(config: TrainConfig, folder: Path, device: torch.device) -> None:
         _print_result(config, result)
 
 
-# For each objective, the key and the name of the figure that training is judged by.
-_MEASURE = {"causal": ("kl", "KL to the grammar"), "masked": ("loss", "loss on masked tokens")}
+def _measure(config: TrainConfig) -> tuple[str, str]:
+    """The key and the name of the figure that training is judged by."""
+    if config.objective == "masked":
+        return "loss", "loss on masked tokens"
+    if config.lengths:
+        return "loss", "loss at lengths {} to {}".format(*config.lengths)
+    if config.depths:
+        return "kl", "KL to the grammar at depths {} to {}".format(*config.depths)
+    return "kl", "KL to the grammar"
 
 
 def _print_result(config: TrainConfig, result: dict[str, Any]) -> None:
-    key, name = _MEASURE[config.objective]
+    key, name = _measure(config)
     print(f"best model: step {result['step']:,}, after {result['tokens']:,} tokens")
     print(f"{name}: {result[key]:.6f} nats per token, on {config.held_out} strings")
     if config.perturb != "none":
@@ -380,7 +408,7 @@ def _print_result(config: TrainConfig, result: dict[str, Any]) -> None:
 
 
 def _draw_curve(config: TrainConfig, result: dict[str, Any], log: list[dict], path: Path) -> None:
-    key, name = _MEASURE[config.objective]
+    key, name = _measure(config)
     if config.objective == "causal":
         finding = f"{result['accuracy']:.2%} of the best model's strings are valid"
     else:
