@@ -1,11 +1,12 @@
 """Scores and analyses of models from the transformers library, against plain functions of them."""
 
 import pickle
+import re
 
 import numpy as np
 import pytest
 import torch
-from conftest import random_model
+from conftest import example, random_model
 
 import attention_stats
 import evaluate
@@ -139,3 +140,12 @@ def test_an_empty_list_of_caches_means_recomputing(monkeypatch):
     cached = sample()
     monkeypatch.setattr(model, "new_caches", lambda capacity: [])
     assert sample() == cached
+
+
+def test_the_example_trains_a_stock_gpt2():
+    printed = example("train_gpt2", "30 20").stdout
+    kl = float(re.search(r"KL to the grammar: (\S+) nats", printed)[1])
+    xs = G.sample(20, np.random.default_rng(0))
+    guessing = evaluate.divergence(lambda ids: torch.zeros(*ids.shape, G.vocab_size), G, xs)
+    assert 0 < kl < 0.7 * guessing.kl.mean()
+    assert re.search(r"accuracy: \S+% of 20 strings", printed)
