@@ -120,6 +120,9 @@ class TrainConfig:
     depths: tuple[int, ...] = flag(
         (), "LOW HIGH: train only on derivations that are so deep; see extras/limits.py", least=0
     )
+    layer: str | None = flag(
+        None, "FILE.py:CLASS, an nn.Module of your own to take attention's place, and --pos's"
+    )
 
     def __post_init__(self) -> None:
         if self.targets == "exact" and self.train_tokens:
@@ -274,6 +277,8 @@ def train_config(flags: dict[str, Any], source: TrainConfig | None = None) -> Tr
     that --init_from names. It gives the model, and it stands in for a preset if none is named.
     """
     defaults = dict(PRESETS[flags.get("preset", "paper")])
+    if flags.get("layer"):
+        flags = flags | {"pos": _layer_name(flags)}  # so tables and folders are named after it
     if source is not None:
         flags = _model_of(source, flags) | flags
         if "preset" not in flags:
@@ -301,8 +306,24 @@ def train_config(flags: dict[str, Any], source: TrainConfig | None = None) -> Tr
     return TrainConfig(**defaults | flags)
 
 
+def _layer_name(flags: dict[str, Any]) -> str:
+    file, _, name = flags["layer"].rpartition(":")
+    if not file or not name.isidentifier():
+        raise InputError("--layer takes a file and a class in it, such as my_layers.py:GRU")
+    if name in ("abs", "rel", "rot", "pos", "uni"):
+        raise InputError(f"{name} is a type of attention; give your layer another name")
+    if flags.get("pos", name) != name:
+        raise InputError("--layer takes the place of --pos; give only one of them")
+    return name
+
+
 def _model_of(source: TrainConfig, flags: dict[str, Any]) -> dict[str, Any]:
     """The settings that a run's weights belong to. Only the context may be given anew."""
+    if source.layer and not flags.get("layer"):  # a run's own word never makes a file run
+        raise InputError(
+            f"{flags['init_from']} has a layer of its own, and only you can say which file to "
+            f"run for it; add --layer FILE.py:{source.pos}"
+        )
     names = ("objective", "pos", "layers", "heads", "dim", "block", "canon", "reach")
     model = {name: getattr(source, name) for name in names}
     for name, theirs in model.items():
@@ -334,14 +355,14 @@ def from_saved(saved: dict[str, Any]) -> TrainConfig:
 
 
 def differences(saved: TrainConfig, wanted: TrainConfig) -> list[str]:
-    """The settings that forbid continuing a saved run. Its grammar is compared by its rules."""
+    """The settings that forbid continuing a saved run. runs.py compares the files they name."""
     wanted = replace(wanted, held_out=wanted.held_out or saved.held_out)
     if saved.revision == 1:  # which it keeps, with the form of rel that goes with it
         wanted = replace(wanted, revision=1, reach=saved.reach)
     found = []
     for name, old in vars(saved).items():
         new = getattr(wanted, name)
-        if old != new and name not in (*MAY_CHANGE, "data"):
+        if old != new and name not in (*MAY_CHANGE, "data", "layer"):
             found.append(f"--{name} {old} (not {new})")
     return found
 

@@ -85,7 +85,11 @@ class Machine:
             notice("torch.compile does not work here (is a compiler missing?); going without it")
         if self.processes > 1 or self.host_group is not None:
             # This also copies the first process's weights to the others.
-            network = DistributedDataParallel(network, gradient_as_bucket_view=True)
+            network = DistributedDataParallel(
+                network,
+                gradient_as_bucket_view=True,
+                find_unused_parameters=model.config.own_layer is not None,
+            )
         return network
 
     def rows_that_fit(self, model: ModelConfig) -> int:

@@ -19,6 +19,7 @@ Shapes: B rows, T new tokens, S tokens so far (T, unless generating), C channels
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -359,7 +360,8 @@ class UniformAttention(nn.Module):
         return torch.cat(means, dim=2)
 
 
-# To add a type of attention, write a class like those above, and name it here.
+# To add a type of attention, write a class like those above, and name it here. For a layer that
+# needs no cache and no change to this file, see OwnLayer.
 ATTENTION: dict[str, Callable[[int, int, int, float], nn.Module]] = {
     "abs": PlainAttention,
     "rel": RelativeAttention,
@@ -382,18 +384,21 @@ class ModelConfig:
     canon: bool = False
     causal: bool = True  # False makes the masked LM, in which every token sees every other
     reach: tuple[int, ...] = ()  # for ModernRelativeAttention: the tokens that each layer sees
+    own_layer: type[nn.Module] | None = None  # takes attention's place; see OwnLayer
 
     def __post_init__(self) -> None:
-        if self.pos not in ATTENTION:
+        if self.pos not in ATTENTION and self.own_layer is None:
             raise ValueError(f"pos is one of {', '.join(ATTENTION)}, not {self.pos!r}")
         if self.block not in ("gpt2", "modern"):
             raise ValueError(f"block is gpt2 or modern, not {self.block!r}")
+        if not self.causal and self.own_layer is not None:
+            raise ValueError("the masked LM has rel attention, and cannot take another layer")
         if not self.causal and self.pos != "rel":
             raise ValueError(f"the masked LM has rel attention, not {self.pos}")
         if self.dim % self.heads:
             raise ValueError(f"{self.heads} heads do not divide a width of {self.dim}")
         D = self.dim // self.heads
-        if self.pos == "rot" and (D < 8 or D % 2):
+        if self.pos == "rot" and self.own_layer is None and (D < 8 or D % 2):
             raise ValueError("rot turns pairs of channels: dim / heads must be even, and 8 or more")
         if self.reach and not (self.pos == "rel" and self.block == "modern" and self.causal):
             raise ValueError("reach needs the modern block with causal rel attention")
@@ -449,6 +454,8 @@ class Block(nn.Module):
 
 def _attention_for(config: ModelConfig, layer: int) -> nn.Module:
     """The paper's attention of this type, unless the config asks for one of those further down."""
+    if config.own_layer is not None:
+        return OwnLayer(config)
     shape = (config.dim, config.heads, config.context, config.dropout)
     if not config.causal:
         return TwoWayAttention(*shape)
@@ -492,6 +499,8 @@ class GPT(nn.Module):
         for name, parameter in self.named_parameters():  # a tied head is here as tokens.weight
             is_output = name.endswith(("out.weight", "down.weight", "head.weight"))
             is_matrix = name.endswith("weight") and parameter.dim() == 2
+            if ".attention.module." in name:  # an OwnLayer's, which keeps its own
+                continue
             if name.endswith("bias"):
                 nn.init.zeros_(parameter)
             elif self.config.block == "modern":
@@ -537,7 +546,9 @@ class GPT(nn.Module):
         return states
 
     def new_caches(self, capacity: int) -> list[Cache]:
-        """Empty caches, for generating up to `capacity` tokens."""
+        """Empty caches, for generating up to `capacity` tokens. An OwnLayer can use none."""
+        if self.config.own_layer is not None:
+            return []
         return [Cache(capacity) for _ in self.blocks]
 
     @property
@@ -571,8 +582,27 @@ class Cache:
                 self.state[name] = tensor[: len(rows)]
 
 
-# The paper's GPT ends here. Below are its masked LM's attention, and three parts of the quick
-# recipe, which make small models learn fast: Canon layers, and the modern block's rot and rel.
+# The paper's GPT ends here. Below are a place for a layer of your own, the masked LM's attention,
+# and three parts of the quick recipe, which make small models learn fast: Canon layers, and the
+# modern block's rot and rel.
+
+
+class OwnLayer(nn.Module):
+    """Any module from (B, T, C) to the same, in attention's place. It has no cache and no pattern.
+
+    Its class is given the width, and also `heads`, `context` and `dropout` if it names them.
+    """
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        assert config.own_layer is not None
+        named = inspect.signature(config.own_layer).parameters
+        offered = {"heads": config.heads, "context": config.context, "dropout": config.dropout}
+        options = {name: value for name, value in offered.items() if name in named}
+        self.module = config.own_layer(config.dim, **options)
+
+    def forward(self, x: Tensor, cache: Cache | None = None, weights: list | None = None) -> Tensor:
+        return self.module(x)
 
 
 class TwoWayAttention(RelativeAttention):

@@ -54,7 +54,10 @@ def _split(
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The weights of such layers in one part of the model, and all its other parameters."""
     layers: list[Any] = [layer for layer in part.modules() if isinstance(layer, layer_types)]
-    matrices = dict.fromkeys(layer.weight for layer in layers)  # a tied weight counts once
+    # In a layer of the user's own, a weight may be frozen, or computed from other parameters.
+    trained = {p for p in model.parameters() if p.requires_grad}
+    weights = [layer.weight for layer in layers if layer.weight in trained]
+    matrices = dict.fromkeys(weights)  # a tied weight counts once
     rest: list[Tensor] = [p for p in model.parameters() if p not in matrices]
     return list(matrices), rest
 
@@ -115,7 +118,9 @@ class Soap(Optimizer):
         for group in self.param_groups:
             params = group["params"]
             state = self.state[params[0]]  # the first matrix holds the whole stack's state
-            gradients = torch.stack([p.grad for p in params])  # (matrices, m, n)
+            # A matrix that the step did not use has no gradient.
+            grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in params]
+            gradients = torch.stack(grads)  # (matrices, m, n)
             updates = _soap_update(gradients, state, self._product_type or gradients.dtype)
             for p, update in zip(params, updates, strict=True):
                 p.mul_(1 - group["lr"] * group["weight_decay"])

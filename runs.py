@@ -1,6 +1,7 @@
 """The run folder: loading its model, saving results beside it, and writing it safely.
 
-A run needs nothing outside its folder, so it can be moved. docs/runs.md gives the format.
+A run can be moved, and loading it never runs code of its own: if it was trained with a --layer,
+the caller names that file again. docs/runs.md gives the format.
 
     run = runs.load("runs/demo-rot-demo-seed0")
     logits = run.model(torch.tensor([[run.grammar.bos]]))
@@ -36,6 +37,7 @@ import torch
 
 from cli import InputError, notice
 from config import TrainConfig, differences, from_saved, train_config
+from extras import own_layer
 from grammar import Grammar, Rule
 from model import GPT, ModelConfig
 
@@ -55,6 +57,7 @@ class Run:
     step: int  # when that model was saved
     checkpoint: str = "best"
     identity: str = ""  # a hash of that checkpoint's contents
+    layer_file: str | Path | None = None  # as it was given to load()
 
 
 def folder_of(name: str | Path) -> Path:
@@ -65,29 +68,70 @@ def folder_of(name: str | Path) -> Path:
     return folder
 
 
-def load(folder: str | Path, device: torch.device | str = "cpu", checkpoint: str = "best") -> Run:
-    """A run, with the model of a checkpoint: "best", "last", or a snapshot such as "step100"."""
+def load(
+    folder: str | Path,
+    device: torch.device | str = "cpu",
+    checkpoint: str = "best",
+    *,
+    layer_file: str | Path | None = None,
+) -> Run:
+    """A run, with the model of a checkpoint: "best", "last", or a snapshot such as "step100".
+
+    `layer_file` defines the run's own layer. It is not read for a run that has none.
+    """
     folder = folder_of(folder)
     config = read_config(folder)
     g = read_grammar(folder)
-    model = GPT(model_config(config, g))
+    model = GPT(model_config(config, g, layer_file=layer_file))
+    if config.layer and layer_file:
+        _mention_changed_layer(folder, layer_file)
     try:
         saved = restore(folder / f"{checkpoint}.pt", model)
+    except _LayerError:
+        raise
     except InputError as error:
         raise InputError(f"{error}; {_other_checkpoints(folder, checkpoint)}") from None
     # So that generate.check_vocabulary can tell two vocabularies of one size apart.
     model.terminals = g.terminals  # type: ignore[assignment]
     model.to(device).eval()
-    return Run(folder, config, g, model, saved["step"], checkpoint, saved["identity"])
+    return Run(folder, config, g, model, saved["step"], checkpoint, saved["identity"], layer_file)
 
 
-def model_config(c: TrainConfig, g: Grammar) -> ModelConfig:
+def model_config(
+    c: TrainConfig, g: Grammar, *, layer_file: str | Path | None = None
+) -> ModelConfig:
     """The model that a run trains. It takes each setting that the two configs name alike."""
     shared = {f.name: getattr(c, f.name) for f in fields(ModelConfig) if hasattr(c, f.name)}
+    if c.layer:  # which may come from a run's folder, so the file that it names is not trusted
+        if not layer_file:
+            raise InputError(
+                f"the run has a layer of its own, {c.pos}, and only you can say which file to run "
+                "for it; add --layer_file FILE.py"
+            )
+        shared["own_layer"] = own_layer.load(_without_class(layer_file), c.pos)
     try:
         return ModelConfig(vocab_size=g.vocab_size, causal=c.objective == "causal", **shared)
     except ValueError as error:
         raise InputError(str(error)) from None
+
+
+def _without_class(layer: str | Path) -> str:
+    """my_layers.py, from that or from my_layers.py:GRU."""
+    return re.sub(r"(?<=\.py):\w+$", "", str(layer))
+
+
+def _is_same_layer_file(folder: Path, layer: str | Path) -> bool:
+    saved = _json_object(folder / "config.json").get("layer_digest")
+    return saved == own_layer.digest(_without_class(layer))
+
+
+def _mention_changed_layer(folder: Path, layer: str | Path) -> None:
+    """Not an error, since the change may be to another class in the file."""
+    if not _is_same_layer_file(folder, layer):
+        notice(
+            f"warning: {_without_class(layer)} is not the text that {folder} began with; "
+            "its layer must still compute the same"
+        )
 
 
 def read_config(folder: str | Path) -> TrainConfig:
@@ -166,7 +210,7 @@ def _other_checkpoints(folder: Path, checkpoint: str) -> str:
 
 NO_RECORD = "it has no record of what it came from"
 # Flags that say where a result is computed, kept or shown. All the others are its settings.
-_NOT_SETTINGS = ("run", "runs", "checkpoint", "out", "figure", "device", "json")
+_NOT_SETTINGS = ("run", "runs", "checkpoint", "out", "figure", "device", "json", "layer_file")
 
 
 @dataclass(frozen=True)
@@ -183,10 +227,11 @@ class Analysis:
 def open_analysis(
     name: str, folder: str | Path, flags: Mapping[str, Any], device: torch.device | str = "cpu"
 ) -> Analysis:
-    """Load a run for a script, which passes all its flags. "checkpoint" and "out" are optional.
+    """Load a run for a script, which passes all its flags.
 
-    Without "out", results go in the run's folder; those of any checkpoint but the best go in a
-    folder of that name inside it. The reference run's go in runs/reference.
+    "checkpoint", "layer_file" and "out" are optional. Without "out", results go in the run's
+    folder; those of any checkpoint but the best go in a folder of that name inside it. The
+    reference run's go in runs/reference.
     """
     folder = folder_of(folder)
     checkpoint = flags.get("checkpoint", "best")
@@ -201,7 +246,7 @@ def open_analysis(
     if _is_run(out) and not out.samefile(folder):
         raise InputError(f"{out} holds another run; choose a different --out")
 
-    run = load(folder, device, checkpoint)
+    run = load(folder, device, checkpoint, layer_file=flags.get("layer_file"))
     if not finished:
         notice(
             f"{folder} is unfinished: {checkpoint}.pt is from step {run.step:,} "
@@ -426,7 +471,8 @@ def config_for(folder: Path, flags: dict[str, Any]) -> TrainConfig:
 def begin(folder: Path, config: TrainConfig, g: Grammar, *, held_out: int) -> TrainConfig:
     """Create a run, or check that the folder holds this very one. Returns the config to train by.
 
-    `held_out` is the default number of held-out strings for a new run.
+    `held_out` is the default number of held-out strings for a new run. The config must be the
+    user's own, and not one read from a folder, since the file of its layer may be run.
     """
     if config.overwrite or not is_started(folder):
         config = replace(config, held_out=config.held_out or held_out)
@@ -440,6 +486,11 @@ def begin(folder: Path, config: TrainConfig, g: Grammar, *, held_out: int) -> Tr
     changes = differences(saved, config)
     if not _same_rules(read_grammar(folder), g):
         changes.append(f"--data {saved.data} (whose rules were not those of {config.data})")
+    if saved.layer and config.layer and not changes:
+        if saved.layer == config.layer:
+            _mention_changed_layer(folder, config.layer)
+        elif not _is_same_layer_file(folder, config.layer):  # so it has not just been moved
+            changes.append(f"--layer {saved.layer} (not {config.layer})")
     if changes:
         raise InputError(
             f"{folder} holds a run with {', '.join(changes)}; "
@@ -450,14 +501,14 @@ def begin(folder: Path, config: TrainConfig, g: Grammar, *, held_out: int) -> Tr
 
 def _create_from(name: str, folder: Path, config: TrainConfig, g: Grammar) -> None:
     """Begin a run whose last checkpoint, at step 0, holds the best weights of another."""
-    source = load(name)
+    source = load(name, layer_file=config.layer)
     if source.grammar.terminals != g.terminals:
         odd_one = min(set(source.grammar.terminals) ^ set(g.terminals))
         raise InputError(
             f"--init_from needs the same terminals, but only one of {g.name} and {name}'s "
             f"{source.grammar.name} has {odd_one!r}; choose another --data"
         )
-    model = GPT(model_config(config, g))
+    model = GPT(model_config(config, g, layer_file=config.layer))
     try:
         model.load_state_dict(source.model.state_dict())
     except RuntimeError:
@@ -502,6 +553,8 @@ def resume(folder: Path, model: GPT) -> dict[str, Any] | None:
     if (folder / "last.pt").exists():
         try:
             checkpoint = restore(folder / "last.pt", model)
+        except _LayerError:
+            raise
         except InputError as error:
             way_on = _other_checkpoints(folder, "last")
             raise InputError(f"{error}; --overwrite trains afresh, and {way_on}") from None
@@ -539,6 +592,8 @@ def create(
             with suppress(OSError):  # a checkpoint's folder of results goes once it is empty
                 path.parent.rmdir()
     described = {"cfglab_format": FORMAT, "config": asdict(config), "origin": origin or {}}
+    if config.layer:
+        described["layer_digest"] = own_layer.digest(_without_class(config.layer))
     write_json(folder / "config.json", described)
     write_json(folder / "grammar.json", asdict(g))
 
@@ -589,18 +644,32 @@ def lock(folder: Path) -> Iterator[None]:
 
 def save(path: Path, model: GPT, state: dict[str, Any]) -> None:
     """Write a checkpoint: the weights, and `state`, which holds at least the step."""
-    weights = {"model_config": asdict(model.config), "model": model.state_dict()}
-    write_checkpoint(path, state | weights)
+    shape = asdict(model.config)
+    del shape["own_layer"]  # a checkpoint holds no code
+    write_checkpoint(path, state | {"model_config": shape, "model": model.state_dict()})
 
 
 def restore(path: Path, model: GPT) -> dict[str, Any]:
     """Put a checkpoint's weights into the model. Return the rest of it, and its "identity"."""
     with _reading(path), open(path, "rb") as file:  # opened once, since training may replace it
         saved = _read_open_checkpoint(path, file)
-        if ModelConfig(**saved["model_config"]) != model.config:
+        layer = model.config.own_layer
+        if ModelConfig(**saved["model_config"], own_layer=layer) != model.config:
             raise InputError(f"{path} holds another model than the run's config.json describes")
-        model.load_state_dict(saved.pop("model"))
+        try:
+            model.load_state_dict(saved.pop("model"))
+        except RuntimeError:
+            if layer is None:
+                raise
+            raise _LayerError(
+                f"{layer.__name__} has other weights than those in {path}; "
+                "name the file as it was when the run was trained"
+            ) from None
         return saved | {"identity": _identity(file)}
+
+
+class _LayerError(InputError):
+    """The checkpoint is sound, but the user's layer does not fit it."""
 
 
 def write_checkpoint(path: Path, state: dict[str, Any]) -> None:

@@ -10,10 +10,12 @@ The defaults are the paper's. The same command again continues a run that was st
 
 import math
 import sys
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,6 +42,7 @@ from config import (
     train_config,
     training_grammar,
 )
+from extras import own_layer, samples
 from grammar import Grammar
 from machine import Machine, start, stop_signals
 from model import GPT
@@ -109,6 +112,8 @@ def full_loop(model: GPT, g: Grammar, config: TrainConfig, folder: Path, machine
     data = _own_batches(g, config, first_batch + step, machine)
     held_out = _held_out(g, config) if machine.first else None
 
+    redraw_curve = _curve_redrawer(config, folder)
+
     # These four read the variables of the loop below, `bar` and `signals` among them.
     def save_last() -> None:
         _require_finite(sum(p.detach().sum() for p in model.parameters()), step)
@@ -126,6 +131,7 @@ def full_loop(model: GPT, g: Grammar, config: TrainConfig, folder: Path, machine
         runs.log_and_keep_best(folder, model, line)
         shown = f"loss {line['loss']:.5f}" if line["kl"] is None else f"KL {line['kl']:.5f}"
         bar.set_postfix_str(shown, refresh=False)
+        redraw_curve()
 
     def asked_to_stop() -> bool:
         """Whether any process has had Ctrl-C or the like. All of them must call this together."""
@@ -134,7 +140,7 @@ def full_loop(model: GPT, g: Grammar, config: TrainConfig, folder: Path, machine
     bar = progress(total=config.steps, initial=step, disable=not machine.first, **_BAR)
     with stop_signals() as signals, closing(data), bar:
         while step < config.steps:
-            if config.dropout:  # seeded by the step, so that a restart draws the same masks
+            if config.dropout or config.layer:  # so that a restart draws the same random numbers
                 torch.manual_seed(hash((config.seed, step, machine.rank)))
             batch = next(data)
             loss = accumulate_gradients(network, batch, config, machine, stop=asked_to_stop)
@@ -169,6 +175,7 @@ def full_loop(model: GPT, g: Grammar, config: TrainConfig, folder: Path, machine
 
 
 _BAR: dict[str, Any] = {"unit": "step", "leave": True, "delay": 0, "smoothing": 0.05}
+_SECONDS_BETWEEN_CURVES = 5  # or drawing would slow a run that is evaluated often
 
 
 def accumulate_gradients(
@@ -285,7 +292,7 @@ def main() -> None:
     g = clean_grammar(config)
     train_g = training_grammar(g, config)
     # What cannot be built or sampled is refused before any work.
-    runs.model_config(config, g)
+    shape = runs.model_config(config, g, layer_file=flags.get("layer"))
     sample_strings(train_g, config, 1, np.random.default_rng(0))
     folder = Path(config.out) if config.out else runs.default_folder(config, train_g)
 
@@ -293,11 +300,14 @@ def main() -> None:
     with ExitStack() as until_the_end:
         with start(config.device, config.precision) as machine:
             _check_processes(config, folder, machine)
+            if config.layer:
+                machine.on_first(lambda: own_layer.check(shape, machine.device))
             machine.on_first(lambda: until_the_end.enter_context(runs.lock(folder)))
             # A run that is already in the folder has a say in the settings.
             config = machine.on_first(lambda: runs.config_for(folder, flags))
             torch.manual_seed(config.seed)
-            model = GPT(runs.model_config(config, g)).to(machine.device)
+            shape = runs.model_config(config, g, layer_file=flags.get("layer"))
+            model = GPT(shape).to(machine.device)
             how_many = evaluate.affordable(model, most=200, operations=2e11)
             config = machine.on_first(lambda: runs.begin(folder, config, g, held_out=how_many))
             machine.on_first(lambda: _print_plan(config, g, folder, model, machine))
@@ -332,7 +342,7 @@ def _print_plan(
         row_length = min(mean_string_length(g, config) + 1, config.context)
     tokens = config.steps * config.batch_size * row_length
     precision = "bfloat16" if machine.bfloat16 else "float32"
-    notice(f"{folder}: {g.name}, {config.pos} attention, {model.parameter_count:,} parameters")
+    notice(f"{folder}: {g.name}, {_model_name(config)}, {model.parameter_count:,} parameters")
     notice(
         f"{config.steps:,} steps, about {tokens:,.0f} tokens, on {machine.processes} x "
         f"{machine.device.type} in {precision}; {config.held_out} held-out strings"
@@ -366,22 +376,38 @@ def _conclude(config: TrainConfig, folder: Path, device: torch.device) -> None:
             _print_result(config, result)
             return
 
-    analysis = runs.open_analysis("train", folder, {"samples": config.samples}, device)
-    model = analysis.run.model
+    flags = {"samples": config.samples, "layer_file": config.layer}
+    analysis = runs.open_analysis("train", folder, flags, device)
     best = runs.read_checkpoint(folder / "best.pt")
     result = {key: best[key] for key in ("step", "tokens", "loss", "kl")}
     if causal:
-        samples = config.samples or evaluate.affordable(model)
-        empty_prompts = np.zeros((samples, 0), int)
-        rng = np.random.default_rng([config.seed, Stream.FINAL_SAMPLES])
-        setup = evaluate.setup_for(model)
-        written = evaluate.complete(model, analysis.run.grammar, empty_prompts, rng, setup=setup)
-        result |= written.summary()
+        result |= _write_strings(analysis.run.model, analysis.run.grammar, config)
     try:
         with runs.saving(analysis, result) as files:
             _draw_curve(config, result, runs.read_log(folder), files / "curve.png")
     finally:
         _print_result(config, result)
+
+
+def _write_strings(model: GPT, g: Grammar, config: TrainConfig) -> dict[str, Any]:
+    """The accuracy of the model's strings, and the first two of them to look at."""
+    operations = 2e12
+    if config.layer:  # without caches, a string of n tokens takes n² / 2 tokens' work
+        n = min(g.mean_length + 1, config.context)
+        operations /= max(n**2 / 2 / config.context, 1)
+    count = config.samples or evaluate.affordable(model, operations=operations)
+    empty_prompts = np.zeros((count, 0), int)
+    rng = np.random.default_rng([config.seed, Stream.FINAL_SAMPLES])
+    written = evaluate.complete(model, g, empty_prompts, rng, setup=evaluate.setup_for(model))
+    examples = [
+        {"text": samples.marked(g, sample), "verdict": samples.verdict(g, sample)}
+        for sample in samples.judge(g, written.strings[:2], written.ended[:2])
+    ]
+    return written.summary() | {"examples": examples}
+
+
+def _model_name(config: TrainConfig) -> str:
+    return f"{config.pos} layers" if config.layer else f"{config.pos} attention"
 
 
 def _measure(config: TrainConfig) -> tuple[str, str]:
@@ -405,15 +431,33 @@ def _print_result(config: TrainConfig, result: dict[str, Any]) -> None:
         print(f"accuracy: {evaluate.rate_text(result)}")
         if config.samples is None and result["samples"] < evaluate.MOST_SAMPLES:
             notice(f"only {result['samples']} strings, to save time; --samples scores more")
+    for number, example in enumerate(result.get("examples", []), start=1):
+        print(f"sample {number}: {example['verdict']}\n  {example['text']}")
+
+
+def _curve_redrawer(config: TrainConfig, folder: Path) -> Callable[[], None]:
+    """A function that draws the curve so far, unless it did so a moment ago."""
+    last_drawn = time.monotonic()
+
+    def redraw() -> None:
+        nonlocal last_drawn
+        # Without matplotlib, the last drawing alone says that it is missing.
+        if time.monotonic() - last_drawn >= _SECONDS_BETWEEN_CURVES and find_spec("matplotlib"):
+            log = runs.read_log(folder)
+            _draw_curve(config, {}, log, folder / "curve.png")
+            last_drawn = time.monotonic()
+
+    return redraw
 
 
 def _draw_curve(config: TrainConfig, result: dict[str, Any], log: list[dict], path: Path) -> None:
     key, name = _measure(config)
-    if config.objective == "causal":
+    if "accuracy" in result:
         finding = f"{result['accuracy']:.2%} of the best model's strings are valid"
     else:
-        finding = f"the best {name} is {result[key]:.4f}"
-    title = f"{Path(config.data).stem}, {config.pos} attention: {finding}"
+        best = min(line[key] for line in log)
+        finding = f"by step {log[-1]['step']:,}, the best {name} is {best:.4f}"
+    title = f"{Path(config.data).stem}, {_model_name(config)}: {finding}"
     millions = [line["tokens"] / 1e6 for line in log]
     values = [line[key] for line in log]
     panels = {"": {name: (millions, values)}}
