@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -135,6 +136,22 @@ def test_an_analysis(script, name, more):
     on_cpu = json.loads(pins.call(script, f"{flags} --device cpu"))
     on_gpu = json.loads(call_on_gpu(script, flags, bfloat16=False))
     assert numbers_in(on_gpu) == pytest.approx(numbers_in(on_cpu), abs=1e-3, nan_ok=True)
+
+
+@pytest.mark.parametrize(
+    ("script", "more"),
+    [
+        ("errors", "--samples 4"),
+        ("beliefs", "--samples 4 --fit_samples 40"),
+        ("patching", "--samples 2"),
+    ],
+)
+def test_an_analysis_beyond_the_paper(script, more):
+    shutil.copytree(pins.FOLDERS / "finished", "run")
+    with patch(f"extras.{script}.draw"):
+        on_cpu = json.loads(pins.call(f"extras.{script}", f"run {more} --json --device cpu"))
+        on_gpu = json.loads(call_on_gpu(f"extras.{script}", f"run {more} --json", bfloat16=False))
+    assert numbers_in(on_gpu) == pytest.approx(numbers_in(on_cpu), abs=1e-3)
 
 
 def test_probes_in_bfloat16_agree_roughly():
