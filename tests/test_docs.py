@@ -19,7 +19,12 @@ from model import ATTENTION
 TOUR = ROOT / "docs/tour.md"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SOURCES = sorted(ROOT.glob("[a-z]*.py"))
-SCRIPTS = [path.stem for path in SOURCES if "run_script(main)" in path.read_text()]
+EXTRAS = sorted(ROOT.glob("extras/[a-z]*.py"))
+SCRIPTS = {  # each one's module, by its name
+    path.stem: f"extras.{path.stem}" if path in EXTRAS else path.stem
+    for path in SOURCES + EXTRAS
+    if "run_script(main)" in path.read_text()
+}
 
 
 def examples(page):
@@ -71,14 +76,15 @@ def assert_same_output(printed, shown, exact):
 
 
 def settings_of(script):
-    return getattr(import_module(script), f"{script.title().replace('_', '')}Config")
+    return getattr(import_module(SCRIPTS[script]), f"{script.title().replace('_', '')}Config")
 
 
 def test_the_commands_in_the_manual_and_in_docstrings_parse(monkeypatch):
     monkeypatch.setitem(ATTENTION, "alibi", None)  # which a recipe adds
-    docstrings = [ast.get_docstring(ast.parse(path.read_text())) for path in SOURCES]
-    pattern = r"(?:python|node=\d) (\w+)\.py((?: (?!--help|>)[^\s`#|]+)+)"
-    commands = re.findall(pattern, "\n".join([*map(Path.read_text, PAGES), *docstrings]))
+    docstrings = [ast.get_docstring(ast.parse(path.read_text())) for path in SOURCES + EXTRAS]
+    launcher = r"(?:python|node=\d) (?=\w+\.py)|python -m extras\.|(?:^ *|-m )cfglab (?=\w+ )"
+    pattern = re.compile(rf"(?:{launcher})(\w+)(?:\.py)?((?: (?!--help|>)[^\s`#|]+)+)", re.M)
+    commands = pattern.findall("\n".join([*map(Path.read_text, PAGES), *docstrings]))
     assert {name for name, _ in commands} == set(SCRIPTS)  # each script is shown at least once
     for name, flags in commands:
         given = read_flags(settings_of(name), None, flags.split())

@@ -96,6 +96,8 @@ def test_a_piece_works_alone(piece, tmp_path):
 
 IDEAS = """model grammar notation branching parse charts earley trees probe attention_stats robust
 evaluate generate intervals diversity implicit families treebank brackets bracket_models""".split()  # noqa: SIM905
+# So is each of the extras, but for the check of the whole trainer on a GPU.
+IDEAS += sorted({f"extras/{p.stem}" for p in ROOT.glob("extras/[a-z]*.py")} - {"extras/gpu_check"})
 
 
 @pytest.mark.parametrize("idea", IDEAS)
