@@ -45,6 +45,7 @@ def to_transformers(model: GPT, g: Grammar) -> PreTrainedModel:
 
 def _require_twin(config: ModelConfig) -> None:
     parts_without_twin = {
+        "a layer of its own": config.own_layer is not None,
         "a masked objective": not config.causal,
         f"{config.pos} attention": config.pos not in ("abs", "rot"),
         "the modern block": config.block != "gpt2",
@@ -52,11 +53,14 @@ def _require_twin(config: ModelConfig) -> None:
     }
     for part, is_used in parts_without_twin.items():
         if is_used:
-            raise InputError(
-                f"transformers has no model like this one, which has {part}; export takes a run "
-                "trained with --pos abs or rot, --block gpt2 and --no-canon, as in --preset "
-                "gpt2_demo"
-            )
+            raise _no_twin(part)
+
+
+def _no_twin(part: str) -> InputError:
+    return InputError(
+        f"transformers has no model like this one, which has {part}; export takes a run trained "
+        "with --pos abs or rot, --block gpt2 and --no-canon, as in --preset gpt2_demo"
+    )
 
 
 def _gpt2(model: GPT, g: Grammar) -> PreTrainedModel:
@@ -218,6 +222,8 @@ def main() -> None:
     from cli import read_flags
 
     config = ExportConfig(**read_flags(ExportConfig, __doc__))
+    if runs.read_config(config.run).layer:  # or loading would ask for the layer's file, in vain
+        raise _no_twin("a layer of its own")
     run = runs.load(config.run, checkpoint=config.checkpoint)
     _require_twin(run.model.config)  # before the wait for transformers
     if not find_spec("transformers"):

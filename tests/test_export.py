@@ -90,6 +90,7 @@ def test_the_tokenizer_gives_our_ids(terminals, tmp_path):
         ({"pos": "rel", "causal": False}, "a masked objective"),
         ({"block": "modern"}, "the modern block"),
         ({"canon": True}, "Canon layers"),
+        ({"own_layer": torch.nn.LayerNorm}, "a layer of its own"),
     ],
 )
 def test_a_model_without_a_twin_is_refused(settings, part, tmp_path):

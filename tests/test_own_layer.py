@@ -151,6 +151,8 @@ def test_a_run_never_makes_its_file_run(here):
         call("train", "--init_from run")
     with pytest.raises(InputError, match="holds a run with --pos Mine"):
         call("train", f"{FLAGS} --out run")
+    with pytest.raises(InputError, match="no model like this one, which has a layer of its own"):
+        call("extras.export", "run exported")
     assert not Path("it-ran").exists()
     runs.load("run", layer_file="mine.py")
     assert Path("it-ran").exists()
