@@ -17,13 +17,16 @@ from cli import InputError, flag
 from extras import limits
 from grammar import Grammar
 
+_Preset = Literal["paper", "demo", "laptop", "hard", "gpt2_demo", "gpt2_laptop", "reference"]
+
 
 @dataclass(frozen=True)
 class TrainConfig:
-    preset: Literal["paper", "demo", "laptop", "hard", "gpt2_demo", "gpt2_laptop"] = flag(
+    preset: _Preset = flag(
         "paper",
         "replaces the defaults below: demo learns in a minute, laptop in ten, and hard takes "
-        "up to an hour; the gpt2 ones are slower, and keep the GPT-2 block and random windows",
+        "up to an hour; the gpt2 ones and reference are slower, and keep the GPT-2 block and "
+        "random windows",
     )
     data: str = flag("cfg3f", "a built-in grammar, or a grammar file")
     out: str | None = flag(None, "the run folder (default: runs/DATA-POS-PRESET-seedSEED)")
@@ -122,6 +125,9 @@ class TrainConfig:
     )
     layer: str | None = flag(
         None, "FILE.py:CLASS, an nn.Module of your own to take attention's place, and --pos's"
+    )
+    penalty_growth: float = flag(
+        1.0, "the factor by which --invalid_penalty grows from the first step to the last", least=1
     )
 
     def __post_init__(self) -> None:
@@ -267,6 +273,20 @@ PRESETS: dict[str, dict[str, Any]] = {
         "held_out": 100,
         "samples": 200,
     },
+}
+PRESETS["reference"] = {  # of the model in the folder reference/
+    **PRESETS["gpt2_laptop"],
+    "seed": 1,
+    "invalid_penalty": 2.0,
+    "penalty_growth": 12.0,
+    "weight_decay": 0.15,
+    "precision": "fastest",
+    "soap_refresh": 20,
+    "soap_bfloat16": True,
+    "steps": 21_000,
+    "eval_every": 1000,
+    "snapshots": (25, 50, 100, 200, 400, 800, 1600, 3200, 6400, 12_800),
+    "samples": 2000,
 }
 
 

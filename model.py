@@ -144,6 +144,9 @@ class RotaryAttention(nn.Module):
         """pattern @ v in fused kernels, which never store the pattern."""
         dropout = self.dropout if self.training else 0.0
         T, S = distance.shape
+        if q.is_cpu and torch.is_autocast_enabled("cpu"):  # a CPU's kernel is slower in bfloat16
+            with torch.autocast("cpu", enabled=False):
+                return self._attend_fused(q.float(), k.float(), v.float(), distance)
         if T == S and (q.is_cuda or torch.compiler.is_compiling()):
             return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True)
 

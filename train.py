@@ -55,7 +55,7 @@ def plain_loop(model: GPT, g: Grammar, config: TrainConfig) -> None:
     for step in range(config.steps):
         batch = next(data)
         logits = model(batch.inputs)  # (B, T, vocabulary)
-        loss = summed_loss(logits, batch.targets, config.invalid_penalty, batch.inputs)
+        loss = summed_loss(logits, batch.targets, _penalty(config, step), batch.inputs)
         mean_loss = loss / batch.divisor  # the divisor is an average batch's number of targets
         mean_loss.backward()
         optim.step(optimizers, config, step)  # sets the rate, updates, and clears the gradients
@@ -84,6 +84,11 @@ def summed_loss(
         impossible &= after_first_bos[:, :, None]
     probabilities = logits.softmax(dim=2)
     return loss + invalid_penalty * (probabilities * impossible).sum()
+
+
+def _penalty(config: TrainConfig, step: int) -> float:
+    """The penalty's weight. It may grow, since one that is high from the start slows learning."""
+    return config.invalid_penalty * config.penalty_growth ** (step / config.steps)
 
 
 # The same loop for real use: on a GPU, in several processes, scored, saved, and able to continue.
@@ -143,7 +148,9 @@ def full_loop(model: GPT, g: Grammar, config: TrainConfig, folder: Path, machine
             if config.dropout or config.layer:  # so that a restart draws the same random numbers
                 torch.manual_seed(hash((config.seed, step, machine.rank)))
             batch = next(data)
-            loss = accumulate_gradients(network, batch, config, machine, stop=asked_to_stop)
+            loss = accumulate_gradients(
+                network, batch, config, machine, step=step, stop=asked_to_stop
+            )
             if loss is None:
                 machine.on_first(save_last)
                 break
@@ -184,6 +191,7 @@ def accumulate_gradients(
     config: TrainConfig,
     machine: Machine,
     *,
+    step: int = 0,
     stop: Callable[[], bool] = lambda: False,
 ) -> Tensor | None:
     """The forward and backward pass over this process's rows, a micro-batch at a time.
@@ -204,7 +212,7 @@ def accumulate_gradients(
         with _sharing_gradients(network, now=i == pieces - 1):
             with torch.autocast(machine.device.type, torch.bfloat16, enabled=machine.bfloat16):
                 logits = network(inputs[i])
-            loss = summed_loss(logits.float(), targets[i], config.invalid_penalty, inputs[i])
+            loss = summed_loss(logits.float(), targets[i], _penalty(config, step), inputs[i])
             (loss * scale).backward()
         total += loss.detach()
     return total

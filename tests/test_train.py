@@ -309,3 +309,8 @@ def test_torchrun_passes_every_flag_on():
     for f in fields(TrainConfig):
         for flag in (f"--{f.name}", f"--{f.name.replace('_', '-')}", f"--no-{f.name}"):
             assert get_args_parser().parse_args(["train.py", flag]).training_script_args == [flag]
+
+
+def test_the_penalty_grows_by_its_factor_over_the_run():
+    config = TrainConfig(targets="exact", invalid_penalty=2, penalty_growth=16, steps=100)
+    assert [train._penalty(config, step) for step in (0, 50, 100)] == [2, 8, 32]

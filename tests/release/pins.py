@@ -110,10 +110,12 @@ def first_losses(preset, more_flags=""):
     flags = f"--preset {preset} --steps 3 --eval_every 1 --held_out 2 --samples 1 --no-compile"
     if preset == "paper":
         flags += " --layers 2 --heads 2 --dim 32 --batch_size 4"
-    if preset == "hard":  # which would choose its precision by the CPU
-        flags += " --pos rel --precision float32"
-    call("train", f"{flags} {more_flags} --device cpu --out {preset}")
-    return {key: [line[key] for line in log(preset)] for key in ("train_loss", "loss")}
+    if preset == "hard":
+        flags += " --pos rel"
+    if preset in ("hard", "reference"):  # which would choose their precision by the CPU
+        flags += " --precision float32"
+    call("train", f"{flags} {more_flags} --device cpu --out first-{preset}")
+    return {key: [line[key] for line in log(f"first-{preset}")] for key in ("train_loss", "loss")}
 
 
 def parameters(function):
