@@ -32,6 +32,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
+import parse
 from generate import Setup, adapt, check_vocabulary
 from grammar import Derivation, Grammar, InputError
 from intervals import Interval
@@ -246,6 +247,12 @@ def _add_up(attention: Attention, g: Grammar, samples: int, seed: int, setup: Se
             ("adjacent_ends", _adjacent_ends_sums),
         ]:
             totals.add(name, n, sums=sums_of(B, labels), counts=sums_of(ones, labels))
+
+        # On the top levels, most of Result 8's pairs with equal offsets are a token and itself.
+        is_other = (distance > 0).float()
+        sums = _ends_to_ends_sums(B * is_other, labels)
+        counts = _ends_to_ends_sums(ones * is_other, labels)
+        totals.add("ends_to_other_ends", n, sums, counts)
     return totals
 
 
@@ -455,6 +462,30 @@ def findings(stats: Stats) -> dict[str, float]:
     return found
 
 
+def ideal(g: Grammar) -> Attention:
+    """One head that attends just as Results 7 to 9 say, to be measured as a positive control.
+
+    A query attends only to NT ends: more for each level on which it is an end too, and less for
+    each end in between. The ends are those that the parser sees in the prefix.
+    """
+    levels = g.require_levels()[1:-1]
+
+    def attention(ids: Tensor) -> list[Tensor]:
+        (string,) = ids[:, 1:].cpu().numpy()
+        (symbol_ends,) = parse.symbol_ends(g, [string])  # (T, symbols)
+        ends = np.stack([symbol_ends[:, symbols].sum(axis=1) for symbols in levels], axis=1)
+        shared_levels = ends @ ends.T  # (query, key)
+        is_end = ends[:, -1]  # an end of any level is an end of the lowest
+        ends_so_far = is_end.cumsum()
+        ends_apart = np.abs(ends_so_far[:, None] - ends_so_far[None, :])
+        A = np.tril(is_end[None, :] * (1 + shared_levels) / (1 + ends_apart))
+        A /= max(A.sum(axis=1).max(), 1)  # what a row lacks of 1 would go to BOS
+        with_bos = F.pad(torch.from_numpy(A).float(), (1, 0, 1, 0))
+        return [with_bos[None, None].to(ids.device)]
+
+    return attention
+
+
 def _bootstrap(totals: _Totals, seed: int) -> dict[str, Interval]:
     """Each finding's 95% interval, from resampling the groups. A single string gives none."""
     groups = len(totals.groups)
@@ -496,19 +527,23 @@ class AttentionStatsConfig:
             "help": "the file that defines the run's own layer, for a run trained with --layer"
         },
     )
+    ideal: bool = field(
+        default=False, metadata={"help": "also measure a head that attends as the paper says"}
+    )
+
+
+def _as_lists(values: np.ndarray) -> Any:
+    rounded = np.array(values.round(8), dtype=object)
+    rounded[np.isnan(values)] = None  # JSON has no NaN
+    return rounded.tolist()
 
 
 def _as_json(stats: Stats) -> dict[str, Any]:
     """Results 7 to 9 as dicts, averaged over layers and heads; and all of Stats as nested lists."""
 
-    def as_lists(values: np.ndarray) -> Any:
-        rounded = np.array(values.round(8), dtype=object)
-        rounded[np.isnan(values)] = None  # JSON has no NaN
-        return rounded.tolist()
-
     def as_dicts(values: np.ndarray, keys_by_axis: list[Sequence[int]]) -> Any:
         if not keys_by_axis:
-            return as_lists(values)
+            return _as_lists(values)
         keys, *other_axes = keys_by_axis
         return {str(key): as_dicts(values[n], other_axes) for n, key in enumerate(keys)}
 
@@ -520,7 +555,7 @@ def _as_json(stats: Stats) -> dict[str, Any]:
     }
     by_head = vars(stats)
     saved = {name: as_dicts(by_head[name].mean(axis=(0, 1)), axes[name]) for name in axes}
-    saved["by_head"] = {name: as_lists(values) for name, values in by_head.items()}
+    saved["by_head"] = {name: _as_lists(values) for name, values in by_head.items()}
     return saved
 
 
@@ -557,8 +592,8 @@ def _as_text(result: dict[str, Any], stats: Stats) -> str:
         heading += f"\n{result['truncated']:,} strings overran the context; means cover what fits"
 
     distances = median_distances(stats)
-    layers, heads = distances.shape
-    layer_names = [f"layer {layer + 1}" for layer in range(layers)]
+    heads = distances.shape[1]
+    layer_names = [f"layer {layer}" for layer in result["layers"]]
     grid = plots.Grid(distances, layer_names, range(1, heads + 1))
     parts = [heading, _distance_title(stats), plots.table("head", grid, style="d")]
     parts.append("B is the attention that a key gets, less the mean at its distance.")
@@ -567,6 +602,11 @@ def _as_text(result: dict[str, Any], stats: Stats) -> str:
         grid = _grid(view, view.values.mean(axis=(0, 1)))
         parts += [_view_title(number, view), plots.table(_UNIT, grid, style=".2f")]
 
+    if "ideal" in result:
+        arrays = {name: np.array(values, float) for name, values in result["ideal"].items()}
+        titles = [_view_title(number, view) for number, view in views(Stats(**arrays)).items()]
+        parts.append("\n".join(["For the ideal head:", *titles]))
+
     lines = []
     for name, (low, high) in result["intervals"].items():
         value = result["findings"][name]
@@ -574,16 +614,15 @@ def _as_text(result: dict[str, Any], stats: Stats) -> str:
     return "\n\n".join([*parts, "\n".join(lines)])
 
 
-def _draw_distances(stats: Stats, folder: Path) -> None:
+def _draw_distances(stats: Stats, layers: list[int], folder: Path) -> None:
     """The paper's Figure 8: a panel for each layer, with a line for each head."""
     import plots
 
-    layers, heads, longest = stats.beyond.shape
+    _, heads, longest = stats.beyond.shape
     distances = range(1, longest + 1)  # plus 1, since a log axis has no 0
     panels = {}
-    for layer in range(layers):
-        curves = {f"head {h + 1}": (distances, stats.beyond[layer, h]) for h in range(heads)}
-        panels[f"layer {layer + 1}"] = curves
+    for layer, beyond in zip(layers, stats.beyond, strict=True):
+        panels[f"layer {layer}"] = {f"head {h + 1}": (distances, beyond[h]) for h in range(heads)}
     plots.lines(
         folder / "attention_result6.png",
         _distance_title(stats),
@@ -594,7 +633,7 @@ def _draw_distances(stats: Stats, folder: Path) -> None:
     )
 
 
-def _draw_view(number: str, view: View, folder: Path) -> None:
+def _draw_view(number: str, view: View, layers: list[int], folder: Path) -> None:
     """A part of the paper's Figure 9: over all heads, by layer, and by head."""
     import plots
 
@@ -611,19 +650,21 @@ def _draw_view(number: str, view: View, folder: Path) -> None:
             across=across,
         )
 
-    layers, heads = view.values.shape[:2]
+    heads = view.values.shape[1]
     by_layer = {}
     by_head = {}
-    for layer in range(layers):
-        by_layer[f"layer {layer + 1}"] = view.values[layer].mean(axis=0)
+    for layer, values in zip(layers, view.values, strict=True):
+        by_layer[f"layer {layer}"] = values.mean(axis=0)
         for head in range(heads):
-            by_head[f"layer {layer + 1}, head {head + 1}"] = view.values[layer, head]
+            by_head[f"layer {layer}, head {head + 1}"] = values[head]
     draw("", {"all layers and heads": view.values.mean(axis=(0, 1))}, across=1)
     draw("_by_layer", by_layer, across=3)
     draw("_by_head", by_head, across=heads)
 
 
-def _draw_example(g: Grammar, d: Derivation, A: Tensor, stats: Stats, folder: Path) -> None:
+def _draw_example(
+    g: Grammar, d: Derivation, A: Tensor, stats: Stats, layers: list[int], folder: Path
+) -> None:
     """One string's tree, over the attention of the head that most favours NT ends."""
     import plots
     import trees
@@ -631,7 +672,8 @@ def _draw_example(g: Grammar, d: Derivation, A: Tensor, stats: Stats, folder: Pa
     at_ends = stats.to_ends[..., OFFSETS.index(0)]  # (layers, heads, levels)
     by_head = np.nansum(at_ends, axis=-1)
     layer, head = np.unravel_index(by_head.argmax(), by_head.shape)
-    title = f"One string's attention in layer {layer + 1}, head {head + 1}, which most favours ends"
+    where = f"layer {layers[layer]}, head {head + 1}"
+    title = f"One string's attention in {where}, which most favours ends"
     nodes = trees.named(g, trees.from_derivation(d))
     plots.tree(folder / "attention_example.png", title, nodes, A.cpu().numpy()[layer, head])
 
@@ -656,6 +698,9 @@ def main() -> None:
 
     totals = _add_up(model.attention_weights, g, samples, config.seed, setup)
     stats = totals.stats()
+    # Layer n is block n, as in every analysis. A model's first blocks may have no attention.
+    without_attention = len(model.blocks) - len(stats.beyond)
+    layers = list(range(without_attention + 1, len(model.blocks) + 1))
     result = {
         "run": config.run,
         "data": g.name,
@@ -664,15 +709,19 @@ def main() -> None:
         "truncated": totals.truncated,
         "findings": findings(stats),
         "intervals": _bootstrap(totals, config.seed),
+        "layers": layers,
         **_as_json(stats),
+        "ends_to_other_ends": _as_lists(totals.average("ends_to_other_ends", totals.groups)),
     }
+    if config.ideal:
+        result["ideal"] = _as_json(measure(ideal(g), g, samples, config.seed, setup))["by_head"]
     try:
         with runs.saving(analysis, result) as folder:
-            _draw_distances(stats, folder)
+            _draw_distances(stats, layers, folder)
             for number, view in views(stats).items():
-                _draw_view(number, view, folder)
+                _draw_view(number, view, layers, folder)
             d, A = next(_patterns(model.attention_weights, g, samples, config.seed, setup))
-            _draw_example(g, d, A, stats, folder)
+            _draw_example(g, d, A, stats, layers, folder)
     finally:
         print(json.dumps(result) if config.json else _as_text(result, stats))
 

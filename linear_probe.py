@@ -41,6 +41,7 @@ from probe import (
     _count_truncated,
     _ProbeSet,
     ceiling,
+    ideal,
     majority,
     measure,
     probed_levels,
@@ -122,6 +123,11 @@ def _study(run: runs.Run, config: ProbeConfig, out: Path) -> dict[str, Any]:
     for metric in METRICS:
         result[metric] = {mask: trained[mask][metric] for mask in MASKS}
         result[f"untrained_{metric}"] = {mask: control[mask][metric] for mask in MASKS}
+    if config.ideal:
+        notice("probing ideal states")
+        (on_ideal,) = measure(ideal(g), g, list(MASKS), settings, setup, out / ".probe-ideal.pt")
+        for metric in METRICS:
+            result[f"ideal_{metric}"] = {mask: on_ideal[mask][metric] for mask in MASKS}
     result["layers"] = {n: by_layer[n][sweep_mask] for n in sorted(by_layer)}
     result["snapshots"] = {step: by_step[step][sweep_mask] for step in sorted(by_step)}
     return result
@@ -234,6 +240,8 @@ def _figures(result: dict[str, Any]) -> list[_Figure]:
 
 def _baselines(result: dict[str, Any], metric: str, masks: Collection[str]) -> _Table:
     rows = {f"untrained, {mask}": result[f"untrained_{metric}"][mask] for mask in masks}
+    if f"ideal_{metric}" in result:
+        rows |= {f"ideal states, {mask}": result[f"ideal_{metric}"][mask] for mask in masks}
     if f"majority_{metric}" in result:
         rows["majority guess"] = result[f"majority_{metric}"]
     if metric == "ancestors_at_ends" and "diagonal" in masks:

@@ -458,7 +458,7 @@ def _rate(hits: np.ndarray, tries: np.ndarray) -> Rate:
     return Rate(share, wilson(share * sample_size, sample_size), positions)
 
 
-# Three baselines, which say whether a probe's score is high.
+# Four baselines, which say whether a probe's score is high.
 
 
 def majority(g: Grammar, settings: Settings = Settings(), setup: Setup = Setup()) -> Scores:
@@ -506,6 +506,27 @@ def ceiling(g: Grammar, settings: Settings = Settings(), setup: Setup = Setup())
         # Only ancestors_at_ends is wanted. The true labels stand in for the other two guesses.
         counts.append(_count(batch, batch.ancestors, guesses, batch.boundaries))
     return _rates(counts)["ancestors_at_ends"]
+
+
+def ideal(g: Grammar) -> Hidden:
+    """States that are known to hold the tree, to be probed as a positive control.
+
+    A token's state is the parser's own belief, from the prefix alone, of which symbols end there.
+    Where a probe fails on these, its failure on a model says nothing.
+    """
+    nonterminals = [symbol for symbols in probed_levels(g) for symbol in symbols]
+
+    def hidden(ids: Tensor) -> Tensor:
+        strings = []
+        for after_bos in ids[:, 1:].cpu().numpy():
+            before_eos = (after_bos == g.eos).cumsum() == 0
+            strings.append(after_bos[before_eos])
+        states = np.zeros((*ids.shape, len(nonterminals)), dtype=np.float32)
+        for row, ends in enumerate(parse.symbol_ends(g, strings)):  # each (length, symbols)
+            states[row, 1 : len(ends) + 1] = ends[:, nonterminals]
+        return torch.from_numpy(states).to(ids.device)
+
+    return hidden
 
 
 def untrained(model: GPT, seed: int = 0) -> GPT:
@@ -724,6 +745,9 @@ class ProbeConfig:
         metadata={
             "help": "the file that defines the run's own layer, for a run trained with --layer"
         },
+    )
+    ideal: bool = field(
+        default=False, metadata={"help": "also probe ideal states, to see what the fit can reach"}
     )
 
 

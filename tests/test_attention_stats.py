@@ -163,7 +163,7 @@ def test_the_script(tiny_run, tmp_path):
     assert printed == json.loads((out / "attention_stats.json").read_text())
     assert not list(folder.glob("attention_*"))
     assert printed["record"]["checkpoint"] == "last"
-    assert printed["record"]["settings"] == {"samples": 9, "seed": 0}
+    assert printed["record"]["settings"] == {"samples": 9, "seed": 0, "ideal": False}
     assert printed["truncated"] == 0
     assert list(printed["to_ends"]) == ["2", "3", "4"]
     assert list(printed["to_ends"]["3"]) == ["-2", "-1", "0", "1", "2"]
@@ -205,3 +205,11 @@ def test_the_script_refuses_a_model_without_attention(run_folder, monkeypatch):
     monkeypatch.setattr(GPT, "attention_weights", lambda self, ids: [])
     with pytest.raises(InputError, match="no attention weights"):
         attention_stats.main()
+
+
+def test_the_ideal_head_shows_results_7_to_9():
+    g = grammar.load("demo")
+    stats = attention_stats.measure(attention_stats.ideal(g), g, samples=30)
+    found = attention_stats.findings(stats)
+    for name in ("to_ends", "ends_to_ends", "adjacent_ends"):
+        assert found[f"{name}_peaks"] == 1

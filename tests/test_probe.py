@@ -393,3 +393,11 @@ def test_what_the_script_refuses(main, folder):
     runs.write_json(folder / "grammar.json", asdict(flat))
     with pytest.raises(InputError, match="is not layered"):
         main()
+
+
+def test_the_diagonal_probe_reaches_the_ceiling_on_ideal_states():
+    g = grammar.load("mini")
+    settings = probe.Settings(steps=40, samples=40)
+    (scores,) = probe.measure(probe.ideal(g), g, ["diagonal"], settings)
+    for level, ceiling in probe.ceiling(g, settings).items():
+        assert scores["diagonal"]["ancestors_at_ends"][level].value > ceiling.value - 0.02
