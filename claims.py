@@ -4,6 +4,9 @@ A section is a function in one of the claims_*.py files. It takes `found`, the r
 group of experiments, and `figures`, a folder to draw in. It returns its claims, paragraphs, tables
 and figures. Each claim comes from a rule: a small function that names a threshold, and compares
 our result with it. report.py puts the sections on one page.
+
+A claim is shown, or differs, or is not tested at this scale. A rule that fails says "differs" only
+if the model has learned its task and the method passes on ideal input: see unless_in_doubt.
 """
 
 from pathlib import Path
@@ -21,15 +24,39 @@ class Claim(NamedTuple):
     paper: str  # its evidence
     ours: str  # our evidence
     holds_if: str  # the rule, in words
-    held: bool | None  # the verdict; None if these runs cannot decide it
+    held: bool | None  # the verdict: shown, differs, or None if these runs cannot decide it
+
+
+class Finding(Claim):
+    """A test of our own, which the paper does not make. The page lists these apart."""
 
 
 Part = Claim | str | Path  # a str is Markdown, and a Path is a figure
 Folders = dict[str, list[Path]]  # by the groups of experiments.py
 Result = dict[str, Any]  # what a script saved as JSON
 
-COMPETENT = 0.8  # a less accurate model has not learned its grammar, and the report says so
-SAME_MODEL = "The model is that of Result 2."
+COMPETENT = 0.9  # a less accurate model has not learned its grammar, and the report says so
+SAME_MODEL = "The model is that of Result 1."
+
+
+def untested(claim: Claim, *doubts: str) -> Claim:
+    """The claim without its verdict, if any doubt is not empty. A doubt says what is needed."""
+    reasons = [doubt for doubt in doubts if doubt]
+    if not reasons:
+        return claim
+    return claim._replace(held=None, ours=". ".join([claim.ours, *reasons]))
+
+
+def unless_in_doubt(claim: Claim, *doubts: str) -> Claim:
+    """The same, but only for a rule that failed. What a weak model shows is still shown."""
+    return claim if claim.held else untested(claim, *doubts)
+
+
+def doubt_of_accuracy(accuracy: float) -> str:
+    """Empty if a model with this accuracy has learned its grammar."""
+    if accuracy >= COMPETENT:
+        return ""
+    return f"The model is {accuracy:.1%} accurate, and needs training until it is {COMPETENT:.0%}"
 
 
 def read(folder: Path, script: str) -> Result:

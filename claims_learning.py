@@ -21,12 +21,15 @@ from claims import (
     Part,
     Result,
     accuracy_text,
+    doubt_of_accuracy,
     mean_text,
     model_text,
     read,
     runs_table,
     table,
     training_text,
+    unless_in_doubt,
+    untested,
 )
 from intervals import spread, spread_text
 
@@ -57,27 +60,48 @@ _Seeds = dict[str, list[Result]]  # for each attention type, the result of each 
 
 
 def accuracy(found: Folders, figures: Path) -> list[Part]:
-    """Result 1: a GPT learns the grammar, and relative attention learns it best (Figure 4)."""
-    main_run = found["inside"][0]
+    """Result 1: a GPT learns the grammar."""
+    folder = found["inside"][0]
+    claim = _writes_valid_strings(read(folder, "evaluate"))
+    return [
+        unless_in_doubt(claim, "The paper's model is larger and trains for longer"),
+        f"Results 1 to 9 are judged on one model. {_describe(folder)}",
+    ]
+
+
+def attention_types(found: Folders, figures: Path) -> list[Part]:
+    """Figure 4: relative attention learns a grammar best, and absolute positions worst."""
     by_grammar = _by_grammar_and_attention(found["kinds"])
     hardest = list(by_grammar)[-1]
     seeds = by_grammar[hardest]
     _draw_learning_curves(by_grammar, hardest, figures / "kinds.png")
-    return [
-        _writes_valid_strings(read(main_run, "evaluate")),
+    claims = [
         _beats("rel and rot beat abs", seeds, better=["rel", "rot"], worse=["abs"]),
         _beats("Even pos and uni beat abs", seeds, better=["pos", "uni"], worse=["abs"]),
         _beats("rel and rot beat pos and uni", seeds, better=["rel", "rot"], worse=["pos", "uni"]),
-        *_finite_training_set(found["finite"]),
-        f"The first claim, like Results 2 to 9, is judged on one model. {_describe(main_run)}",
-        f"Figure 4 at this scale, with seeds 0 to {len(seeds['abs']) - 1} in each row: "
-        f"{training_text(found['kinds'][0])}.",
-        _our_figure_4(by_grammar),
-        _warning_if_unlearned([result for results in seeds.values() for result in results]),
+    ]
+    seed_numbers = ", ".join(str(result["config"].seed) for result in seeds["abs"])
+    return [
+        *(untested(claim, _doubt_of_grammar(seeds)) for claim in claims),
         figures / "kinds.png",
+        _our_figure_4(by_grammar),
+        f"Each row has the seeds {seed_numbers}: {training_text(found['kinds'][0])}. The ranking "
+        "is judged on a grammar that the best type masters and `abs` does not. At a laptop's scale "
+        "that grammar was chosen after seeing seeds 0 and 1, so the verdicts use other seeds.",
+        *_finite_training_set(found["finite"]),
         _papers_figure_4("the paper's accuracy, %", _FIGURE_4_ACCURACY),
         _papers_figure_4("the paper's KL × 100,000", _FIGURE_4_KL),
     ]
+
+
+def _doubt_of_grammar(seeds: _Seeds) -> str:
+    """The types can be told apart only where the best has learned the grammar and abs has not."""
+    medians = {}
+    for pos, results in seeds.items():
+        medians[pos] = float(np.median([result["accuracy"] for result in results]))
+    if medians["abs"] >= COMPETENT:
+        return f"Even abs is {medians['abs']:.1%} accurate, so this needs a harder grammar"
+    return doubt_of_accuracy(max(medians.values()))
 
 
 def _writes_valid_strings(result: Result) -> Claim:
@@ -198,16 +222,6 @@ def _describe(folder: Path) -> str:
     )
 
 
-def _warning_if_unlearned(results: list[Result]) -> str:
-    best = max(result["accuracy"] for result in results)
-    if best >= COMPETENT:
-        return ""
-    return (
-        f"No model here has learned {results[0]['data']}: the best is {best:.0%} accurate. "
-        "So these verdicts say which learns sooner. The paper's are about fully trained models."
-    )
-
-
 # Result 2: diversity
 
 
@@ -215,7 +229,12 @@ def diversity(found: Folders, figures: Path) -> list[Part]:
     """Result 2: the model's strings are as varied as the grammar's."""
     folder = found["inside"][0]
     result = read(folder, "evaluate")
-    parts: list[Part] = [_entropy_matches(result), _has_not_memorised(result), _describe(folder)]
+    doubt = doubt_of_accuracy(result["accuracy"])
+    parts: list[Part] = [
+        unless_in_doubt(_entropy_matches(result), doubt),
+        unless_in_doubt(_has_not_memorised(result), doubt),
+        SAME_MODEL,
+    ]
     if "diversity" in result:  # it needs some valid strings, with few parses each
         parts.append(folder / "diversity.png")
     return parts
@@ -265,7 +284,12 @@ def distribution(found: Folders, figures: Path) -> list[Part]:
     """Result 3: the model's distribution is close to the grammar's."""
     folder = found["inside"][0]
     result = read(folder, "evaluate")
-    parts: list[Part] = [_kl_is_small(result), _marginals_match(result), SAME_MODEL]
+    doubt = doubt_of_accuracy(result["accuracy"])
+    parts: list[Part] = [
+        unless_in_doubt(_kl_is_small(result), doubt),
+        unless_in_doubt(_marginals_match(result), doubt),
+        SAME_MODEL,
+    ]
     if "marginal_gap" in result:  # it needs some valid strings, with few parses each
         parts.append(folder / "marginals.png")
     return parts
@@ -309,10 +333,11 @@ def implicit(found: Folders, figures: Path) -> list[Part]:
     results = [read(folder, "evaluate") for folder in folders]
     # The verdicts are on the first attention type, whose first run has no bags.
     without_bags, *with_bags = (result for result in results if result["pos"] == results[0]["pos"])
+    doubt = doubt_of_accuracy(without_bags["accuracy"])
     drawn = next(i for i, result in enumerate(results) if result["config"].overlapping)
     return [
-        _bags_are_learned(without_bags, with_bags),
-        _embeddings_group_by_bag(with_bags),
+        untested(_bags_are_learned(without_bags, with_bags), doubt),
+        unless_in_doubt(_embeddings_group_by_bag(with_bags), doubt),
         f"Each row is one run. The first: {model_text(folders[0])}. Grouping is how much more "
         "the embeddings correlate within bags than between them. "
         f"The figure is of {results[drawn]['data']}.",
@@ -334,7 +359,7 @@ def _bags_are_learned(without_bags: Result, with_bags: list[Result]) -> Claim:
         f"{accuracy_text(overlapping)}% with overlapping ones, "
         f"and {accuracy_text(without_bags)}% without bags",
         holds_if=f"bags cost {100 * max_drop:.0f} points or less, in all eight settings",
-        held=close if without_bags["accuracy"] >= COMPETENT else None,
+        held=close,
     )
 
 
@@ -378,8 +403,9 @@ def other_grammars(found: Folders, figures: Path) -> list[Part]:
     for training, names in by_training.items():
         about += f" For {' and '.join(names)}: {training}."
 
+    claim = _unbalanced_grammars_are_learned([results[folder] for folder in best.values()])
     return [
-        _unbalanced_grammars_are_learned([results[folder] for folder in best.values()]),
+        unless_in_doubt(claim, "The paper's models are larger and train for longer"),
         about,
         runs_table(found["families"]),
         *_sweeps_of_sizes(found["sizes"]),
@@ -446,11 +472,11 @@ def uniform_attention(found: Folders, figures: Path) -> list[Part]:
     """Appendix H: even uniform attention beats absolute positions."""
     folders = found["uniform"]
     results = [read(folder, "evaluate") for folder in folders]
+    best_accuracy = max(result["accuracy"] for result in results)
     return [
-        _uni_beats_abs(results),
+        untested(_uni_beats_abs(results), doubt_of_accuracy(best_accuracy)),
         f"Each row is one run: {training_text(folders[0])}.",
         runs_table(folders),
-        _warning_if_unlearned(results),
     ]
 
 

@@ -45,6 +45,7 @@ class Scale:
     sizes: list[tuple[int, int, int]]  # layers, heads and widths, for Figures 30 and 31
     dyck_sweeps: str  # flags of dyck.py, for its sweeps alone
     script_flags: dict[str, str]  # flags of each analysis script, unless a job gives its own
+    first_seed: int = 0  # of Figure 4 and Appendix H
 
 
 # The paper's scale. train.py's defaults are the paper's, so few flags are needed.
@@ -84,7 +85,11 @@ _PAPER = Scale(
     finite=[f"--data cfg3f --pos {pos} --train_tokens 100000000" for pos in ATTENTION],
     sizes=[(2, 4, 64), (4, 4, 64), (6, 4, 128), (6, 8, 256), (8, 8, 512), (12, 12, 768)],
     dyck_sweeps="--seeds 100 --steps 16000",
-    script_flags={"evaluate": "--samples 20000", "probe": "--preset paper"},
+    script_flags={
+        "evaluate": "--samples 20000",
+        "probe": "--preset paper --ideal",
+        "attention_stats": "--ideal",
+    },
 )
 
 # A few hours on two cores. docs/readings.md says how this departs from the paper.
@@ -92,13 +97,13 @@ _PAPER = Scale(
 _SMALL = "--preset gpt2_demo --samples 500"
 _UNI = f"{_SMALL} --pos uni --dim 72"  # the attention type with the cheapest steps
 _DEEP = f"{_UNI} --layers 6 --context 288 --batch_size 4 --lr 0.005 --held_out 50"
-_LONG = "--data cfg3b --context 384 --batch_size 4 --layers 4 --heads 2 --lr 0.005"
 _LAPTOP = Scale(
-    inside=["--preset gpt2_laptop"],
-    masked=[f"{_SMALL} {_LONG} --objective masked"],
+    inside=["--preset reference"],
+    masked=["--preset reference --objective masked"],
     compared=_SMALL,
-    grammars=["demo", "demo3f"],
-    seeds=2,
+    grammars=["demo"],
+    seeds=3,
+    first_seed=2,  # the grammar was chosen by seeds 0 and 1
     widths={"rel": 60, "pos": 72, "uni": 72},
     uniform=[
         ("abs", 4, 64),
@@ -121,7 +126,11 @@ _LAPTOP = Scale(
     finite=[],
     sizes=[],
     dyck_sweeps="",
-    script_flags={"evaluate": "--samples 1000", "probe": "--steps 1000 --no-all_snapshots"},
+    script_flags={
+        "evaluate": "--samples 1000",
+        "probe": "--steps 3000 --ideal --no-all_snapshots",
+        "attention_stats": "--ideal",
+    },
 )
 
 # A few minutes, to check that every part runs.
@@ -143,8 +152,8 @@ _SMOKE = Scale(
     dyck_sweeps="--seeds 2 --hidden 4 10",
     script_flags={
         "evaluate": "--samples 50",
-        "probe": "--steps 5 --samples 10",
-        "attention_stats": "--samples 10",
+        "probe": "--steps 5 --samples 10 --ideal",
+        "attention_stats": "--samples 10 --ideal",
         "dyck": "--sentences 400 --steps 10 --test_sentences 50",
     },
 )
@@ -199,6 +208,7 @@ def jobs(s: Scale, treebank: str | None = None) -> list[Job]:
         *_robust_jobs(s),
         *_implicit_jobs(s),
         *_figure_4_jobs(s),
+        _absolute_job(s),
         *_uniform_jobs(s),
         *(Job("finite", flags) for flags in s.finite),
         *(Job("families", flags, scripts=(_EVALUATE_FAMILY,)) for flags in s.families),
@@ -231,16 +241,23 @@ def _implicit_jobs(scale: Scale) -> Iterator[Job]:
 
 
 def _figure_4_jobs(scale: Scale) -> Iterator[Job]:
-    for name, pos, seed in itertools.product(scale.grammars, ATTENTION, range(scale.seeds)):
+    seeds = range(scale.first_seed, scale.first_seed + scale.seeds)
+    for name, pos, seed in itertools.product(scale.grammars, ATTENTION, seeds):
         width = f"--dim {scale.widths[pos]}" if pos in scale.widths else ""
         yield Job("kinds", f"{scale.compared} --data {name} --pos {pos} {width} --seed {seed}")
+
+
+def _absolute_job(scale: Scale) -> Job:
+    """Result 6 for absolute positions, on one of Figure 4's runs."""
+    flags = f"{scale.compared} --data {scale.grammars[-1]} --pos abs --seed {scale.first_seed}"
+    return Job("absolute", flags, scripts=("evaluate", "attention_stats"))
 
 
 def _uniform_jobs(scale: Scale) -> Iterator[Job]:
     hardest = scale.grammars[-1]
     for pos, heads, dim in scale.uniform:
         shape = f"--pos {pos} --heads {heads} --dim {dim}"
-        yield Job("uniform", f"{scale.compared} --data {hardest} {shape}")
+        yield Job("uniform", f"{scale.compared} --data {hardest} {shape} --seed {scale.first_seed}")
 
 
 def _size_jobs(scale: Scale, treebank: str | None) -> Iterator[Job]:

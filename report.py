@@ -1,30 +1,28 @@
 """Put the results of reproduce.py on one page, with a verdict on each of the papers' claims.
 
 The claims_*.py files say what each section shows, and what it takes for a claim to hold. A section
-is shown only if every result that it reads is there and up to date. If not, the page says why.
+is written only if every result that it reads is there and up to date. If its results are merely not
+there, it keeps the text that it had. Otherwise the page says what is wrong.
 
     python reproduce.py --preset smoke --only H
+    python reproduce.py --out docs/results --page_only
 """
 
 import itertools
-import os
-import platform
 import re
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
-
-import torch
 
 import claims_brackets
 import claims_inside as inside
 import claims_learning as learning
 import claims_robust as robust
 import runs
-from claims import Claim, Folders, Part, table
+from claims import Claim, Finding, Folders, Part, table
 
 
 class Section(NamedTuple):
@@ -41,14 +39,15 @@ class Section(NamedTuple):
         return ("evaluate",)
 
 
-_PROBED = ("inside", "masked")
 SECTIONS = {
-    "1": Section("Result 1: accuracy", ("inside", "kinds", "finite"), learning.accuracy),
+    "1": Section("Result 1: accuracy", ("inside",), learning.accuracy),
+    "figure4": Section("Figure 4: attention types", ("kinds", "finite"), learning.attention_types),
     "2": Section("Result 2: diversity", ("inside",), learning.diversity),
     "3": Section("Result 3: the distribution", ("inside",), learning.distribution),
-    "4": Section("Result 4: the tree in the last layer", _PROBED, inside.full_probe),
-    "5": Section("Result 5: ancestors at NT ends", _PROBED, inside.local_probe),
-    "6": Section("Result 6: attention by distance", ("inside",), inside.by_distance),
+    "4": Section("Result 4: the tree in the last layer", ("inside",), inside.full_probe),
+    "5": Section("Result 5: ancestors at NT ends", ("inside",), inside.local_probe),
+    "masked": Section("Results 4 and 5: a masked LM", ("inside", "masked"), inside.masked_lm),
+    "6": Section("Result 6: attention by distance", ("inside", "absolute"), inside.by_distance),
     "7": Section("Result 7: attention to NT ends", ("inside",), inside.to_ends),
     "8": Section("Result 8: from NT ends to NT ends", ("inside",), inside.ends_to_ends),
     "9": Section("Result 9: adjacent NT ends", ("inside",), inside.adjacent_ends),
@@ -61,23 +60,34 @@ SECTIONS = {
     "lstm": Section("The LSTM study: brackets", ("lstm",), claims_brackets.study),
 }
 _RESULTS = {
-    ("4", "5"): ("probe",),
-    ("6", "7", "8", "9"): ("attention_stats",),
+    ("4", "5"): ("evaluate", "probe"),
+    ("masked",): ("probe",),
+    ("6", "7", "8", "9"): ("evaluate", "attention_stats"),
     ("11", "12", "13"): ("robust",),
     ("lstm",): ("dyck", "dyck_sizes", "dyck_generalisation", "dyck_decoders", "dyck_transformer"),
 }
 
-_VERDICTS = {True: "held", False: "did not hold", None: "no verdict"}
+_HEADLINES = ("5", "7", "figure4")  # the page opens with each one's first claim and first figure
+
+_VERDICTS = {True: "shown", False: "differs", None: "not tested at this scale"}
+_ANSWERS = {True: "yes", False: "no", None: "undecided"}  # for our own findings
+_KEPT = "*This section is kept from an earlier page, since its results are not here."
 _SMOKE_WARNING = "**This is a smoke test. Its numbers mean nothing.**"
 _OPENING = """\
-`python reproduce.py --preset {preset}` wrote this page, on {machine}, with torch {torch}.
-The papers are Allen-Zhu and Li's [*Physics of Language Models, Part 1*][a], and Sennhauser and
-Berwick's [*Evaluating the Ability of LSTMs to Learn Context-Free Grammars*][b].
+This page sets small models beside the claims of Allen-Zhu and Li's
+[*Physics of Language Models, Part 1*][a], and of Sennhauser and Berwick's
+[*Evaluating the Ability of LSTMs to Learn Context-Free Grammars*][b].
+`python reproduce.py --preset {preset}` wrote it."""
+_HOW_TO_READ = """\
+Each verdict is computed by a threshold. A section says so if one was changed after seeing results.
 
-Each verdict is computed, by a threshold that was fixed before the run; the LSTM study names two
-exceptions. A claim that did not hold here may well hold at its paper's scale, which for the first
-paper is 86 million parameters and 4.9 billion tokens. ± covers the 95% interval of one model's
-score. Unless a section says otherwise, a number with a range in parentheses is a median over seeds.
+- **Shown**: our result meets the threshold.
+- **Differs**: it does not, though the model has learned its task and the method passes on ideal
+  input. The claim may still hold at the first paper's 86 million parameters and 4.9 billion tokens.
+- **Not tested at this scale**: these runs cannot decide it. The claim says what it would need.
+
+± covers the 95% interval of one model's score. Unless a section says otherwise, a number with a
+range in parentheses is a median over seeds.
 
 - Accuracy is the share of a model's strings that the grammar can derive.
 - KL is the divergence between the grammar's and the model's next token, in nats per token.
@@ -94,48 +104,71 @@ cfglab's manual explains the methods.
 
 
 def write(
-    out: Path, preset: str, folders: Folders, out_of_date: Mapping[Path, str] | None = None
+    out: Path,
+    preset: str,
+    folders: Folders,
+    out_of_date: Mapping[Path, str] | None = None,
+    *,
+    renew: Collection[str] = tuple(SECTIONS),
 ) -> Path:
     """Write out/report.md and out/figures. `folders` lists each group's runs.
 
     `out_of_date` says why a JSON file must not be shown, where only the caller can know: it was
-    made with other flags, say. A fault in a section is raised, and leaves `out` as it was.
+    made with other flags, say. A section outside `renew` may keep its text. A fault in a section is
+    raised, and leaves `out` as it was.
     """
-    overview = []  # a row for each section
-    body: list[Part] = []
+    path = out / "report.md"
+    old_page = path.read_text(encoding="utf-8") if path.exists() else ""
+    fresh: dict[str, list[Part]] = {}  # the sections that have their results
+    others: dict[str, str] = {}  # the text of the rest
+
     with tempfile.TemporaryDirectory() as scratch:
         for name, section in SECTIONS.items():
             found = {group: folders.get(group, []) for group in section.groups}
+            problems = _problems(section, found, out_of_date or {})
+            if any(found.values()) and not problems:
+                fresh[name] = section.write(found, Path(scratch))
+                continue
             command = f"`python reproduce.py --preset {preset} --only {name}`"
-            body.append(f"## {section.heading}")
-
-            if not any(folder.exists() for group in found.values() for folder in group):
-                overview.append([f"{section.heading} (not run)", "", "", ""])
-                body.append(f"Not run yet: {command}.")
-            elif problems := _problems(section, found, out_of_date or {}):
-                overview.append([f"{section.heading} (**incomplete**)", "", "", ""])
-                body.append(_incomplete_text(problems, command))
+            begun = _was_begun(section, found)
+            only_missing = not begun or all(problem.endswith(_MISSING) for problem in problems)
+            kept = _kept_text(old_page, preset, section.heading, command)
+            if only_missing and kept and name not in renew:
+                others[name] = kept
+            elif not begun:
+                others[name] = f"Not run yet: {command}."
             else:
-                claims, rest = _claims_and_rest(section.write(found, Path(scratch)))
-                if preset == "smoke":
-                    claims = [claim._replace(held=None) for claim in claims]
-                overview.append([section.heading, *_counts(claims)])
-                body += [*claims, *rest]
-        _replace_figures(out, [part for part in body if isinstance(part, Path)])
+                others[name] = _incomplete_text(problems, command)
 
+        figures = [part for parts in fresh.values() for part in parts if isinstance(part, Path)]
+        _replace_figures(out, figures, old_page, keep=_figures_on("\n".join(others.values())))
+
+    if preset == "smoke":
+        fresh = {name: list(map(_without_verdict, parts)) for name, parts in fresh.items()}
+    texts = others | {name: _section_text(parts, out) for name, parts in fresh.items()}
     page = [
         "# Results",
         _SMOKE_WARNING if preset == "smoke" else "",
-        _OPENING.format(preset=preset, machine=_machine(), torch=torch.__version__),
-        table("section", list(_VERDICTS.values()), overview),
-        *(_markdown(part, out) for part in body),
+        _OPENING.format(preset=preset),
+        "## What was found",
+        *_summary(fresh, out),
+        table("section", list(_VERDICTS.values()), [_counts(n, texts[n]) for n in SECTIONS]),
+        _folded("How to read this page", _HOW_TO_READ),
+        *(f"## {section.heading}\n\n{texts[name]}" for name, section in SECTIONS.items()),
     ]
-    path = out / "report.md"
     runs.write_text(path, "\n\n".join(block for block in page if block) + "\n")
     return path
 
 
 # Whether a section can be shown
+
+_MISSING = "it is missing"
+
+
+def _was_begun(section: Section, found: Folders) -> bool:
+    """Whether any of its own runs was. The main model, which many share, does not count."""
+    own_groups = [group for group in section.groups if group != "inside"] or ["inside"]
+    return any(folder.exists() for group in own_groups for folder in found[group])
 
 
 def _problems(section: Section, found: Folders, out_of_date: Mapping[Path, str]) -> list[str]:
@@ -186,28 +219,95 @@ def _incomplete_text(problems: list[str], command: str) -> str:
     return opening + "\n\n" + "\n".join(lines)
 
 
+def _kept_text(old_page: str, preset: str, heading: str, command: str) -> str:
+    """What a page of the same preset showed in this section; empty if it showed no results."""
+    _, _, rest = old_page.partition(f"\n## {heading}\n\n")
+    text = rest.split("\n## ")[0].strip()
+    if f"--preset {preset}`" not in old_page or text.startswith(("Not run", "**Incomplete")):
+        return ""
+    if not text or text.startswith(_KEPT):
+        return text
+    note = f"{_KEPT} To renew it, run {command}."
+    if re.search(r"\*\*(held|did not hold)\*\*", text):  # a page of version 0.1
+        note += ' It has older rules, under which "did not hold" may only mean too little training.'
+    return f"{note}*\n\n{text}"
+
+
 # The page
 
 
-def _claims_and_rest(parts: list[Part]) -> tuple[list[Claim], list[Part]]:
-    claims = [part for part in parts if isinstance(part, Claim)]
-    rest: list[Part] = [part for part in parts if not isinstance(part, Claim)]
-    return claims, rest
+def _summary(fresh: dict[str, list[Part]], out: Path) -> list[str]:
+    """The headlines with their figures, and then each claim that differs."""
+    blocks = []
+    for name in _HEADLINES:
+        claims = [part for part in fresh.get(name, []) if isinstance(part, Claim)]
+        figures = [part for part in fresh.get(name, []) if isinstance(part, Path)]
+        if claims and claims[0].held:
+            blocks.append(f"{claims[0].text}. {_link(name)}")
+            blocks += [_markdown(figure, out) for figure in figures[:1]]
+
+    differing = [
+        f"- {part.text}. {_link(name)}"
+        for name, parts in fresh.items()
+        for part in parts
+        if type(part) is Claim and part.held is False
+    ]
+    if differing:
+        blocks += ["Our models differ from the papers on these claims:", "\n".join(differing)]
+    return blocks
 
 
-def _counts(claims: list[Claim]) -> list[str]:
-    """How many claims have each verdict."""
-    verdicts = [claim.held for claim in claims]
-    return [str(verdicts.count(verdict)) for verdict in _VERDICTS]
+def _link(name: str) -> str:
+    heading = SECTIONS[name].heading
+    anchor = re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
+    return f"([{heading.split(':')[0]}](#{anchor}))"
+
+
+def _counts(name: str, text: str) -> list[str]:
+    """A section's row of the overview: how many of its claims have each verdict."""
+    label = SECTIONS[name].heading
+    remarks = {"Not run": " (not run)", "**Incomplete": " (**incomplete**)", _KEPT: " (kept)"}
+    label += "".join(remark for start, remark in remarks.items() if text.startswith(start))
+    counts = [text.count(f": **{verdict}**.") for verdict in _VERDICTS.values()]
+    return [label, *(str(count) if any(counts) else "" for count in counts)]
+
+
+def _without_verdict(part: Part) -> Part:
+    return part._replace(held=None) if isinstance(part, Claim) else part
+
+
+def _section_text(parts: list[Part], out: Path) -> str:
+    """The claims, the first figure, the first table, and our findings. The rest is folded."""
+    claims = [part for part in parts if type(part) is Claim]
+    findings = [part for part in parts if isinstance(part, Finding)]
+    figures = [part for part in parts if isinstance(part, Path)]
+    tables = [part for part in parts if isinstance(part, str) and part.startswith("|")]
+    shown: list[Part] = [*claims, *figures[:1], *tables[:1]]
+    if findings:
+        shown += ["Our own tests, which the paper does not make:", *findings]
+
+    text = "\n\n".join(_markdown(part, out) for part in shown)
+    rest = [_markdown(part, out) for part in parts if part and part not in shown]
+    if len(rest) > 1:
+        return text + "\n\n" + _folded("The runs, and more results", "\n\n".join(rest))
+    return "\n\n".join([text, *rest])
+
+
+def _folded(title: str, text: str) -> str:
+    return f"<details><summary>{title}</summary>\n\n{text}\n\n</details>"
 
 
 def _markdown(part: Part, out: Path) -> str:
+    if isinstance(part, Finding):
+        return (
+            f"- {part.text}: **{_ANSWERS[part.held]}**. Ours: {part.ours}. Yes if {part.holds_if}."
+        )
     if isinstance(part, Claim):
         return (
             f"{part.text}: **{_VERDICTS[part.held]}**.\n\n"
             f"- The paper: {part.paper}.\n"
             f"- Ours: {part.ours}.\n"
-            f"- It holds if {part.holds_if}."
+            f"- It is shown if {part.holds_if}."
         )
     if isinstance(part, str):
         return part
@@ -216,25 +316,22 @@ def _markdown(part: Part, out: Path) -> str:
     return f"![{part.stem.replace('_', ' ')}](figures/{part.name})"
 
 
-def _replace_figures(out: Path, figures: list[Path]) -> None:
-    """Copy these into out/figures, in place of those that the page there shows."""
+def _figures_on(page: str) -> set[str]:
+    return set(re.findall(r"\]\(figures/([^/\n]+)\)", page))
+
+
+def _replace_figures(out: Path, figures: list[Path], old_page: str, keep: set[str]) -> None:
+    """Copy these into out/figures, in place of those that the old page shows."""
     folder = out / "figures"
     folder.mkdir(parents=True, exist_ok=True)
-    old_page = out / "report.md"
-    if old_page.exists():
-        shown = re.findall(r"\]\(figures/([^/\n]+)\)", old_page.read_text(encoding="utf-8"))
-        for name in shown:
-            (folder / name).unlink(missing_ok=True)
+    # Of a run whose JSON files alone were kept, the page has the only copy of a figure.
+    only_copies = {
+        figure.name
+        for figure in figures
+        if (figure.parent / "config.json").exists() and not runs.is_started(figure.parent)
+    }
+    for name in _figures_on(old_page) - keep - only_copies:
+        (folder / name).unlink(missing_ok=True)
     for figure in figures:
         if figure.exists():
             shutil.copy(figure, folder)
-
-
-def _machine() -> str:
-    if torch.cuda.is_available():
-        return f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
-    processor = platform.machine()
-    cpuinfo = Path("/proc/cpuinfo")  # on Linux, it has a better name
-    if cpuinfo.exists() and (match := re.search(r"model name\s*: (.*)", cpuinfo.read_text())):
-        processor = match[1].strip()
-    return f"{os.cpu_count()} CPU cores ({processor})"

@@ -7,6 +7,7 @@ date is skipped, so the same call again continues, and the report covers whateve
     python reproduce.py --preset laptop                a few hours on two cores
     python reproduce.py --preset laptop --only 10 H
     python reproduce.py --preset paper --print         the commands, for a cluster's scheduler
+    python reproduce.py --out docs/results --page_only    the manual's page, from its JSON files
 """
 
 import os
@@ -46,11 +47,17 @@ class ReproduceConfig:
         "laptop", "the scale: minutes, hours on a CPU, or days on GPUs"
     )
     out: str = flag("results", "the folder for the report, its figures and its runs")
-    only: tuple[str, ...] = flag((), "the results to run: 1 to 13, G, H or lstm (default: all)")
+    only: tuple[str, ...] = flag(
+        (), "the results to run: 1 to 13, figure4, masked, G, H or lstm (default: all)"
+    )
     print: bool = flag(False, "print the commands that are left, a line for each run, and stop")
     jobs: int | None = flag(None, "runs side by side (default: one a core; one on a GPU)", least=1)
     gpus: int = flag(4, "torchrun's processes, under --preset paper", least=1)
     treebank: str | None = flag(None, "your treebank's folder, for Appendix G.1's sweep of sizes")
+    page_only: bool = flag(False, "run nothing, and write the page from the results that are there")
+
+
+_INCLUDES = {"1": "figure4", "4": "masked", "5": "masked"}  # a result's second section
 
 
 # What is left to do
@@ -274,6 +281,8 @@ def _check_flags(config: ReproduceConfig) -> None:
             raise InputError(f"there is no result {name}; choose from {', '.join(report.SECTIONS)}")
     if "LOCAL_RANK" in os.environ:
         raise InputError("start reproduce.py with python; it calls torchrun itself")
+    if config.page_only and (config.only or config.print):
+        raise InputError("--page_only runs nothing, so it takes neither --only nor --print")
     if config.treebank:
         if config.preset != "paper":
             raise InputError("--treebank is for --preset paper, which has the sweep of sizes")
@@ -289,7 +298,10 @@ def main() -> None:
     brackets_folder = root / "dyck"
 
     # Choose the commands, and say what they will cost.
-    sections = config.only or report.SECTIONS
+    sections = list(config.only or report.SECTIONS)
+    sections += [_INCLUDES[name] for name in sections if name in _INCLUDES]
+    if config.page_only:
+        sections = []
     groups = {group for name in sections for group in report.SECTIONS[name].groups}
     all_jobs = experiments.jobs(scale, config.treebank)
     jobs = [job for job in all_jobs if job.group in groups]
@@ -309,12 +321,12 @@ def main() -> None:
         return
     failed = _run(typed, brackets_folder, config)
 
-    # The report covers every section, and not only those of --only.
+    # The page has every section. Those outside --only are left alone unless they have results.
     folders = defaultdict(list, lstm=[brackets_folder])
     for job in all_jobs:
         folders[job.group].append(root / job.name)
     out_of_date = _out_of_date(all_jobs, scale, root, lstm=True)
-    print(report.write(Path(config.out), config.preset, folders, out_of_date))
+    print(report.write(Path(config.out), config.preset, folders, out_of_date, renew=sections))
 
     if failed:
         raise InputError(f"{len(failed)} of the runs failed; the first one's log is {failed[0]}")

@@ -355,6 +355,8 @@ def out_of_date(
         used = record["settings"].get(key)
         if used != wanted:
             return f"it was made with --{key} {_shown(used)}, not {_shown(wanted)}"
+    if not is_started(folder):  # only the results were kept, so no figure can be drawn again
+        return None
     for file in record["files"]:
         if not (path.parent / file).exists():
             return f"its {file} is missing"

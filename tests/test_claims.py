@@ -47,7 +47,7 @@ def seeds(median):
 
 
 def evaluate_result(config, data):
-    accuracy = 0.1 if data == "cfg3f" else 1.0
+    accuracy = 0.1 if data == "cfg3f" or (data, config.pos) == ("demo3f", "abs") else 1.0
     expansions = [(990, 1000), (100, 100), (9, 99)]  # the model's, and the grammar's
     result = {
         "data": data,
@@ -71,7 +71,7 @@ def probe_result(config, data):
     trained = 0.6 if config.objective == "masked" else 1.0
     metrics = ["ancestors", "ancestors_at_ends", "boundaries"]
     for metric in [*metrics, "boundary_precision", "boundary_recall"]:
-        for key, score in [(metric, trained), (f"untrained_{metric}", 0.5)]:
+        for key, score in [(metric, trained), (f"untrained_{metric}", 0.5), (f"ideal_{metric}", 1)]:
             masks = ["full", "tridiagonal", "diagonal"]
             result[key] = dict.fromkeys(masks, dict.fromkeys(LEVELS, score))
             intervals[key] = dict.fromkeys(masks, dict.fromkeys(LEVELS, [score - 0.02, score]))
@@ -79,30 +79,36 @@ def probe_result(config, data):
         result[key] = dict.fromkeys(LEVELS, 0.4)
         intervals[key] = dict.fromkeys(LEVELS, [0.37, 0.43])
     settings = {"heads": 8, "dim": 32, "steps": 5, "batch_size": 8, "samples": 10}
-    sweeps = {"layers": {"0": {}, "1": {}}, "snapshots": {"150": {}}}
+    # The levels arrive from the lowest up: NT6 at 0, NT5 and NT4 at 1, and the others at 2.
+    scores = {"0": [0.4, 0.4, 0.4, 0.4, 1], "1": [0.4, 0.4, 1, 1, 1], "2": [1] * 5}
+    sweep = {n: {"ancestors": dict(zip(LEVELS, row, strict=True))} for n, row in scores.items()}
+    sweeps = {"layers": sweep, "snapshots": sweep}
     return result | sweeps | {"data": data, "intervals": intervals, "settings": settings}
 
 
 def attention_stats_result(config, data):
-    """Two heads and four levels. Both heads peak where the paper says, except on the top level."""
+    """Two heads and five levels. They peak where the paper says, except on the top level."""
     by_head = {
         "by_distance": np.zeros((1, 2, 5)),
         "beyond": np.zeros((1, 2, 5)),
-        "to_ends": np.zeros((1, 2, 4, 5)),
-        "ends_to_ends": np.zeros((1, 2, 4, 3, 3)),
-        "adjacent_ends": np.zeros((1, 2, 4, 4, 12)),
+        "to_ends": np.zeros((1, 2, 5, 5)),
+        "ends_to_ends": np.zeros((1, 2, 5, 3, 3)),
+        "adjacent_ends": np.zeros((1, 2, 5, 5, 12)),
     }
-    claimed = np.array([-1, 1, 1, 1])  # by level
+    claimed = np.array([-1, 1, 1, 1, 1])  # by level
     by_head["to_ends"][..., 2] = claimed
     by_head["ends_to_ends"][..., 1, 1] = claimed
     by_head["adjacent_ends"][..., 1] = claimed
+    by_head["adjacent_ends"][..., 1, 1, 1] = -1  # which leaves 19 of the 25 pairs of levels
+    by_head = {name: values.tolist() for name, values in by_head.items()}
     findings = {"least_median_distance": 2.0, "greatest_median_distance": 50.0}
-    findings |= {f"{name}_peaks": 0.75 for name in ("to_ends", "ends_to_ends", "adjacent_ends")}
     return {
         "samples": 10,
         "findings": findings,
         "intervals": {key: [value, value] for key, value in findings.items()},
-        "by_head": {name: values.tolist() for name, values in by_head.items()},
+        "by_head": by_head,
+        "ideal": by_head,
+        "ends_to_other_ends": by_head["ends_to_ends"],
     }
 
 
@@ -212,8 +218,8 @@ class Results:
             *way, last = keys.split()
             for key in way:
                 inner = inner[int(key) if isinstance(inner, list) else key]
-            assert last in inner, keys
-            inner[last] = value
+            assert isinstance(inner, list) or last in inner, keys
+            inner[int(last) if isinstance(inner, list) else last] = value
             path.write_text(json.dumps(result))
 
     def claims(self, section):
@@ -258,19 +264,19 @@ THRESHOLDS = {
         (GPT, "accuracy", 0.9, 0.899),
         (GPT, "completions 1 accuracy", 0.9, 0.899),
     ],
-    ("1", "rel and rot beat abs"): [
+    ("figure4", "rel and rot beat abs"): [
         ("kinds/demo3f-rel.*seed1/evaluate", "kl", 0.0049, 0.005),
         ("kinds/demo3f-abs.*seed0/evaluate", "kl", 0.0021, 0.002),
     ],
-    ("1", "pos and uni beat abs"): [
+    ("figure4", "pos and uni beat abs"): [
         ("kinds/demo3f-pos.*seed0/evaluate", "kl", 0.0049, 0.005),
         ("kinds/demo3f-abs.*seed1/evaluate", "kl", 0.0041, 0.004),
     ],
-    ("1", "beat pos and uni"): [
+    ("figure4", "beat pos and uni"): [
         ("kinds/demo3f-rot.*seed1/evaluate", "kl", 0.0029, 0.003),
         ("kinds/demo3f-uni.*seed1/evaluate", "kl", 0.0021, 0.002),
     ],
-    ("1", "finite training set"): [("finite/rot/evaluate", "kl", 0.0049, 0.0051)],
+    ("figure4", "finite training set"): [("finite/rot/evaluate", "kl", 0.0049, 0.0051)],
     ("2", "entropy"): [
         (GPT, "entropy_bits", 104.9, 105.1),
         (GPT, "entropy_bits", 95.1, 94.9),
@@ -283,20 +289,28 @@ THRESHOLDS = {
     ("3", "marginals"): [(GPT, "marginal_gap", 0.1, 0.101)],
     ("4", "every ancestor"): [(PROBE, "ancestors full 4", 0.95, 0.949)],
     ("4", "untrained"): [(PROBE, "ancestors full 6", 0.651, 0.649)],
-    ("4", "boundaries"): [
+    ("4", "boundaries$"): [(PROBE, "boundaries full 6", 0.95, 0.949)],
+    ("4", "later layers"): [(PROBE, "layers 0 ancestors 3", 0.939, 0.941)],
+    ("4", "later in training"): [(PROBE, "snapshots 1 ancestors 5", 0.941, 0.939)],
+    ("4", "precision"): [
         (PROBE, "boundary_precision full 3", 0.9, 0.899),
         (PROBE, "boundary_recall full 5", 0.9, 0.899),
     ],
     ("5", "which NT"): [(PROBE, "ancestors_at_ends diagonal 2", 0.95, 0.949)],
-    ("5", "boundaries"): [
+    ("5", "boundaries$"): [(PROBE, "boundaries tridiagonal 6", 0.95, 0.949)],
+    ("5", "precision"): [
         (PROBE, "boundary_precision tridiagonal 3", 0.9, 0.899),
         (PROBE, "boundary_recall tridiagonal 5", 0.9, 0.899),
     ],
-    ("5", "masked LM"): [(PROBE, "ancestors_at_ends diagonal 3", 0.651, 0.649)],
+    ("masked", "masked LM"): [(PROBE, "ancestors_at_ends diagonal 3", 0.651, 0.649)],
     ("6", "many scales"): [(ATTENTION, "findings greatest_median_distance", 8, 7)],
-    ("7", "NT ends"): [(ATTENTION, "findings to_ends_peaks", 0.75, 0.74)],
-    ("8", "NT ends"): [(ATTENTION, "findings ends_to_ends_peaks", 0.75, 0.74)],
-    ("9", "NT ends"): [(ATTENTION, "findings adjacent_ends_peaks", 0.75, 0.74)],
+    ("6", "absolute"): [("absolute//attention_stats", "findings greatest_median_distance", 8, 7)],
+    # One head's cell changes, and the other head's is 1.
+    ("7", "NT ends"): [(ATTENTION, "by_head to_ends 0 0 1 2", -0.99, -1.01)],
+    ("8", "to NT ends"): [(ATTENTION, "by_head ends_to_ends 0 0 3 1 1", -0.99, -1.01)],
+    ("8", "other NT ends"): [(ATTENTION, "ends_to_other_ends 0 0 3 1 1", -0.99, -1.01)],
+    ("9", "falls"): [(ATTENTION, "by_head adjacent_ends 0 0 2 2 11", 1.99, 2.01)],
+    ("9", "adjacent"): [(ATTENTION, "by_head adjacent_ends 0 0 2 2 2", 1.99, 2.01)],
     ("10", "about as well"): [
         ("implicit/300-nonuniform/evaluate", "accuracy", 0.9, 0.899),
         ("implicit/90-overlapping-seed/evaluate", "accuracy", 0.9, 0.899),
@@ -342,6 +356,8 @@ THRESHOLDS = {
     ("lstm", "holds the depth"): [(DECODERS, "rows 0 depth_error median", 1.5, 1.501)],
     ("lstm", "Attention generalises"): [],
 }
+# A model that fails one of these has not learned its grammar, so it cannot show a difference.
+NEED_TRAINING = ["writes valid strings", "Unbalanced", "absolute"]
 # The two rules that no single number decides have tests of their own, below.
 CASES = [(*claim, *case) for claim, cases in THRESHOLDS.items() for case in cases]
 
@@ -352,7 +368,7 @@ def test_a_rule_changes_its_verdict_at_its_threshold(results, case):
     results.set(files, keys, holds)
     assert results.claim(section, words).held is True
     results.set(files, keys, fails)
-    assert results.claim(section, words).held is False
+    assert results.claim(section, words).held is (None if words in NEED_TRAINING else False)
 
 
 def test_every_claim_has_a_case_and_holds_before_it_is_changed(results):
@@ -405,7 +421,13 @@ def test_a_median_distance_of_zero_counts_as_one(results):
 @pytest.mark.parametrize(
     ("section", "words", "files", "keys", "value"),
     [
-        ("1", "rel and rot beat abs", "kinds/mini-rel/evaluate", "kl", 9),  # the easier grammar
+        (
+            "figure4",
+            "rel and rot beat abs",
+            "kinds/mini-rel/evaluate",
+            "kl",
+            9,
+        ),  # the easier grammar
         ("G", "Unbalanced", "families/rot/evaluate", "accuracy", 0),  # not the grammar's best run
         ("G", "cfg3f", "sizes/cfg3f.*-2x/evaluate", "accuracy", 1),  # not the smallest model
         ("11", "helps", "robust/^demo-.*-t_random/robust", "accuracy corrupted 0.1", -9),  # median
@@ -430,10 +452,13 @@ def test_what_a_rule_leaves_out_does_not_decide_it(results, section, words, file
             [{"model": {"distinct": 1}, "truth": {"distinct": 100}}],
             [],
         ),
-        ("5", "masked LM", "masked//config", "config steps", 150, 149),
-        ("10", "about as well", "implicit/steps-seed/evaluate", "accuracy", 0.8, 0.799),
-        ("11", "helps", CLEAN, "accuracy none 1", 0.8, 0.799),
-        ("13", "hardly depends", CLEAN, "accuracy none 1", 0.8, 0.799),
+        ("masked", "masked LM", "masked//config", "config steps", 150, 149),
+        ("figure4", "beat pos", "kinds/demo3f-abs/evaluate", "accuracy", 0.899, 0.9),
+        ("figure4", "beat pos", "kinds/demo3f-[^a]/evaluate", "accuracy", 0.9, 0.899),
+        ("H", "uni beats", "uniform/uni/evaluate", "accuracy", 0.9, 0.899),
+        ("10", "about as well", "implicit/steps-seed/evaluate", "accuracy", 0.9, 0.899),
+        ("11", "helps", CLEAN, "accuracy none 1", 0.9, 0.899),
+        ("13", "hardly depends", CLEAN, "accuracy none 1", 0.9, 0.899),
         (
             "lstm",
             "with depth",
@@ -453,12 +478,34 @@ def test_runs_that_cannot_decide_give_no_verdict(
     assert results.claim(section, words).held is None
 
 
+@pytest.mark.parametrize(
+    ("section", "words", "files", "keys", "doubtful"),
+    [
+        ("3", "KL", GPT, "accuracy", 0.899),
+        ("4", "every ancestor", GPT, "accuracy", 0.899),
+        ("4", "every ancestor", PROBE, "ideal_ancestors full 2", 0.949),
+        ("5", "which NT", PROBE, "ideal_ancestors_at_ends diagonal 6", 0.949),
+        ("7", "NT ends", GPT, "accuracy", 0.899),
+        ("7", "NT ends", ATTENTION, "ideal to_ends 0 0 2 2", -9),
+    ],
+)
+def test_only_a_competent_model_and_a_sound_method_can_differ(
+    results, section, words, files, keys, doubtful
+):
+    failing_files, failing_keys, holds, fails = THRESHOLDS[section, words][0]
+    results.set(files, keys, doubtful)
+    results.set(failing_files, failing_keys, fails)
+    assert results.claim(section, words).held is None
+    results.set(failing_files, failing_keys, holds)
+    assert results.claim(section, words).held is True
+
+
 def test_the_evidence_is_what_the_results_hold(results):
     results.set(PROBE, "ancestors full 3", 0.985)
     assert results.claim("4", "every ancestor").ours == "at worst 98.5 ±1.5% on NT3"
-    assert "at 3 of 4 levels, and" in results.claim("8", "NT ends").ours
-    results.set(ATTENTION, "intervals adjacent_ends_peaks", [0.5, 0.75])
-    assert "12 of 16 pairs of levels (95% interval 50% to 75%)" in results.claim("9", "NT").ours
+    assert "at 3 of 4 levels. Taken alone, 2 of 2" in results.claim("8", "to NT ends").ours
+    assert "at 19 of 25 pairs of levels" in results.claim("9", "falls").ours
+    assert results.claim("4", "later layers").ours.startswith("NT6 at layer 0, NT5 at layer 1")
     results.set(CLEAN, "learner accuracy clean 0.1", 0.1)
     claim = results.claim("11", "not robust")
     assert claim.ours.endswith(
@@ -476,14 +523,15 @@ def section_of(page, heading):
 
 
 def test_the_page_counts_its_verdicts_and_a_cell_holds_one_number(results):
-    results.set(GPT, "accuracy", 0.5)
+    results.set(GPT, "kl", 0.5)
     page = results.page()
-    assert "| Result 1: accuracy | 4 | 1 | 0 |" in page
-    assert "A GPT writes valid strings of demo: **did not hold**." in page
-    assert page.count("**held**") == len(THRESHOLDS) - 1
-    assert "**held**" not in results.page("smoke")
+    assert "| Result 3: the distribution | 1 | 1 | 0 |" in page
+    assert "The KL divergence from the grammar is small: **differs**." in page
+    assert "- The KL divergence from the grammar is small. ([Result 3](#result-3-the-" in page
+    assert page.count("**shown**") + page.count("**yes**") == len(THRESHOLDS) - 1
+    assert "**shown**" not in results.page("smoke")
 
-    one_number = r"(N( ±N| \(N to N\))?)?".replace("N", r"[\d,.]+")  # with its uncertainty
+    one_number = r"(N( ±N| \(N to N\))?)?".replace("N", r"-?[\d,.]+")  # with its uncertainty
     committed = Path(report.__file__).with_name("docs") / "results/report.md"
     for text in (page, committed.read_text("utf-8")):
         for rows in re.findall(r"^\|---.*\n((?:\|.*\n)+)", text, re.MULTILINE):
@@ -506,9 +554,9 @@ def test_a_missing_result_is_named_and_spoils_only_the_sections_that_read_it(res
     path.unlink()
     page = results.page()  # a section that reads more than it declares would fail here
     text = section_of(page, section.heading)
-    assert f"`{path.parent.name}/{path.name}`: it is missing" in text and "held" not in text
+    assert f"`{path.parent.name}/{path.name}`: it is missing" in text and "**shown" not in text
     assert f"| {section.heading} (**incomplete**) |" in page
-    assert "Not run yet" not in page and "**held**" in page
+    assert "Not run yet" not in page and "**shown**" in page
 
 
 @pytest.mark.parametrize(
@@ -522,8 +570,8 @@ def test_a_stale_result_is_not_shown_and_other_rules_are_not_pooled(
     results, file, keys, value, reason
 ):
     results.set(f"kinds/demo3f-rel.*seed1/{file}", keys, value)
-    text = section_of(results.page(), "Result 1:")
-    assert reason in text and "held" not in text and "|" not in text
+    text = section_of(results.page(), "Figure 4:")
+    assert reason in text and "**shown" not in text and "|" not in text
 
 
 def test_the_result_of_an_unfinished_run_is_not_shown(results):
@@ -550,10 +598,33 @@ def test_a_fault_in_a_section_is_raised_and_the_old_page_stays(results, monkeypa
 
 def test_a_missing_figure_is_named_and_an_old_one_goes_with_its_result(results, tmp_path):
     page = results.page()
-    assert "`probe_layers.png` is missing" in page and "probe_snapshots" not in page
+    assert "`probe_layers.png` is missing" in page
     assert "![kinds](figures/kinds.png)" in page
     (tmp_path / "figures/mine.png").touch()
     stale = {results.folders["kinds"][0] / "evaluate.json": "it has other flags"}
     assert "it has other flags" in results.page(out_of_date=stale)
     assert not (tmp_path / "figures/kinds.png").exists()
     assert (tmp_path / "figures/mine.png").exists()
+
+
+def test_a_section_that_is_not_renewed_keeps_its_text_and_figure_unless_it_is_stale(
+    results, tmp_path
+):
+    before = section_of(results.page(), "Figure 4")
+    results.files("kinds/demo3f-rel.*seed1/evaluate")[0].unlink()
+    page = results.page(renew=["H"])
+    heading, note, text = section_of(page, "Figure 4").split("\n\n", 2)
+    assert f"{heading}\n\n{text}" == before and "--only figure4" in note
+    assert "| Figure 4: attention types (kept) | 4 | 0 | 0 |" in page
+    assert (tmp_path / "figures/kinds.png").exists()
+    assert results.page(renew=["H"]) == page
+
+    results.set("kinds/demo3f-rel.*seed0/evaluate", "step", 2)
+    assert "**Incomplete.**" in section_of(results.page(renew=["H"]), "Figure 4")
+    assert not (tmp_path / "figures/kinds.png").exists()
+
+
+def test_another_presets_page_is_not_kept(results):
+    results.page("smoke")
+    results.files("uniform/uni/evaluate")[0].unlink()
+    assert "**Incomplete.**" in section_of(results.page(renew=[]), "Appendix H")

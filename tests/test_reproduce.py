@@ -14,6 +14,7 @@ import dyck
 import experiments
 import grammar
 import plots
+import report
 import reproduce
 import runs
 from cli import InputError, read_flags
@@ -104,9 +105,10 @@ def test_a_part_of_the_smoke_run_is_reported_and_not_run_twice(appendix_h, root,
     page = (appendix_h / "report.md").read_text("utf-8")
     assert re.findall(r"^## Result (\d+): ", page, re.MULTILINE) == [str(n) for n in range(1, 14)]
     assert "Its numbers mean nothing" in page and "| demo, uni | 1 | 8 | 32 |" in page
-    assert page.count("**no verdict**") == 1 and "held**" not in page
-    # Result 1 shares the two runs, and lacks its others.
-    assert page.count("**Incomplete.**") == 1 and page.count("Not run yet") == 14
+    assert page.count("**not tested at this scale**") == 1 and "**shown**" not in page
+    # Figure 4 and Result 6 share these runs, and lack their others.
+    assert page.count("**Incomplete.**") == 2
+    assert page.count("Not run yet") == len(report.SECTIONS) - 3
     assert left(root) == {} and capsys.readouterr().err == ""
 
 
