@@ -133,7 +133,7 @@ def measure(
     other_position    the same, but patched at another token of the subtree (a control)
     same_nonterminal  the same, but with the states of the twin (a control)
     second_string     the effect of reading the second string itself, with no patch
-    own_prediction    the effect at the patched position, which then simply has the second's output
+    own_prediction    the effect at the last token itself, where any patch gives the second's output
     """
     model, setup = adapt(model, setup)
     _check_pairs(g, pairs)
@@ -409,7 +409,7 @@ def _draw_levels(result: dict[str, Any], path: Path) -> None:
         *panels, legend = plots._add_panels(figure, count, across)
         for axes, (name, scores) in zip(panels, levels.items(), strict=True):
             _draw_level(axes, scores)
-            axes.set_title(f"{name}: {scores['pairs']} pairs of {_kind(scores)}")
+            axes.set_title(f"{name}: " + "\n".join(_about_pairs(scores)))
             axes.sharey(panels[0])
         panels[0].autoscale(axis="y")
         legend.axis("off")
@@ -434,8 +434,14 @@ def _draw_level(axes: Any, scores: dict[str, Any]) -> None:
     axes.grid(alpha=0.25)
 
 
-def _kind(scores: dict[str, Any]) -> str:
-    return "whole strings" if scores["whole"] else "prefixes"
+def _about_pairs(scores: dict[str, Any]) -> list[str]:
+    kind = "whole strings" if scores["whole"] else "prefixes"
+    phrases = [f"{scores['pairs']} pairs of {kind}"]
+    if scores["identical_twins"]:
+        phrases.append(f"same nonterminal: same tokens too in {scores['identical_twins']}")
+    if scores["truncated"]:
+        phrases.append(f"{scores['truncated']} cut short by the context")
+    return phrases
 
 
 def _as_text(result: dict[str, Any]) -> str:
@@ -451,16 +457,10 @@ def _as_text(result: dict[str, Any]) -> str:
     parts = ["{run}: {data}, step {step:,}; ± covers the 95% interval".format(**result)]
     for name, scores in result["levels"].items():
         lines = [
-            f"{name}: {scores['pairs']} pairs of {_kind(scores)}. Reading the second string: "
-            f"{cell(scores['second_string'])}. The patched position itself: "
-            f"{cell(scores['own_prediction'])}"
+            f"{name}: " + "; ".join(_about_pairs(scores)),
+            f"reading the second string: {cell(scores['second_string'])} on later predictions, "
+            f"{cell(scores['own_prediction'])} at the subtree's last token",
         ]
-        if scores["identical_twins"]:
-            lines.append(
-                f"in {scores['identical_twins']}, the same nonterminal has the same tokens"
-            )
-        if scores["truncated"]:
-            lines.append(f"{scores['truncated']} overran the context; effects cover what fits")
         texts = [[cell(entry) for entry in scores[key]] for key in _CURVES]
         grid = plots.Grid(None, list(_CURVES.values()), range(len(texts[0])), texts)
         parts.append("\n".join([*lines, plots.table("later predictions; from layer", grid)]))
@@ -504,8 +504,8 @@ def _study(run: "Run", config: PatchingConfig) -> dict[str, Any]:
 
     g = run.grammar
     setup = evaluate.setup_for(run.model)
-    # A pair costs dozens of passes on each level, so it gets a hundredth of a string's operations.
-    samples = config.samples or evaluate.affordable(run.model, most=_PAIRS, operations=2e10)
+    # affordable() counts one pass for each, and a pair takes dozens, on each level.
+    samples = config.samples or evaluate.affordable(run.model, most=_PAIRS, operations=3e10)
     chosen = sorted(set(config.levels)) or range(2, 2 + len(probed_levels(g)))
     pairs_of = {}
     for level in chosen:  # all of them now, so that a wrong level is refused before the long work
