@@ -354,8 +354,8 @@ def _draw_snapshots(result: dict[str, Any], path: Path) -> None:
                 low, high = np.transpose([fit["learned_interval"] for fit in fits])
                 rules.fill_between(steps, low, high, color=colour, alpha=0.2, linewidth=0)
             kl.plot(steps, [snapshot["kl_mean"].get(level) for snapshot in history], **style)
-        rules.set(ylabel="share of the level's rules learned (95% interval)")
-        kl.set(ylabel="mean KL where the level has just closed, nats")
+        rules.set(ylabel="share of the level's rules learned\n(95% interval)")
+        kl.set(ylabel="mean KL, in nats,\nwhere the level has just closed")
         kl.set_yscale("log")
         plots._label_log_ticks(kl.yaxis)
         for axes in (rules, kl):

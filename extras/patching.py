@@ -403,7 +403,7 @@ def _draw_levels(result: dict[str, Any], path: Path) -> None:
         f"the later predictions this share of the way to the second string's: {', '.join(effects)}"
     )
     count = len(levels) + 1  # the last panel holds the legend
-    across = min(count, 3)
+    across = 2 if count == 4 else min(count, 3)
     down = math.ceil(count / across)
     with plots._figure(path, title, width=3.6 * across, height=0.8 + 2.8 * down) as figure:
         *panels, legend = plots._add_panels(figure, count, across)
