@@ -154,6 +154,9 @@ _SMOKE = Scale(
         "evaluate": "--samples 50",
         "probe": "--steps 5 --samples 10 --ideal",
         "attention_stats": "--samples 10 --ideal",
+        "errors": "--samples 10",
+        "beliefs": "--samples 10 --fit_samples 10",
+        "patching": "--samples 3",
         "dyck": "--sentences 400 --steps 10 --test_sentences 50",
     },
 )
@@ -204,6 +207,7 @@ def jobs(s: Scale, treebank: str | None = None) -> list[Job]:
     """Every model of the scale `s`, the slowest first."""
     return [
         *_inside_jobs(s),
+        Job("beyond", s.inside[0], scripts=("errors", "beliefs", "patching")),
         *(Job("masked", flags, scripts=("probe",)) for flags in s.masked),
         *_robust_jobs(s),
         *_implicit_jobs(s),

@@ -23,6 +23,7 @@ import claims_learning as learning
 import claims_robust as robust
 import runs
 from claims import Claim, Finding, Folders, Part, table
+from extras import _findings
 
 
 class Section(NamedTuple):
@@ -58,11 +59,17 @@ SECTIONS = {
     "G": Section("Appendix G: other grammars", ("families", "sizes"), learning.other_grammars),
     "H": Section("Appendix H: uniform attention", ("uniform",), learning.uniform_attention),
     "lstm": Section("The LSTM study: brackets", ("lstm",), claims_brackets.study),
+    "errors": Section("Our own: where the model errs", ("beyond",), _findings.errors),
+    "beliefs": Section("Our own: the exact belief", ("beyond",), _findings.beliefs),
+    "patching": Section("Our own: does it use the tree?", ("beyond",), _findings.patching),
 }
 _RESULTS = {
     ("4", "5"): ("evaluate", "probe"),
     ("masked",): ("probe",),
     ("6", "7", "8", "9"): ("evaluate", "attention_stats"),
+    ("errors",): ("errors",),
+    ("beliefs",): ("beliefs",),
+    ("patching",): ("patching",),
     ("11", "12", "13"): ("robust",),
     ("lstm",): ("dyck", "dyck_sizes", "dyck_generalisation", "dyck_decoders", "dyck_transformer"),
 }

@@ -33,6 +33,9 @@ from cli import InputError, flag, notice, progress, read_flags, run_script
 from config import clean_grammar, differences
 from evaluate import EvaluateConfig
 from experiments import Job, Scale
+from extras.beliefs import BeliefsConfig
+from extras.errors import ErrorsConfig
+from extras.patching import PatchingConfig
 from model import GPT
 from probe import ProbeConfig
 from robust import RobustConfig
@@ -48,7 +51,9 @@ class ReproduceConfig:
     )
     out: str = flag("results", "the folder for the report, its figures and its runs")
     only: tuple[str, ...] = flag(
-        (), "the results to run: 1 to 13, figure4, masked, G, H or lstm (default: all)"
+        (),
+        "the sections to run: 1 to 13, figure4, masked, G, H, lstm, errors, beliefs or patching "
+        "(default: all)",
     )
     print: bool = flag(False, "print the commands that are left, a line for each run, and stop")
     jobs: int | None = flag(None, "runs side by side (default: one a core; one on a GPU)", least=1)
@@ -143,6 +148,9 @@ _CONFIGS: dict[str, Any] = {
     "probe": ProbeConfig,
     "attention_stats": AttentionStatsConfig,
     "robust": RobustConfig,
+    "errors": ErrorsConfig,
+    "beliefs": BeliefsConfig,
+    "patching": PatchingConfig,
     "dyck": dyck.DyckConfig,
 }
 
@@ -217,6 +225,9 @@ def _as_typed(command: _Command, gpus: int | None) -> _Command:
     """A script's whole command, as a user would type it."""
     script, *arguments = command
     path = Path(__file__).with_name(f"{script}.py")
+    if not path.exists():  # it is in extras/, whose scripts __main__.py runs by name
+        path = path.with_name("__main__.py")
+        arguments = command
     file = path.name if path.parent == Path.cwd() else str(path)
     if gpus and script == "train":
         return ["torchrun", "--standalone", f"--nproc_per_node={gpus}", file, *arguments]

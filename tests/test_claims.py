@@ -161,7 +161,34 @@ def dyck_results():
     }
 
 
+def errors_result(config, data):
+    group = {"share": 0.5, "kl_part": 0.5, "impossible_part": 0.5, "kl_mean": 3.0}
+    totals = {"samples": 10, "kl": 1.0, "impossible": 1.0, "snapshots": [{}]}
+    learned_at = {"NT1": 400, "NT2": 200, "NT3": 100}
+    return totals | {"by_level": {"NT2": group, "NT3": group}, "learned_at": learned_at}
+
+
+def beliefs_result(config, data):
+    def scores(r2):
+        return {"NT2": {"r2": r2}, "NT3": {"r2": r2}}
+
+    maps = {"layers": [scores(0.1), scores(0.95)], "untrained_layers": [scores(0.2)]}
+    baselines = {"last_tokens": scores(0.3), "next_token": scores(0.4)}
+    return maps | baselines | {"samples": 10, "fit_samples": 10}
+
+
+def patching_result(config, data):
+    scores = {"pairs": 5, "whole": False, "second_string": measured("effect", 1.0)}
+    scores["last_token"] = [{"effect": 0.9, "effect_interval": [0.8, 1.0]}]
+    for control in ("other_position", "same_nonterminal", "untrained"):
+        scores[control] = [measured("effect", 0.1)]
+    return {"levels": {"NT2": scores, "NT3": scores}}
+
+
 RESULT_OF = {
+    "errors": errors_result,
+    "beliefs": beliefs_result,
+    "patching": patching_result,
     "evaluate": evaluate_result,
     "probe": probe_result,
     "attention_stats": attention_stats_result,
@@ -311,6 +338,12 @@ THRESHOLDS = {
     ("8", "other NT ends"): [(ATTENTION, "ends_to_other_ends 0 0 3 1 1", -0.99, -1.01)],
     ("9", "falls"): [(ATTENTION, "by_head adjacent_ends 0 0 2 2 11", 1.99, 2.01)],
     ("9", "adjacent"): [(ATTENTION, "by_head adjacent_ends 0 0 2 2 2", 1.99, 2.01)],
+    ("errors", "bottom up"): [("beyond//errors", "learned_at NT2", 400, None)],
+    ("errors", "gather"): [("beyond//errors", "by_level NT2 kl_mean", 2, 1.99)],
+    ("beliefs", "any baseline"): [("beyond//beliefs", "last_tokens NT3 r2", 0.949, 0.95)],
+    ("beliefs", "nearly all"): [("beyond//beliefs", "layers 1 NT2 r2", 0.9, 0.899)],
+    ("patching", "every level"): [("beyond//patching", "levels NT3 untrained 0 effect", 0.79, 0.8)],
+    ("patching", "most of"): [("beyond//patching", "levels NT2 last_token 0 effect", 0.75, 0.74)],
     ("10", "about as well"): [
         ("implicit/300-nonuniform/evaluate", "accuracy", 0.9, 0.899),
         ("implicit/90-overlapping-seed/evaluate", "accuracy", 0.9, 0.899),

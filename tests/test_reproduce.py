@@ -12,6 +12,7 @@ from conftest import refusal, script
 
 import dyck
 import experiments
+import extras
 import grammar
 import plots
 import report
@@ -36,7 +37,8 @@ def test_every_command_parses_and_jobs_that_share_a_folder_agree(scale):
             assert analyses.setdefault((folder, name), flags) == flags
     chains = reproduce.commands(jobs, scale, Path("nowhere"), lstm=True)
     for name, *flags in (words for chain in chains.values() for words in chain):
-        settings = getattr(import_module(name), f"{name.title().replace('_', '')}Config")
+        module = import_module(f"extras.{name}" if name in dir(extras) else name)
+        settings = getattr(module, f"{name.title().replace('_', '')}Config")
         assert read_flags(settings, None, flags)
 
 
