@@ -35,6 +35,7 @@ def one(trials: list[Result]) -> Result:
     (trial,) = trials
     settings = ("hidden", "seed", "steps", "sentences", "test_sentences")
     result = {key: trial[key] for key in (*settings, "parameters", "error", "error_interval")}
+    result["depth_from"] = _depth_from(trial)
     for measure in MEASURES:
         result[f"error_by_{measure}"] = _error_curve(trial, measure)
     return result
@@ -55,10 +56,21 @@ def sizes(trials: list[Result]) -> Result:
         }
         needed = _demand_over_seeds(trials, measure)
         result[f"units_by_{measure}"] = needed
-        # Where the smallest size is enough, the true demand may be lower, so it is not fitted.
-        fitted = {v: units for v, units in _medians(needed).items() if units > smallest_size}
-        result[f"growth_with_{measure}"] = growth(fitted)
+        result[f"growth_with_{measure}"] = growth(_rising_part(_medians(needed), smallest_size))
     return result
+
+
+def _rising_part(units: _Curve, smallest_size: int) -> _Curve:
+    """The memory demand between its floor and its plateau, neither of which shows its growth.
+
+    Where the smallest size is enough, the true demand may be lower. And once a size is enough for
+    every longer clause that a sentence can hold, the demand cannot rise.
+    """
+    if not units:
+        return {}
+    plateau = max(units.values())
+    plateau_starts = min(value for value in units if units[value] == plateau)
+    return {v: n for v, n in units.items() if n > smallest_size and v <= plateau_starts}
 
 
 def demand(errors: dict[int, dict[int, float]]) -> dict[int, int]:
@@ -106,7 +118,9 @@ def generalisation(trials: list[Result]) -> Result:
     Each trial has a control: the same model and seed, trained on every bracket.
     """
     unsplit = [trial for trial in trials if trial["split"] == "none"]
-    controls = _grouped(unsplit, "model", "hidden", "seed")
+    short_first = [trial for trial in unsplit if trial.get("short_first", True)]
+    long_only = [trial for trial in unsplit if not trial.get("short_first", True)]
+    controls = _grouped(short_first, "model", "hidden", "seed")
     split = [trial for trial in trials if trial["split"] != "none"]
     row_keys = ("model", "hidden", "parameters", "split", "measure")
 
@@ -118,10 +132,24 @@ def generalisation(trials: list[Result]) -> Result:
         row |= _split_curves(group)
         rows.append(row)
     rows.sort(key=lambda row: (MEASURES.index(row["measure"]), SPLITS.index(row["split"])))
-    return _shared_settings(trials) | {"rows": rows}
+    initialisation = _initialisation(short_first, long_only)
+    return _shared_settings(trials) | {"rows": rows, "initialisation": initialisation}
 
 
-def _split_errors(trials: list[Result], controls: list[Result]) -> dict[str, Spread]:
+def _initialisation(short_first: list[Result], long_only: list[Result]) -> list[Result]:
+    """Section 4.2: the error with and without a start on short sentences. A row for each size."""
+    twins = _grouped(short_first, "hidden")
+    return [
+        {
+            "hidden": units,
+            "short_first": spread(trial["error"] for trial in twins[(units,)]),
+            "long_only": spread(trial["error"] for trial in group),
+        }
+        for (units,), group in _grouped(long_only, "hidden").items()
+    ]
+
+
+def _split_errors(trials: list[Result], controls: list[Result]) -> Result:
     by_seed = defaultdict(list)
     for trial, control in zip(trials, controls, strict=True):
         counts = trial[f"by_{trial['measure']}"]
@@ -138,7 +166,10 @@ def _split_errors(trials: list[Result], controls: list[Result]) -> dict[str, Spr
         by_seed["control"].append(control_error)
         by_seed["ratio"].append(out_of_sample / max(in_sample, one_mistake))
         by_seed["ratio_to_control"].append(out_of_sample / max(control_error, one_mistake))
-    return {name: spread(values) for name, values in by_seed.items()}
+    result: Result = {name: spread(values) for name, values in by_seed.items()}
+    beats_best = np.array(by_seed["in_sample"]) < min(by_seed["out_of_sample"])
+    result["in_sample_beats_best"] = float(beats_best.mean())
+    return result
 
 
 def _pooled_error(counts: Result, chosen: np.ndarray) -> float:
@@ -164,6 +195,7 @@ def decoders(trials: list[Result]) -> Result:
         depths = [trial["depth_decoder"] for trial in group]
         row = {
             "hidden": units,
+            "error": spread(trial["error"] for trial in group),
             "depth_error": spread(depth["error"] for depth in depths),
             "depth_error_of_constant": spread(depth["error_of_constant"] for depth in depths),
             "depth_guessed": _median_curve([dict(depth["guessed"]) for depth in depths]),
@@ -178,7 +210,11 @@ def decoders(trials: list[Result]) -> Result:
 def _shared_settings(trials: list[Result]) -> Result:
     seeds = sorted({trial["seed"] for trial in trials})
     shared = {key: trials[0][key] for key in ("steps", "sentences", "test_sentences")}
-    return {"seeds": seeds} | shared
+    return {"seeds": seeds} | shared | {"depth_from": _depth_from(trials[0])}
+
+
+def _depth_from(trial: Result) -> str:
+    return trial.get("depth_from", "sentence")  # version 0.1 knew no other, and did not record it
 
 
 def _grouped(trials: list[Result], *keys: str) -> dict[tuple, list[Result]]:
@@ -246,14 +282,22 @@ def growth_text(r: Result, measure: str) -> str:
     needed = r[f"units_by_{measure}"]
     furthest = max(needed, key=int)  # a key is text once it has been through JSON
     return (
-        f"{spread_text(needed[furthest], 'g')} units reach {measure} {furthest}; up to there, "
-        f"R² is {fits['exponential']:.3f} if exponential, {fits['power_law']:.3f} if a power law"
+        f"{spread_text(needed[furthest], 'g')} units reach {measure} {furthest}; where it rises, "
+        f"the demand's R² is {fits['exponential']:.3f} if exponential, "
+        f"{fits['power_law']:.3f} if a power law"
     )
 
 
 def _generalisation_text(result: Result) -> str:
     table = plots.table("", generalisation_grid(result))
-    return "\n\n".join([_generalisation_finding(result), table, CONTROL])
+    parts = [_generalisation_finding(result), table, CONTROL]
+    if rows := result.get("initialisation"):
+        columns = {
+            "short sentences first": {row["hidden"]: row["short_first"] for row in rows},
+            "long ones only": {row["hidden"]: row["long_only"] for row in rows},
+        }
+        parts.append(_spread_table("units, error %", columns, ".2f", scale=_PERCENT))
+    return "\n\n".join(parts)
 
 
 def _generalisation_finding(result: Result) -> str:

@@ -22,6 +22,7 @@ LENGTH = 100  # of the paper's sentences
 MEASURES = ("distance", "depth")
 SPLITS = ("regular", "random", "extrapolation")
 
+_DEPTH_FROM = ("clause", "sentence")  # where the count of an embedded depth begins
 _R_MEAN = 0.6  # r_b and r_c are uniform from 0.4 to 0.8
 _R_RADIUS = 0.2
 _EXTRAPOLATION_STARTS_AT = {"distance": 11, "depth": 13}
@@ -80,17 +81,19 @@ class Corpus(NamedTuple):
 
     ids: np.ndarray
     distance: np.ndarray  # the characters of the clause, both brackets included
-    depth: np.ndarray  # embedded depth: the most brackets that are open at once during the clause
+    depth: np.ndarray  # embedded depth: the most brackets of the clause that are open at once
 
     def take(self, rows: slice | np.ndarray) -> "Corpus":
         return Corpus(self.ids[rows], self.distance[rows], self.depth[rows])
 
 
-def label_one_by_one(ids: np.ndarray) -> Corpus:
+def label_one_by_one(ids: np.ndarray, depth_from: str = "clause") -> Corpus:
     """Label (sentences, length) ids, as section 4.2 defines the distance and the embedded depth.
 
+    With depth_from="sentence", the brackets that are open around a clause add to its depth.
     This is the definition. `label` gives the same, and is far faster.
     """
+    _check_depth_from(depth_from)
     corpus = _blank_corpus(ids)
     checked_prefixes(corpus.ids)
     for row, sentence in enumerate(corpus.ids):
@@ -102,7 +105,8 @@ def label_one_by_one(ids: np.ndarray) -> Corpus:
             else:
                 start = stack.pop()
                 corpus.distance[row, i] = i - start + 1
-                corpus.depth[row, i] = max(depth_after[start:])
+                around = len(stack) if depth_from == "clause" else 0
+                corpus.depth[row, i] = max(depth_after[start:]) - around
             depth_after.append(len(stack))
     return corpus
 
@@ -272,8 +276,9 @@ def _draw_columns(weights: np.ndarray, rows: np.ndarray, rng: np.random.Generato
 # The fast labels. Many sentences are read side by side, each with its own stack.
 
 
-def label(ids: np.ndarray) -> Corpus:
+def label(ids: np.ndarray, depth_from: str = "clause") -> Corpus:
     """Label (sentences, length) ids, as `label_one_by_one` does."""
+    _check_depth_from(depth_from)
     corpus = _blank_corpus(ids)
     positions = np.arange(corpus.ids.shape[1], dtype=np.int32)
     first_rows = range(0, len(corpus.ids), _SENTENCES_AT_ONCE)
@@ -284,7 +289,8 @@ def label(ids: np.ndarray) -> Corpus:
         openers = _openers(levels)
         _check_pairs(part.ids, levels, openers, first_row)
         part.distance[:] = closes * (positions - openers + 1)
-        part.depth[:] = closes * _deepest_levels(levels, closes)
+        around = levels - 1 if depth_from == "clause" else 0
+        part.depth[:] = closes * (_deepest_levels(levels, closes) - around)
     return corpus
 
 
@@ -380,6 +386,11 @@ def _check_pairs(
             f"row {first_row + row} is not balanced: "
             f"the {CHARACTERS[ids[row, i]]} at index {i} closes no bracket of its type"
         )
+
+
+def _check_depth_from(depth_from: str) -> None:
+    if depth_from not in _DEPTH_FROM:
+        raise InputError(f"depth_from is {' or '.join(_DEPTH_FROM)}, not {depth_from!r}")
 
 
 def _check_size(count: int, length: int) -> None:

@@ -12,53 +12,69 @@ import plots
 import runs
 from bracket_results import CONTROL, generalisation_grid, growth_text
 from brackets import MEASURES
-from claims import Claim, Folders, Part, Result, table
-from intervals import spread_text
+from claims import (
+    COMPETENT,
+    Claim,
+    Finding,
+    Folders,
+    Part,
+    Result,
+    table,
+    unless_in_doubt,
+    untested,
+)
+from intervals import Spread, spread_text
 
-# A model has failed to generalise only if it errs so many times as often as its control, which
-# trained on every bracket. Without this, brackets that are hard for any model would be enough.
-_MIN_TIMES_CONTROL = 2
+_FEW_MISTAKES = 0.005  # the error of a large LSTM that has been trained for long enough
+_ERROR_OF_20_UNITS = 0.01  # the paper's
+_CHANCE = 0.45  # guessing errs 50% of the time, and so does a model that errs this often or more
+_MUCH_WORSE = 1.5  # the least factor that counts as "much worse"
+_PAPERS_UNITS = 10  # of the models whose generalisation the paper reports in full
+_SEEN_SEEDS = range(10)  # whose results were known when the criteria were written
+_MIN_TIMES_CONTROL = 2  # in our own tests, a model that errs so much more has not generalised
+
+_Rows = dict[tuple[str, str, int], Result]  # by split, measure and units
 
 
 def study(found: Folders, figures: Path) -> list[Part]:
-    """An LSTM makes few mistakes, but has not learned the rule (sections 4.4 to 4.7)."""
+    """An LSTM makes few mistakes, but has not learned the rule (sections 4.2 to 4.7)."""
     (folder,) = found["lstm"]
     one = runs.read_json(folder / "dyck.json")
     sizes = runs.read_json(folder / "dyck_sizes.json")
     generalisation = runs.read_json(folder / "dyck_generalisation.json")
     decoders = runs.read_json(folder / "dyck_decoders.json")
     transformer = runs.read_json(folder / "dyck_transformer.json")
-    experiments = {
-        "one model": one,
+    sweeps = {
         "sizes": sizes,
         "generalisation": generalisation,
         "decoders": decoders,
         "transformer": transformer,
     }
-    largest_decoded = decoders["rows"][-1]
+    if not all("depth_from" in sweep for sweep in sweeps.values()):
+        return [
+            _makes_few_mistakes(one),
+            "The sweeps are from version 0.1, and lack what the other claims need. Run them again.",
+        ]
+
     memory_was_drawn = any(sizes[f"units_by_{measure}"] for measure in MEASURES)
     return [
         _makes_few_mistakes(one),
-        _about_20_units_suffice(sizes),
-        *(_memory_grows_exponentially(sizes, measure) for measure in MEASURES),
-        *_generalisation_claims(generalisation["rows"]),
-        _forgets_what_is_irrelevant(largest_decoded),
-        _state_holds_the_depth(largest_decoded),
+        *_size_claims(sizes),
+        *_initialisation_claims(generalisation),
+        *_generalisation_claims(generalisation),
+        *_decoder_claims(decoders["rows"][-1]),
+        *_control_findings(generalisation),
         _attention_generalises(transformer["rows"]),
-        f"The corpus has {one['sentences']:,} sentences, and a step has up to 32. The paper has "
-        "100 seeds for generalisation. It does not give its steps, so a sweep with fewer than the "
-        "first model may fall short for want of training.",
-        _budget_table(experiments),
-        "Two criteria were chosen after seeing the laptop run: that growth is not fitted where the "
-        "smallest size is enough, and which splits the last claim counts. There, the first turned "
-        "the verdict on depth from held to not held, and nothing else changed.",
         folder / "dyck_sizes.png",
+        _ratio_table(generalisation),
+        f"The corpus has {one['sentences']:,} sentences, and a step has up to 32. The count of an "
+        f"embedded depth begins with the {generalisation['depth_from']}. The paper has 100 seeds "
+        "for generalisation, and does not give its steps.",
+        _budget_table({"one model": one} | sweeps),
+        _changed_criteria(list(sweeps.values())),
         folder / "dyck_errors.png",
         folder / "dyck_memory.png" if memory_was_drawn else "",
-        f"{CONTROL} The paper has none. We ask for twice its error, since some brackets are hard "
-        "for any model; that is a high bar where the control is poor, since guessing errs 50%. "
-        "The splits by depth rest on our reading of embedded depth, which may not be the paper's. "
-        "A ratio's divisor counts at least one mistake.",
+        f"{CONTROL} The paper has none. A ratio's divisor counts at least one mistake.",
         plots.markdown("split and model", generalisation_grid(generalisation)),
         folder / "dyck_generalisation.png",
         folder / "dyck_decoders.png",
@@ -70,6 +86,32 @@ def study(found: Folders, figures: Path) -> list[Part]:
     ]
 
 
+def _changed_criteria(sweeps: list[Result]) -> str:
+    seeds = {seed for sweep in sweeps for seed in sweep["seeds"]}
+    if seeds.isdisjoint(_SEEN_SEEDS):
+        freshness = f"The sweeps here use fresh seeds, from {min(seeds)} on."
+    else:
+        freshness = "**The sweeps here use some of those seeds, so they are not a fresh test.**"
+    return (
+        f"These criteria were changed after seeing seeds 0 to {_SEEN_SEEDS[-1]}: depth is counted "
+        "within the clause; growth is fitted only where the demand rises, and needs a clear "
+        "winner; the paper's claims on splits ask nothing of the control; the random and "
+        "extrapolation splits are compared with the regular one; and which splits the "
+        "transformer's test counts. The tests of initialisation, of the seeds, of the best size "
+        f"and of the tenth-last character were written then too. {freshness}"
+    )
+
+
+def _ratio_table(generalisation: Result) -> str:
+    rows = _by_split(generalisation)
+    sizes = _sizes(rows)
+    lines = []
+    for split, measure in dict.fromkeys(key[:2] for key in rows):
+        ratios = [rows[split, measure, units]["ratio"]["median"] for units in sizes]
+        lines.append([f"{split} by {measure}", *(f"{ratio:,.1f}" for ratio in ratios)])
+    return table("error out of sample / in sample", [f"{n} units" for n in sizes], lines)
+
+
 def _budget_table(experiments: dict[str, Result]) -> str:
     rows = []
     for name, result in experiments.items():
@@ -78,23 +120,42 @@ def _budget_table(experiments: dict[str, Result]) -> str:
     return table("experiment", ["seeds", "steps", "test sentences"], rows)
 
 
+def _percent(error: Spread) -> str:
+    return spread_text(error, ".2f", scale=100) + "%"
+
+
+def _doubt_of_training(units: int, error: float, most: float = _FEW_MISTAKES) -> str:
+    """Empty if a model with this error has learned its task. A sweep asks this of its largest."""
+    if error <= most:
+        return ""
+    return f"With {units} units the error is {error:.2%}; training must take it to {most:.1%}"
+
+
 # Error and memory
 
 
 def _makes_few_mistakes(one: Result) -> Claim:
-    max_error = 0.005
     low, high = one["error_interval"]
-    return Claim(
+    claim = Claim(
         f"An LSTM of {one['hidden']} units makes few mistakes",
         paper="0.38% error",
         ours=f"{one['error']:.3%} error (95% interval {low:.3%} to {high:.3%}), for one seed",
-        holds_if=f"the error is {max_error:.1%} or less",
-        held=one["error"] <= max_error,
+        holds_if=f"the error is {_FEW_MISTAKES:.1%} or less",
+        held=one["error"] <= _FEW_MISTAKES,
     )
+    return unless_in_doubt(claim, _doubt_of_training(one["hidden"], one["error"]))
+
+
+def _size_claims(sizes: Result) -> list[Claim]:
+    largest = max(sizes["error"], key=int)
+    doubt = _doubt_of_training(int(largest), sizes["error"][largest]["median"])
+    claims = [_about_20_units_suffice(sizes)]
+    claims += [_memory_grows_exponentially(sizes, measure) for measure in MEASURES]
+    return [unless_in_doubt(claim, doubt) for claim in claims]
 
 
 def _about_20_units_suffice(sizes: Result) -> Claim:
-    max_error = 0.01
+    max_error = _ERROR_OF_20_UNITS
     min_units = 14
     max_units = 26
     errors = {int(units): error for units, error in sizes["error"].items()}
@@ -118,57 +179,237 @@ def _about_20_units_suffice(sizes: Result) -> Claim:
 
 
 def _memory_grows_exponentially(sizes: Result, measure: str) -> Claim:
-    """The threshold is the R² of a power law."""
+    """The rival is a power law, which includes a straight line."""
+    min_factor = 2  # between the shares of the variance that the two fits leave unexplained
+    min_sizes = 5
     fits = sizes[f"growth_with_{measure}"]  # None if there were too few points to fit
-    return Claim(
+    claim = Claim(
         f"The memory needed grows exponentially with {measure}",
         paper="exponential growth",
         ours=growth_text(sizes, measure),
-        holds_if="the exponential has the higher R²",
-        held=fits["exponential"] > fits["power_law"] if fits else None,
+        holds_if=f"1 - R² is {min_factor} times as large for the power law, or more",
+        held=bool(fits) and fits["exponential"] > fits["power_law"],
     )
+    needed = {units["median"] for units in sizes[f"units_by_{measure}"].values()}
+    if not fits or len(needed) < min_sizes:
+        return untested(claim, f"The fit needs a demand that passes through {min_sizes} sizes")
+    better, worse = sorted(1 - r_squared for r_squared in fits.values())
+    if worse < min_factor * better:
+        return untested(claim, "The fits cannot be told apart; that needs longer sentences")
+    return claim
 
 
-# Generalisation. There is a row for each model, split and measure (distance or depth).
+# Initialisation. A row has one size's errors, with and without a start on short sentences.
+
+_BAD_MINIMUM = "twice the error of its size's best run, and a point more"
 
 
-def _generalisation_claims(rows: list[Result]) -> list[Claim]:
-    smallest = min(row["hidden"] for row in rows)
-    largest = max(row["hidden"] for row in rows)
-    more = "by more than the regular split"
-    return [
-        _fails_out_of_sample(rows, "regular", smallest, paper="by 5.4 and 5.9", min_factor=3),
-        _fails_out_of_sample(rows, "regular", largest, paper="by 8.1 to 14.3", min_factor=4),
-        _fails_out_of_sample(rows, "random", smallest, paper=more, min_factor=3),
-        _fails_out_of_sample(rows, "extrapolation", smallest, paper=more, min_factor=3),
-    ]
+def _initialisation_claims(generalisation: Result) -> list[Claim]:
+    all_rows = generalisation["initialisation"]
+    # The paper says that its smaller models did not converge either way.
+    rows = [row for row in all_rows if row["hidden"] >= _PAPERS_UNITS] or all_rows
+
+    def errors(start: str) -> str:
+        return ", ".join(f"{_percent(row[start])} with {row['hidden']} units" for row in rows)
+
+    def has_bad_run(row: Result, start: str) -> bool:
+        best = min(row["short_first"]["low"], row["long_only"]["low"])
+        return row[start]["high"] >= max(2 * best, best + 0.01)
+
+    is_crucial = Claim(
+        "Without a start on short sentences, training can end in a bad minimum",
+        paper="the initialisation is crucial; it gives no numbers, nor the other methods",
+        ours=f"from random weights, the error is {errors('long_only')}",
+        holds_if=f"at some size, only such a run has {_BAD_MINIMUM}",
+        held=any(
+            has_bad_run(row, "long_only") and not has_bad_run(row, "short_first") for row in rows
+        ),
+    )
+    is_reliable = Claim(
+        "A start on short sentences gives consistently good solutions",
+        paper="it gives no numbers",
+        ours=f"the error is {errors('short_first')}",
+        holds_if=f"no such run has {_BAD_MINIMUM}",
+        held=not any(has_bad_run(row, "short_first") for row in rows),
+    )
+    # Models that have learned nothing agree too, so these doubts withhold either verdict.
+    doubts = _doubt_of_sweep(generalisation), _doubt_of_seeds(generalisation)
+    return [untested(is_crucial, *doubts), untested(is_reliable, *doubts)]
 
 
-def _fails_out_of_sample(
-    rows: list[Result], split: str, units: int, paper: str, min_factor: int
-) -> Claim:
-    by_measure = {
-        row["measure"]: row for row in rows if row["split"] == split and row["hidden"] == units
-    }
-    verdicts = []
-    sentences = []
-    for measure in MEASURES:
-        factor = by_measure[measure]["ratio"]  # the error out of sample, over the error in sample
-        times_control = by_measure[measure]["ratio_to_control"]["median"]
-        met = factor["median"] >= min_factor and times_control >= _MIN_TIMES_CONTROL
-        verdicts.append(met)
-        sentences.append(
-            f"split by {measure}, a factor of {spread_text(factor, ',.1f')} and "
-            f"{times_control:.2f} times the control's error ({'met' if met else 'missed'})"
-        )
-    return Claim(
-        f"With {units} units, the {split} split multiplies the error out of sample",
+def _doubt_of_sweep(generalisation: Result) -> str:
+    largest = generalisation["initialisation"][-1]
+    return _doubt_of_training(largest["hidden"], largest["short_first"]["median"])
+
+
+def _doubt_of_seeds(generalisation: Result) -> str:
+    min_seeds = 3
+    return "" if len(generalisation["seeds"]) >= min_seeds else f"It needs {min_seeds} seeds"
+
+
+# Generalisation. There is a row for each split, measure (distance or depth) and size.
+
+
+def _by_split(generalisation: Result) -> _Rows:
+    return {(row["split"], row["measure"], row["hidden"]): row for row in generalisation["rows"]}
+
+
+def _sizes(rows: _Rows) -> list[int]:
+    return sorted({units for _, _, units in rows})
+
+
+def _nearest_to_the_papers(rows: _Rows) -> int:
+    return min(_sizes(rows), key=lambda units: abs(units - _PAPERS_UNITS))
+
+
+def _generalisation_claims(generalisation: Result) -> list[Claim]:
+    rows = _by_split(generalisation)
+    small = _nearest_to_the_papers(rows)
+    large = max(_sizes(rows))
+    claims = []
+    for measure, papers_factor in zip(MEASURES, ("5.4", "5.9"), strict=True):
+        regular = rows["regular", measure, small]
+        claims += [
+            _errs_more_out_of_sample(regular, f"by {papers_factor}", min_factor=3),
+            _errs_more_out_of_sample(
+                rows["regular", measure, large], "by 8.1 to 14.3", min_factor=4
+            ),
+            _random_split_is_worse(rows["random", measure, small], regular),
+            _extrapolation_is_worse(rows["extrapolation", measure, small], regular),
+            _generalises_best_near_10_units(rows, measure),
+        ]
+    regular_rows = [rows["regular", measure, small] for measure in MEASURES]
+    for claim in (_seeds_agree(regular_rows), _best_seed_falls_short(regular_rows)):
+        doubts = _doubt_of_splits(*regular_rows), _doubt_of_seeds(generalisation)
+        claims.append(untested(claim, *doubts))
+    return [unless_in_doubt(claim, _doubt_of_sweep(generalisation)) for claim in claims]
+
+
+def _doubt_of_splits(*rows: Result) -> str:
+    """A model that has not learned its own sample says nothing about generalisation."""
+    error = max(row["in_sample"]["median"] for row in rows)
+    if 1 - error >= COMPETENT:
+        return ""
+    return f"The error in sample is {error:.1%}; training must take it to {1 - COMPETENT:.0%}"
+
+
+def _split_name(row: Result) -> str:
+    return f"With {row['hidden']} units, the {row['split']} split by {row['measure']}"
+
+
+def _errs_more_out_of_sample(row: Result, paper: str, min_factor: int) -> Claim:
+    claim = Claim(
+        f"{_split_name(row)} multiplies the error out of sample",
         paper=paper,
-        ours="; ".join(sentences),
-        holds_if=f"both splits give a factor of {min_factor} or more, "
-        f"and {_MIN_TIMES_CONTROL} times the control's error or more",
-        held=all(verdicts),
+        ours=f"by {spread_text(row['ratio'], ',.1f')}",
+        holds_if=f"the factor is {min_factor} or more",
+        held=row["ratio"]["median"] >= min_factor,
     )
+    return untested(claim, _doubt_of_splits(row))
+
+
+def _random_split_is_worse(row: Result, regular: Result) -> Claim:
+    """Value by value, since a pooled error mostly tells whether the easiest values were drawn."""
+    errors = row["out_of_sample_curve"]
+    regular_errors = regular["out_of_sample_curve"]
+    shared = [value for value in errors if value in regular_errors]
+    worse = [
+        value
+        for value in shared
+        if errors[value] > _MUCH_WORSE * regular_errors[value] or errors[value] >= _CHANCE
+    ]
+    claim = Claim(
+        f"{_split_name(row)} generalises much worse than the regular one",
+        paper="much worse, or not at all",
+        ours=f"the error is over {_MUCH_WORSE} times the regular split's, or at least "
+        f"{_CHANCE:.0%}, at {len(worse)} of the {len(shared)} {row['measure']}s that both hold out",
+        holds_if="that is so at most of them",
+        held=len(worse) > len(shared) / 2,
+    )
+    no_values = "" if shared else "It needs more seeds or test sentences"
+    return untested(claim, _doubt_of_splits(row, regular), no_values)
+
+
+def _extrapolation_is_worse(row: Result, regular: Result) -> Claim:
+    claim = Claim(
+        f"{_split_name(row)} generalises much worse than the regular one",
+        paper="much worse, or not at all",
+        ours=f"it multiplies the error by {spread_text(row['ratio'], ',.1f')}, "
+        f"and the regular split by {regular['ratio']['median']:,.1f}",
+        holds_if=f"the first factor is {_MUCH_WORSE} times the second or more",
+        held=row["ratio"]["median"] >= _MUCH_WORSE * regular["ratio"]["median"],
+    )
+    return untested(claim, _doubt_of_splits(row, regular))
+
+
+def _generalises_best_near_10_units(rows: _Rows, measure: str) -> Claim:
+    min_units = 6
+    max_units = 14
+    sizes = _sizes(rows)
+    errors = {units: rows["regular", measure, units]["out_of_sample"] for units in sizes}
+    best = min(sizes, key=lambda units: errors[units]["median"])
+    claim = Claim(
+        f"Generalisation by {measure} is best near 10 units",
+        paper="smaller models do not converge, and larger ones err far more out of sample",
+        ours="the regular split's error out of sample is "
+        + ", ".join(f"{_percent(errors[units])} with {units} units" for units in sizes),
+        holds_if=f"it is lowest with {min_units} to {max_units} units",
+        held=min_units <= best <= max_units,
+    )
+    has_near = min_units <= _nearest_to_the_papers(rows) <= max_units
+    if not has_near or sizes[0] >= min_units or sizes[-1] <= max_units:
+        return untested(claim, "It needs a size in that range, and one on each side of it")
+    return untested(claim, _doubt_of_splits(rows["regular", measure, best]))
+
+
+def _seeds_agree(rows: list[Result]) -> Claim:
+    max_factor = 2
+    errors = {row["measure"]: row["out_of_sample"] for row in rows}
+    return Claim(
+        "Generalisation hardly depends on the initial weights",
+        paper="100 runs are consistent",
+        ours=f"with {rows[0]['hidden']} units, the regular split's error out of sample is "
+        + " and ".join(f"{_percent(error)} by {measure}" for measure, error in errors.items()),
+        holds_if=f"no seed has over {max_factor} times the error of another",
+        held=all(error["high"] <= max_factor * error["low"] for error in errors.values()),
+    )
+
+
+def _best_seed_falls_short(rows: list[Result]) -> Claim:
+    min_share = 0.9
+    shares = {row["measure"]: row["in_sample_beats_best"] for row in rows}
+    return Claim(
+        "The best run out of sample is worse than almost every run in sample",
+        paper="over 100 runs, which is a harder test than over fewer",
+        ours=f"with {rows[0]['hidden']} units and the regular split, the share of runs that do "
+        "better in sample is "
+        + " and ".join(f"{share:.0%} by {measure}" for measure, share in shares.items()),
+        holds_if=f"both are {min_share:.0%} or more",
+        held=min(shares.values()) >= min_share,
+    )
+
+
+# Our own tests. Some brackets are hard for any model, so these compare a split with its control.
+
+
+def _control_findings(generalisation: Result) -> list[Claim]:
+    rows = _by_split(generalisation)
+    small = _nearest_to_the_papers(rows)
+    large = max(_sizes(rows))
+    tests = [("regular", small), ("regular", large), ("random", small), ("extrapolation", small)]
+    findings = []
+    for split, units in dict.fromkeys(tests):
+        factors = {m: rows[split, m, units]["ratio_to_control"] for m in MEASURES}
+        finding = Finding(
+            f"With {units} units, the {split} split errs more than its control",
+            paper="it has no control",
+            ours="a factor of "
+            + " and ".join(f"{spread_text(f, ',.1f')} by {m}" for m, f in factors.items()),
+            holds_if=f"both are {_MIN_TIMES_CONTROL} or more",
+            held=all(factor["median"] >= _MIN_TIMES_CONTROL for factor in factors.values()),
+        )
+        findings.append(unless_in_doubt(finding, _doubt_of_sweep(generalisation)))
+    return findings
 
 
 def _attention_generalises(rows: list[Result]) -> Claim:
@@ -186,7 +427,7 @@ def _attention_generalises(rows: list[Result]) -> Claim:
     transformer = times_control("transformer")
     lstm_fails = [split for split in lstm if lstm[split] >= _MIN_TIMES_CONTROL]
     wins = sum(transformer[split] < _MIN_TIMES_CONTROL for split in lstm_fails)
-    return Claim(
+    return Finding(
         "Attention generalises where recurrence does not",
         paper="it does not test this",
         ours=f"the LSTM has {_MIN_TIMES_CONTROL} times its control's error or more in "
@@ -197,6 +438,37 @@ def _attention_generalises(rows: list[Result]) -> Claim:
 
 
 # What the state holds
+
+
+def _decoder_claims(row: Result) -> list[Claim]:
+    doubt = _doubt_of_training(row["hidden"], row["error"]["median"], most=_ERROR_OF_20_UNITS)
+    weak_decoder = _doubt_of_decoder(row)
+    return [
+        unless_in_doubt(_forgets_what_is_irrelevant(row), doubt, weak_decoder),
+        # A decoder that reads nothing would be at chance too.
+        untested(_tenth_last_is_lost(row), doubt, weak_decoder),
+        unless_in_doubt(_state_holds_the_depth(row), doubt),
+    ]
+
+
+def _doubt_of_decoder(row: Result) -> str:
+    """The positive control: a state surely holds the type of a bracket that has just opened."""
+    max_error = 0.02
+    error = row["relevant"]["1"]["median"]
+    if error <= max_error:
+        return ""
+    return f"The decoder misses {error:.1%} of the brackets just opened, and needs more steps"
+
+
+def _tenth_last_is_lost(row: Result) -> Claim:
+    error = row["irrelevant"]["10"]
+    return Claim(
+        "An irrelevant tenth-last character cannot be recovered",
+        paper="the decoder's error nears 50% as k nears 10",
+        ours=f"its error is {spread_text(error, '.1f', scale=100)}%",
+        holds_if=f"that is {_CHANCE:.0%} or more",
+        held=error["median"] >= _CHANCE,
+    )
 
 
 def _forgets_what_is_irrelevant(row: Result) -> Claim:

@@ -9,6 +9,7 @@ every finished one is kept, so the same command again continues a sweep.
     python dyck.py --experiment generalisation        train on some distances or depths only
     python dyck.py --experiment decoders              what the state holds
     python dyck.py --experiment transformer           attention on the same splits
+    python dyck.py --experiment all --long            trained for long enough to judge the paper
     python dyck.py --experiment all --seeds 100       as the paper has for generalisation
 """
 
@@ -17,7 +18,7 @@ import json
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import asdict, astuple, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -64,6 +65,12 @@ class DyckConfig:
         None, "how much of that half to use (default: the experiment's own)", least=1
     )
     json: bool = flag(False, "print JSON in place of the tables")
+    depth_from: Literal["auto", "clause", "sentence"] = flag(
+        "auto",
+        "where the count of an embedded depth begins; auto is clause, but a folder that "
+        "version 0.1 began keeps sentence",
+    )
+    long: bool = flag(False, "give the sweeps more steps, and as few models as the claims need")
 
     @property
     def experiments(self) -> list[str]:
@@ -84,9 +91,15 @@ class Budget(NamedTuple):
 BUDGETS = {
     "one": Budget(hidden=(50,), seeds=1, steps=16_000, test_sentences=_MOST_SENTENCES),
     "sizes": Budget(hidden=tuple(range(2, 51, 2)), seeds=2, steps=3000),
-    "generalisation": Budget(hidden=(10, 20, 50), seeds=10, steps=1200),
+    "generalisation": Budget(hidden=(4, 10, 20, 50), seeds=10, steps=1200),
     "decoders": Budget(hidden=(20,), seeds=3, steps=3000, test_sentences=2000),
     "transformer": Budget(hidden=(50,), seeds=2, steps=1200),
+}
+_LONG_BUDGETS = BUDGETS | {
+    "sizes": Budget(hidden=(2, 4, 6, 8, 10, 14, 20, 26, 32, 40, 50), seeds=3, steps=12_000),
+    "generalisation": Budget(hidden=(4, 10, 20, 50), seeds=3, steps=12_000),
+    "decoders": Budget(hidden=(20,), seeds=3, steps=12_000, test_sentences=2000),
+    "transformer": Budget(hidden=(50,), seeds=1, steps=12_000),
 }
 
 
@@ -103,10 +116,19 @@ class Trial:
     sentences: int
     test_sentences: int
     decoded: bool  # whether the decoders read its state afterwards
+    depth_from: str = "clause"  # or "sentence": see brackets.label_one_by_one
+    short_first: bool = True  # whether training begins on short sentences, as the paper's does
+
+
+# What version 0.1 did, and did not record. A file that lacks one of these keys has this value.
+_UNRECORDED = {"revision": 1, "depth_from": "sentence", "short_first": True}
 
 
 def plan(experiment: str, c: DyckConfig) -> list[Trial]:
-    """An experiment's trials: every seed, with every model, on every split."""
+    """An experiment's trials: every seed, with every model, on every split.
+
+    Generalisation also trains each unsplit model without its start on short sentences.
+    """
     settings = _settings(experiment, c)
     models = [("lstm", units) for units in settings["hidden"]]
     if experiment == "transformer":
@@ -114,7 +136,7 @@ def plan(experiment: str, c: DyckConfig) -> list[Trial]:
     splits = [("none", "distance")]
     if experiment in ("generalisation", "transformer"):
         splits += itertools.product(SPLITS, MEASURES)
-    return [
+    trials = [
         Trial(
             model=model,
             hidden=units,
@@ -125,16 +147,20 @@ def plan(experiment: str, c: DyckConfig) -> list[Trial]:
             sentences=settings["sentences"],
             test_sentences=settings["test_sentences"],
             decoded=experiment == "decoders",
+            depth_from=settings["depth_from"],
         )
         for seed in settings["seeds"]
         for model, units in models
         for split, measure in splits
     ]
+    if experiment == "generalisation":
+        trials += [replace(trial, short_first=False) for trial in trials if trial.split == "none"]
+    return trials
 
 
 def _settings(experiment: str, config: DyckConfig) -> dict[str, Any]:
     """The flags, with the experiment's budget in place of those that are not given."""
-    budget = BUDGETS[experiment]
+    budget = _LONG_BUDGETS[experiment] if config.long else BUDGETS[experiment]
     seeds = config.seeds or budget.seeds
     test_sentences = config.test_sentences or budget.test_sentences
     return {
@@ -143,7 +169,22 @@ def _settings(experiment: str, config: DyckConfig) -> dict[str, Any]:
         "steps": config.steps or budget.steps,
         "sentences": config.sentences,
         "test_sentences": min(test_sentences, config.sentences // 2),
+        "depth_from": _depth_from(config),
     }
+
+
+def _depth_from(config: DyckConfig) -> str:
+    """Under auto, a sweep that version 0.1 began continues as it was, and is not trained again."""
+    if config.depth_from != "auto":
+        return config.depth_from
+    for path in Path(config.out).glob("trials/*.json"):
+        try:
+            saved = runs.read_json(path)
+        except InputError:
+            continue
+        if isinstance(saved, dict) and "by_depth" in saved and "depth_from" not in saved:
+            return "sentence"
+    return "clause"
 
 
 # One trial
@@ -156,13 +197,13 @@ class _Data(NamedTuple):
 
 
 @cache
-def _data(sentences: int) -> _Data:
+def _data(sentences: int, depth_from: str) -> _Data:
     """The corpus is the same for every seed."""
     notice(f"making {sentences:,} sentences")
     rng = np.random.default_rng(0)
     half = sentences // 2
-    corpus = brackets.label(brackets.sample(sentences, LENGTH, rng))
-    short = brackets.label(brackets.sample(max(half // 4, 1), LENGTH // 2, rng))
+    corpus = brackets.label(brackets.sample(sentences, LENGTH, rng), depth_from)
+    short = brackets.label(brackets.sample(max(half // 4, 1), LENGTH // 2, rng), depth_from)
     return _Data(short, train=corpus.take(slice(-half)), test=corpus.take(slice(-half, None)))
 
 
@@ -185,7 +226,8 @@ def _run_trial(trial: Trial, data: _Data, advance: Callable[[int], None]) -> Res
 
     rng = np.random.default_rng([trial.seed, _BATCH_STREAM])
     tick = partial(advance, 1)
-    bracket_models.fit(model, data.short, data.train, is_in_sample, trial.steps, rng, tick)
+    first = data.short if trial.short_first else data.train
+    bracket_models.fit(model, first, data.train, is_in_sample, trial.steps, rng, tick)
 
     test = data.test.take(slice(trial.test_sentences))
     result = asdict(trial)
@@ -237,7 +279,9 @@ def _trial_results(trials: list[Trial], folder: Path, experiment: str) -> list[R
 
 
 def _trial_path(trial: Trial, folder: Path) -> Path:
-    return folder / ("-".join(map(str, astuple(trial))) + ".json")
+    """A setting that is as in version 0.1 is left out, so that its trials keep their names."""
+    parts = [str(value) for key, value in asdict(trial).items() if value != _UNRECORDED.get(key)]
+    return folder / ("-".join(parts) + ".json")
 
 
 def _load_trial(trial: Trial, folder: Path) -> Result | None:
@@ -253,12 +297,12 @@ def _load_trial(trial: Trial, folder: Path) -> Result | None:
     if reason:
         notice(f"{path} {reason}, so its model is trained again")
         return None
-    return saved
+    return _UNRECORDED | saved
 
 
 def _difference(saved: Result, settings: dict[str, Any]) -> str | None:
     """The first way in which what was saved differs from these settings, or from this code."""
-    saved = {"revision": 1} | saved
+    saved = _UNRECORDED | saved
     for key, wanted in (settings | {"revision": _REVISION}).items():
         if saved[key] != wanted:
             return f"was made with {key} {saved[key]}, not {wanted}"
@@ -267,7 +311,7 @@ def _difference(saved: Result, settings: dict[str, Any]) -> str | None:
 
 def _run_side_by_side(trials: list[Trial], folder: Path, experiment: str) -> dict[Trial, Result]:
     """Train and save the trials, each in a thread with one CPU core."""
-    data = _data(trials[0].sentences)
+    data = _data(trials[0].sentences, trials[0].depth_from)
     cores = torch.get_num_threads()
     stop = threading.Event()
     total_steps = sum(trial.steps for trial in trials)
@@ -326,6 +370,8 @@ def out_of_date(config: DyckConfig) -> str | None:
         try:
             result = runs.read_json(path)
             reason = _difference(result | _sizes_and_seeds(result), _settings(experiment, config))
+            if not reason and experiment != "one" and "depth_from" not in result:
+                reason = "was summarised by version 0.1"
         except (InputError, KeyError, TypeError):
             reason = "is damaged"
         if reason:
@@ -356,6 +402,11 @@ def _check(config: DyckConfig) -> None:
 def main() -> None:
     config = DyckConfig(**read_flags(DyckConfig, __doc__))
     _check(config)
+    if config.depth_from == "auto" and _depth_from(config) == "sentence":
+        notice(
+            f"{config.out} has trials of version 0.1, so depth is counted from the start of the "
+            "sentence; add --depth_from clause for the usual count"
+        )
     results = {}
     unsaved = []
     for experiment in config.experiments:

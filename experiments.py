@@ -84,7 +84,7 @@ _PAPER = Scale(
     ],
     finite=[f"--data cfg3f --pos {pos} --train_tokens 100000000" for pos in ATTENTION],
     sizes=[(2, 4, 64), (4, 4, 64), (6, 4, 128), (6, 8, 256), (8, 8, 512), (12, 12, 768)],
-    dyck_sweeps="--seeds 100 --steps 16000",
+    dyck_sweeps="--seeds 100 --steps 16000 --seed 100 --depth_from clause",
     script_flags={
         "evaluate": "--samples 20000",
         "probe": "--preset paper --ideal",
@@ -125,7 +125,7 @@ _LAPTOP = Scale(
     ],
     finite=[],
     sizes=[],
-    dyck_sweeps="",
+    dyck_sweeps="--long --seed 100 --depth_from clause",  # seeds 0 to 9 shaped the criteria
     script_flags={
         "evaluate": "--samples 1000",
         "probe": "--steps 3000 --ideal --no-all_snapshots",
@@ -149,7 +149,7 @@ _SMOKE = Scale(
     families=[f"{_TINY} --data cfg8a"],
     finite=[f"{_TINY} --targets sampled --train_tokens 1000"],
     sizes=[(1, 2, 32)],
-    dyck_sweeps="--seeds 2 --hidden 4 10",
+    dyck_sweeps="--seeds 2 --hidden 4 10 --depth_from clause",
     script_flags={
         "evaluate": "--samples 50",
         "probe": "--steps 5 --samples 10 --ideal",

@@ -1,4 +1,5 @@
 import random
+import re
 from collections import Counter
 
 import numpy as np
@@ -60,12 +61,25 @@ def test_one_search_draws_what_a_search_of_each_row_would():
 def test_labels_of_one_sentence(label):
     corpus = label(encode("{[{}][]}[]"))
     assert corpus.distance.tolist() == [[0, 0, 0, 2, 4, 0, 2, 8, 0, 2]]
-    assert corpus.depth.tolist() == [[0, 0, 0, 3, 3, 0, 2, 3, 0, 1]]
+    assert corpus.depth.tolist() == [[0, 0, 0, 1, 2, 0, 1, 3, 0, 1]]
+    assert label(corpus.ids, "sentence").depth.tolist() == [[0, 0, 0, 3, 3, 0, 2, 3, 0, 1]]
 
 
-def test_the_fast_labels_match_the_plain_ones():
+def test_a_clauses_depth_is_the_rounds_that_it_takes_to_delete_its_innermost_pairs():
+    corpus = brackets.label(brackets.sample(40, 40, np.random.default_rng(0)))
+    for row, end in np.argwhere(corpus.distance):
+        start = end + 1 - corpus.distance[row, end]
+        clause, rounds = text_of(corpus.ids[row, start : end + 1]), 0
+        while clause:
+            clause, rounds = re.sub(r"\[\]|\{\}", "", clause), rounds + 1
+        assert corpus.depth[row, end] == rounds
+
+
+@pytest.mark.parametrize("depth_from", ["clause", "sentence"])
+def test_the_fast_labels_match_the_plain_ones(depth_from):
     ids = brackets.sample(2100, 30, np.random.default_rng(0))  # more than one batch
-    np.testing.assert_array_equal(brackets.label(ids), brackets.label_one_by_one(ids))
+    plain = brackets.label_one_by_one(ids, depth_from)
+    np.testing.assert_array_equal(brackets.label(ids, depth_from), plain)
 
 
 def test_labels_past_255_do_not_wrap_round():
@@ -140,6 +154,7 @@ def test_other_wrong_arguments_are_refused():
         "count": lambda: brackets.sample(2.5, 8, rng),
         "no split 'regulr'": lambda: brackets.in_sample(corpus, "regulr", "depth", rng),
         "no measure 'length'": lambda: brackets.in_sample(corpus, "regular", "length", rng),
+        "clause or sentence": lambda: brackets.label(corpus.ids, "word"),
         "not a bracket": lambda: encode("[x]"),
         "shape": lambda: brackets.label([0, 2]),
     }
@@ -163,7 +178,9 @@ def test_the_splits():
 
     closing = corpus.distance > 0  # another implementation has 76% and 81% under the thresholds
     assert (corpus.distance[closing] < 11).mean() == pytest.approx(0.76, abs=0.01)
-    assert (corpus.depth[closing] < 13).mean() == pytest.approx(0.81, abs=0.02)
+    from_sentence = brackets.label(corpus.ids, "sentence").depth
+    assert (from_sentence[closing] < 13).mean() == pytest.approx(0.81, abs=0.02)
+    assert (corpus.depth[closing] < 13).mean() == pytest.approx(0.97, abs=0.01)
     assert chosen("regular", "distance") == set(range(2, 101, 4))
     assert chosen("regular", "depth") == set(range(1, 101, 2))
     assert (max(chosen("extrapolation", "distance")), max(chosen("extrapolation", "depth"))) == (

@@ -129,35 +129,53 @@ def split_rows(models):
     """For each split and measure, a row for each (model, units, times the control's error)."""
     return [
         {"model": model, "hidden": units, "parameters": 99, "split": split, "measure": measure}
-        | {key: seeds(0.1) for key in ("in_sample", "out_of_sample", "control")}
-        | {"ratio": seeds(9.0), "ratio_to_control": seeds(times_control)}
+        | {"in_sample": seeds(0.01), "control": seeds(0.1), "in_sample_beats_best": 1.0}
+        | {"out_of_sample": close_seeds(0.125 if units == 10 else 0.25)}
+        | {"ratio": seeds(8.0 if split == "regular" else 99.0)}
+        | {"ratio_to_control": seeds(times_control)}
+        | {"out_of_sample_curve": CURVES[split == "regular"]}
         for measure in ("distance", "depth")
         for split in ("regular", "random", "extrapolation")
         for model, units, times_control in models
     ]
 
 
+def close_seeds(median):
+    return {"median": median, "low": median, "high": 1.1 * median}
+
+
+# Errors out of sample: a split that is worse at two of three shared values, and the regular one.
+CURVES = [{"2": 0.4, "4": 0.4, "8": 0.4, "12": 0.4}, {"4": 0.125, "8": 0.125, "12": 0.4}]
+
+
 def dyck_results():
-    about = {"steps": 10, "sentences": 400, "test_sentences": 50}
-    sweep = about | {"seeds": [0, 1]}
-    sizes = {"error": {str(n): seeds(0.005 if n >= 20 else 0.1) for n in (13, 14, 20, 26, 27)}}
+    about = {"steps": 10, "sentences": 400, "test_sentences": 50, "depth_from": "clause"}
+    sweep = about | {"seeds": [100, 101, 102]}
+    units = (13, 14, 20, 26, 27, 50)
+    sizes = {"error": {str(n): seeds(0.005 if n >= 20 else 0.1) for n in units}}
     for measure in ("distance", "depth"):
-        sizes[f"units_by_{measure}"] = {"2": seeds(14), "4": seeds(20)}
-        sizes[f"growth_with_{measure}"] = {"exponential": 0.99, "power_law": 0.9}
+        sizes[f"units_by_{measure}"] = {str(i): seeds(n) for i, n in enumerate(units)}
+        sizes[f"growth_with_{measure}"] = {"exponential": 0.99, "power_law": 0.875}
     decoders = {
         "hidden": 20,
-        "relevant": {"4": seeds(0.0625)},
-        "irrelevant": {"4": seeds(0.5)},
+        "error": seeds(0.008),
+        "relevant": {"1": seeds(0.0), "4": seeds(0.0625)},
+        "irrelevant": {"4": seeds(0.5), "10": seeds(0.5)},
         "depth_error": seeds(0.5),
         "depth_error_of_constant": seeds(3.0),
     }
-    lstms = [("lstm", 10, 5.0), ("lstm", 50, 5.0)]
+    lstms = [("lstm", units, 5.0) for units in (4, 10, 50)]
+    starts = [
+        {"hidden": 4, "short_first": seeds(0.1), "long_only": seeds(0.1)},
+        {"hidden": 10, "short_first": close_seeds(0.03), "long_only": close_seeds(0.03)},
+        {"hidden": 50, "short_first": close_seeds(0.002), "long_only": close_seeds(0.2)},
+    ]
     return {
         "dyck": about | {"hidden": 50, "seed": 0} | measured("error", 0.001),
         "dyck_sizes": sweep | sizes,
-        "dyck_generalisation": sweep | {"rows": split_rows(lstms)},
+        "dyck_generalisation": sweep | {"rows": split_rows(lstms), "initialisation": starts},
         "dyck_decoders": sweep | {"rows": [decoders]},
-        "dyck_transformer": sweep | {"rows": split_rows([lstms[1], ("transformer", 32, 1.0)])},
+        "dyck_transformer": sweep | {"rows": split_rows([lstms[2], ("transformer", 32, 1.0)])},
     }
 
 
@@ -284,7 +302,7 @@ ATTENTION = "inside//attention_stats"
 CLEAN = "robust/^demo-.*steps-seed/robust"
 PERTURBED = "robust/^demo-.*(random|deterministic)/robust"
 SIZES = "lstm//dyck_sizes"
-SPLITS = "lstm//dyck_generalisation"  # its rows: 2 measures, of 3 splits, of 10 and 50 units
+SPLITS = "lstm//dyck_generalisation"  # its rows: 2 measures, of 3 splits, of 4, 10 and 50 units
 DECODERS = "lstm//dyck_decoders"
 THRESHOLDS = {
     ("1", "writes valid strings"): [
@@ -367,30 +385,40 @@ THRESHOLDS = {
     ],
     ("lstm", "few mistakes"): [("lstm//dyck", "error", 0.005, 0.0051)],
     ("lstm", "About 20 units"): [(SIZES, "error 13 median", 0.0101, 0.01)],
-    ("lstm", "with distance"): [(SIZES, "growth_with_distance exponential", 0.901, 0.9)],
-    ("lstm", "with depth"): [(SIZES, "growth_with_depth exponential", 0.901, 0.9)],
-    ("lstm", "10 units, the regular"): [
-        (SPLITS, "rows 0 ratio median", 3, 2.99),
-        (SPLITS, "rows 6 ratio_to_control median", 2, 1.99),
+    ("lstm", "with distance"): [(SIZES, "growth_with_distance exponential", 0.9375, 0.75)],
+    ("lstm", "with depth"): [(SIZES, "growth_with_depth exponential", 0.9375, 0.75)],
+    ("lstm", "bad minimum"): [(SPLITS, "initialisation 2 long_only high", 0.0121, 0.0119)],
+    ("lstm", "consistently good"): [
+        (SPLITS, "initialisation 1 short_first high", 0.059, 0.06),
+        (SPLITS, "initialisation 2 short_first high", 0.0119, 0.0121),
     ],
-    ("lstm", "50 units, the regular"): [
-        (SPLITS, "rows 7 ratio median", 4, 3.99),
-        (SPLITS, "rows 1 ratio_to_control median", 2, 1.99),
+    ("lstm", "10 units, the regular split by distance"): [(SPLITS, "rows 1 ratio median", 3, 2.99)],
+    ("lstm", "10 units, the regular split by depth"): [(SPLITS, "rows 10 ratio median", 3, 2.99)],
+    ("lstm", "50 units, the regular split by distance"): [(SPLITS, "rows 2 ratio median", 4, 3.99)],
+    ("lstm", "50 units, the regular split by depth"): [(SPLITS, "rows 11 ratio median", 4, 3.99)],
+    ("lstm", "random split by distance"): [(SPLITS, "rows 4 out_of_sample_curve 4", 0.188, 0.187)],
+    ("lstm", "random split by depth"): [
+        (SPLITS, "rows 13 out_of_sample_curve", {"12": 0.45}, {"12": 0.449}),
     ],
-    ("lstm", "the random split"): [
-        (SPLITS, "rows 2 ratio median", 3, 2.99),
-        (SPLITS, "rows 8 ratio_to_control median", 2, 1.99),
+    ("lstm", "extrapolation split by distance"): [(SPLITS, "rows 7 ratio median", 12, 11.9)],
+    ("lstm", "extrapolation split by depth"): [(SPLITS, "rows 16 ratio median", 12, 11.9)],
+    ("lstm", "distance is best"): [(SPLITS, "rows 0 out_of_sample median", 0.126, 0.124)],
+    ("lstm", "depth is best"): [(SPLITS, "rows 11 out_of_sample median", 0.126, 0.124)],
+    ("lstm", "initial weights"): [(SPLITS, "rows 10 out_of_sample high", 0.25, 0.251)],
+    ("lstm", "The best run"): [(SPLITS, "rows 1 in_sample_beats_best", 0.9, 0.89)],
+    ("lstm", "10 units, the regular.*control"): [
+        (SPLITS, "rows 10 ratio_to_control median", 2, 1.99),
     ],
-    ("lstm", "the extrapolation split"): [
-        (SPLITS, "rows 10 ratio median", 3, 2.99),
-        (SPLITS, "rows 4 ratio_to_control median", 2, 1.99),
-    ],
+    ("lstm", "50 units.*control"): [(SPLITS, "rows 2 ratio_to_control median", 2, 1.99)],
+    ("lstm", "random.*control"): [(SPLITS, "rows 13 ratio_to_control median", 2, 1.99)],
+    ("lstm", "extrapolation.*control"): [(SPLITS, "rows 7 ratio_to_control median", 2, 1.99)],
+    ("lstm", "tenth-last"): [(DECODERS, "rows 0 irrelevant 10 median", 0.45, 0.449)],
     ("lstm", "forgets"): [(DECODERS, "rows 0 irrelevant 4 median", 0.3125, 0.312)],
     ("lstm", "holds the depth"): [(DECODERS, "rows 0 depth_error median", 1.5, 1.501)],
     ("lstm", "Attention generalises"): [],
 }
 # A model that fails one of these has not learned its grammar, so it cannot show a difference.
-NEED_TRAINING = ["writes valid strings", "Unbalanced", "absolute"]
+NEED_TRAINING = ["few mistakes", "writes valid strings", "Unbalanced", "absolute"]
 # The two rules that no single number decides have tests of their own, below.
 CASES = [(*claim, *case) for claim, cases in THRESHOLDS.items() for case in cases]
 
@@ -442,6 +470,12 @@ def test_one_percent_error_takes_14_to_26_units(results, fewest, held):
     for units in (13, 14, 20, 26, 27):
         results.set(SIZES, f"error {units} median", 0.01 if units >= fewest else 0.0101)
     assert results.claim("lstm", "About 20 units").held is held
+
+
+def test_the_page_says_whether_the_lstms_seeds_are_fresh(results):
+    assert "fresh seeds, from 100 on" in results.page()
+    results.set(SIZES, "seeds", [9, 10])
+    assert "not a fresh test" in results.page()
 
 
 def test_a_median_distance_of_zero_counts_as_one(results):
@@ -500,6 +534,12 @@ def test_what_a_rule_leaves_out_does_not_decide_it(results, section, words, file
             {"exponential": 0, "power_law": 1},
             None,
         ),
+        ("lstm", "with depth", SIZES, "growth_with_depth exponential", 0.9375, 0.937),
+        ("lstm", "with depth", SIZES, "growth_with_depth exponential", 0.75, 0.751),
+        ("lstm", "random split by depth", SPLITS, "rows 13 in_sample median", 0.099, 0.101),
+        ("lstm", "consistently", SPLITS, "initialisation 2 short_first median", 0.005, 0.0051),
+        ("lstm", "The best run", SPLITS, "seeds", [0, 1, 2], [0, 1]),
+        ("lstm", "tenth-last", DECODERS, "rows 0 relevant 1 median", 0.02, 0.021),
     ],
 )
 def test_runs_that_cannot_decide_give_no_verdict(
@@ -520,6 +560,10 @@ def test_runs_that_cannot_decide_give_no_verdict(
         ("5", "which NT", PROBE, "ideal_ancestors_at_ends diagonal 6", 0.949),
         ("7", "NT ends", GPT, "accuracy", 0.899),
         ("7", "NT ends", ATTENTION, "ideal to_ends 0 0 2 2", -9),
+        ("lstm", "About 20 units", SIZES, "error 50 median", 0.0051),
+        ("lstm", "with depth", SIZES, "error 50 median", 0.0051),
+        ("lstm", "depth is best", SPLITS, "initialisation 2 short_first median", 0.0051),
+        ("lstm", "forgets", DECODERS, "rows 0 error median", 0.0101),
     ],
 )
 def test_only_a_competent_model_and_a_sound_method_can_differ(

@@ -1,4 +1,5 @@
 import json
+import shutil
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -14,8 +15,10 @@ import bracket_results
 import brackets
 import claims_brackets
 import dyck
+import experiments
 import plots
 from claims import Claim
+from cli import read_flags
 from notation import InputError
 
 RNG = np.random.default_rng(0)
@@ -137,15 +140,62 @@ def test_memory_demand_and_its_growth():
     assert bracket_results.growth({2: 4, 4: 16, 6: 36})["power_law"] == pytest.approx(1)
 
 
-def test_growth_is_not_fitted_where_the_smallest_size_is_enough():
-    def trial(units):  # it is right up to depth 5 + units: a straight line, after a floor
-        counts = {"wrong": [0] * (6 + units) + [999] * (20 - units), "brackets": [0] + [999] * 25}
-        about = {"hidden": units, "seed": 0, "steps": 1, "sentences": 1, "test_sentences": 1}
-        return about | {"error": 0.1, "by_depth": counts, "by_distance": counts}
+def sizes_result(demand, sizes):
+    """Of models that are right wherever they have demand(value) units, up to a value of 50."""
 
-    fits = bracket_results.sizes([trial(units) for units in range(1, 16)])["growth_with_depth"]
+    def trial(units):
+        wrong = [0] + [0 if demand(value) <= units else 999 for value in range(1, 51)]
+        counts = {"wrong": wrong, "brackets": [0] + [999] * 50}
+        about = {"hidden": units, "seed": 0, "steps": 1, "sentences": 1, "test_sentences": 1}
+        return about | {"error": 0.0, "by_depth": counts, "by_distance": counts}
+
+    return bracket_results.sizes([trial(units) for units in sizes])
+
+
+def test_growth_is_fitted_between_the_floor_and_the_plateau():
+    fits = sizes_result(lambda value: min(value - 5, 15), range(1, 20))["growth_with_depth"]
     assert fits == bracket_results.growth({5 + units: units for units in range(2, 16)})
-    assert fits["power_law"] > fits["exponential"]
+
+
+@pytest.mark.parametrize("end", [15, 30])
+def test_the_long_sweeps_sizes_tell_exponential_growth_from_linear(end):
+    def verdict(demand):
+        result = sizes_result(lambda v: demand(min(v, end) / end), dyck._LONG_BUDGETS["sizes"][0])
+        return claims_brackets._memory_grows_exponentially(result, "depth").held
+
+    assert verdict(lambda x: 2 * 20**x) is True
+    assert verdict(lambda x: 40 * x) is False
+
+
+def test_the_starts_and_the_best_seed_by_hand():
+    def trial(seed, split, wrong, short_first=True):
+        about = {"model": "lstm", "hidden": 2, "parameters": 1, "seed": seed, "steps": 1}
+        about |= {"sentences": 1, "test_sentences": 1, "measure": "depth", "in_sample": [1]}
+        about |= {"split": split, "short_first": short_first, "error": sum(wrong) / 2000}
+        return about | {"by_depth": {"wrong": [0, *wrong], "brackets": [0, 1000, 1000]}}
+
+    trials = [trial(seed, "none", [300, 500], short_first=False) for seed in (0, 1)]
+    trials += [trial(seed, "none", [10, 30]) for seed in (0, 1)]
+    trials += [trial(0, "regular", [10, 50]), trial(1, "regular", [60, 900])]
+    result = bracket_results.generalisation(trials)
+    (row,), (starts,) = result["rows"], result["initialisation"]
+    assert row["in_sample_beats_best"] == 0.5 and row["control"]["median"] == 0.03
+    assert (starts["short_first"]["median"], starts["long_only"]["median"]) == (0.02, 0.4)
+
+
+def test_only_the_papers_start_reads_short_sentences(monkeypatch):
+    lengths = []
+    monkeypatch.setattr(bracket_models, "fit", lambda _, c, *rest: lengths.append(c.ids.shape[1]))
+    for trial in dyck.plan("generalisation", replace(TINY, seeds=1)):
+        dyck._run_trial(trial, dyck._data(40, "clause"), lambda steps: None)
+    assert lengths == [50] * 7 + [100]
+
+
+def test_the_laptops_sweeps_are_long_and_use_fresh_seeds():
+    flags = f"--experiment all {experiments.SCALES['laptop'].dyck_sweeps}".split()
+    config = dyck.DyckConfig(**read_flags(dyck.DyckConfig, None, flags))
+    for trial in (trial for name in config.experiments for trial in dyck.plan(name, config)):
+        assert trial.steps >= 12_000 and trial.seed not in claims_brackets._SEEN_SEEDS
 
 
 def test_the_default_plan_is_the_papers():
@@ -168,7 +218,7 @@ def test_every_experiment_reaches_the_report_even_if_nothing_is_learned(tmp_path
         assert "made with hidden [2], not [3]" in dyck.out_of_date(other_sizes)
     parts = claims_brackets.study({"lstm": [tmp_path]}, tmp_path)
     verdicts = [part.held for part in parts if isinstance(part, Claim)]
-    assert len(verdicts) == 11 and not any(verdicts[:8])
+    assert len(verdicts) > 20 and set(verdicts[:18]) == {None}
     assert all(
         part.exists()
         for part in parts
@@ -272,3 +322,29 @@ def test_a_result_with_no_revision_is_judged_by_its_settings():
     config = replace(TINY, out=folder, steps=20, sentences=60)
     assert dyck.out_of_date(config) is None
     assert dyck.out_of_date(replace(config, steps=21)) == "dyck.json was made with steps 20, not 21"
+    assert "depth_from sentence, not clause" in dyck.out_of_date(
+        replace(config, depth_from="clause")
+    )
+
+
+def test_the_two_counts_of_depth_never_share_a_trial(run_dyck):
+    shutil.copytree(Path(__file__).parent / "release" / "folders" / "dyck", "runs/dyck")
+    (old,) = Path("runs/dyck/trials").iterdir()
+    old.write_text(json.dumps(json.loads(old.read_text()) | {"error": 0.123}))
+
+    def run(flags=""):
+        printed = run_dyck(f"--steps 20 --sentences 60 --json {flags}")
+        result = json.loads(printed.out)
+        return result["depth_from"], result["error"] == 0.123, printed.err
+
+    depth_from, reused, notices = run()
+    assert (depth_from, reused) == ("sentence", True) and "add --depth_from clause" in notices
+    assert run("--depth_from clause")[:2] == ("clause", False)
+    assert run("--depth_from sentence")[:2] == ("sentence", True)
+
+    (new,) = set(old.parent.iterdir()) - {old}
+    counts = [json.loads(path.read_text())["by_depth"]["brackets"] for path in (old, new)]
+    assert counts[0][1] < counts[1][1]  # every [] has depth 1 within its clause
+    old.replace(new)  # under the other's name
+    assert "made with depth_from sentence, not clause" in run("--depth_from clause")[2]
+    assert run()[:2] == ("clause", False)
