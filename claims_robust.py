@@ -16,11 +16,24 @@ import numpy as np
 
 import plots
 import robust
-from claims import COMPETENT, Claim, Folders, Part, Result, model_text, read, table
+from claims import (
+    COMPETENT,
+    Claim,
+    Folders,
+    Part,
+    Result,
+    doubt_of_accuracy,
+    model_text,
+    read,
+    table,
+    unless_in_doubt,
+    untested,
+)
 from intervals import spread, spread_text
 
 _LOW = "0.1"  # the two temperatures that the claims compare
 _HIGH = "1"
+_PAPERS_CUT = 50  # tokens in a prompt; a shorter one is often left as it was by the corruption
 
 
 class _Grid(NamedTuple):
@@ -45,8 +58,38 @@ def _accuracy(result: Result, prompt: str, temperature: str) -> float:
     return result["accuracy"][prompt][temperature]
 
 
-def _has_learned(grid: _Grid) -> bool:
-    return _accuracy(grid.clean, "none", _HIGH) >= COMPETENT
+def _name(result: Result) -> str:
+    return f"{result['perturb']} {result['gamma']:g}" if result["gamma"] else "clean"
+
+
+# Whether a grid can decide a claim
+
+
+def _has_learned(result: Result) -> bool:
+    """With no prompt, a perfect learner writes valid strings at a low temperature, and at τ = 1
+    at least the clean share of its data, 1 - γ. A model must come near both.
+    """
+    clean_share = 1 - result["gamma"]
+    return (
+        _accuracy(result, "none", _LOW) >= COMPETENT
+        and _accuracy(result, "none", _HIGH) >= COMPETENT * clean_share
+    )
+
+
+def _doubt_of_models(results: list[Result]) -> str:
+    unlearned = [_name(result) for result in results if not _has_learned(result)]
+    if not unlearned:
+        return ""
+    return f"These models need training until they have learned their data: {', '.join(unlearned)}"
+
+
+def _with_doubts(claim: Claim, grid: _Grid, rests_on: list[Result]) -> Claim:
+    """There is no verdict if even the clean model is weak, and no "differs" if any model is."""
+    if weak_grid := doubt_of_accuracy(_accuracy(grid.clean, "none", _HIGH)):
+        return untested(claim, weak_grid)
+    too_short = f"It needs prompts of {_PAPERS_CUT} tokens"
+    doubt_of_prompts = too_short if grid.clean["cut"] < _PAPERS_CUT else ""
+    return unless_in_doubt(claim, _doubt_of_models(rests_on), doubt_of_prompts)
 
 
 # Result 11: perturbed data and robustness
@@ -61,8 +104,13 @@ def robustness(found: Folders, figures: Path) -> list[Part]:
         "A grid is a model trained on clean data, and one for each perturbation and γ: the columns "
         "below. Results 11 to 13 are judged on the first grid, by the median over its models; "
         "parentheses give their range. On a small grammar, a perfect learner stands beside each "
-        "model: the parser's exact distribution for the same training data. It fails on a prompt "
-        "that the data cannot contain.",
+        "model: the parser's exact distribution for the same training data. It is undefined on a "
+        "prompt that the data cannot contain, so its table leaves those out. They are mostly the "
+        "badly corrupted ones, so its score there cannot be compared with a model's.",
+        f"A model has learned its data if, with no prompt, {COMPETENT:.0%} of its strings are "
+        f"valid at τ = 0.1, and {COMPETENT:.0%} of the clean share, 1 - γ, at τ = 1. That test, "
+        "the least length of a prompt, and Result 12's test of every γ were written after seeing "
+        f"runs with seed 0. The first grid has seed {grids[0].clean['config'].seed}.",
     ]
     for grid in grids:
         parts += _show_grid(grid, figures)
@@ -81,6 +129,7 @@ def _clean_training_is_not_robust(grids: list[_Grid]) -> Claim:
         measured="the points of accuracy that a corrupted prompt costs at τ = 0.1",
         grids=grids,
         measure=loss,
+        rests_on=[grids[0].clean],
         at_least=min_points_lost,
     )
 
@@ -98,6 +147,7 @@ def _perturbed_training_helps(grids: list[_Grid]) -> Claim:
         measured="the points that it wins back",
         grids=grids,
         measure=gains,
+        rests_on=[grids[0].clean, *grids[0].perturbed],
         at_least=min_points_gained,
     )
 
@@ -106,14 +156,24 @@ def _show_grid(grid: _Grid, figures: Path) -> list[Part]:
     about = f"With prompts of {grid.clean['cut']} tokens, and one seed: {model_text(grid.folder)}."
     if grid.clean["config"].targets == "exact":
         about += " The `t_random` runs learn from sampled tokens, which is far slower."
-    if not _has_learned(grid):
-        about += " **Even the clean model is far from trained, so this grid tests no claim.**"
-
     results = [grid.clean, *grid.perturbed]
+    if doubt := _doubt_of_models(results):
+        about += f" **{doubt}.**"
+
     figure = figures / f"robust_{grid.folder.name}.png"
     robust.report(results, figure)
     tables = [plots.markdown(corner, cells) for corner, cells in robust.grids(results).items()]
-    return [about, figure, *tables]
+    return [about, figure, *tables, _impossible_table(results)]
+
+
+def _impossible_table(results: list[Result]) -> str:
+    rows = [
+        [_name(result), f"{learner['impossible']['corrupted'][_HIGH]:,}", f"{learner['samples']:,}"]
+        for result in results
+        if (learner := result["learner"]) and "impossible" in learner
+    ]
+    columns = ["corrupted prompts that it cannot contain", "out of"]
+    return table("training data", columns, rows) if rows else ""
 
 
 # The paper's accuracies on cfg3b, in percent. After the clean model come nt_deterministic,
@@ -150,11 +210,14 @@ def mode_switch(found: Folders, figures: Path) -> list[Part]:
     grids = _read_grids(found["robust"])
     return [
         _clean_prompt_gets_clean_ending(grids),
+        _clean_mode_holds_at_every_gamma(grids[0]),
         _corrupted_prompt_gets_mistakes(grids),
         _mistakes_follow_gamma(grids),
         "These claims use Result 11's grids. A short perturbed string may happen to be valid, and "
         "a short prompt says little about whether its string is perturbed, so even a perfect "
-        "learner may miss a threshold.",
+        "learner may miss a threshold. Under the NT perturbations, many perturbed strings of cfg3b "
+        "begin with 50 clean tokens. A model that matches its data must then make mistakes after "
+        "some clean prompts, and more often than the paper's do.",
     ]
 
 
@@ -162,8 +225,7 @@ def _clean_prompt_gets_clean_ending(grids: list[_Grid]) -> Claim:
     min_percent_valid = 80
 
     def accuracies(grid: _Grid) -> list[float]:
-        saw_clean_strings = [result for result in grid.perturbed if result["gamma"] < 1]
-        return [_accuracy(result, "clean", _HIGH) for result in saw_clean_strings]
+        return [_accuracy(result, "clean", _HIGH) for result in _saw_both_kinds(grid)]
 
     return _judge_median(
         "A clean prompt mostly gets a clean ending",
@@ -171,8 +233,29 @@ def _clean_prompt_gets_clean_ending(grids: list[_Grid]) -> Claim:
         measured="the percentage of valid endings at τ = 1, for γ under 1",
         grids=grids,
         measure=accuracies,
+        rests_on=_saw_both_kinds(grids[0]),
         at_least=min_percent_valid,
     )
+
+
+def _saw_both_kinds(grid: _Grid) -> list[Result]:
+    return [result for result in grid.perturbed if result["gamma"] < 1]
+
+
+def _clean_mode_holds_at_every_gamma(grid: _Grid) -> Claim:
+    """Figure 12's row 9. The threshold is under the paper's 97%, even less a model's own 10%."""
+    min_valid = 0.85
+    results = _saw_both_kinds(grid)
+    worst = min(results, key=lambda result: _accuracy(result, "clean", _HIGH))
+    short = [result for result in results if _accuracy(result, "clean", _HIGH) < min_valid]
+    claim = Claim(
+        "A model stays in the clean mode under each perturbation, and each γ under 1",
+        paper="97% or more are valid, at γ = 0.1 and 0.5",
+        ours=f"at worst {_accuracy(worst, 'clean', _HIGH):.0%} are valid, under {_name(worst)}",
+        holds_if=f"that is {min_valid:.0%} or more",
+        held=not short,
+    )
+    return _with_doubts(claim, grid, rests_on=short)
 
 
 def _corrupted_prompt_gets_mistakes(grids: list[_Grid]) -> Claim:
@@ -181,14 +264,21 @@ def _corrupted_prompt_gets_mistakes(grids: list[_Grid]) -> Claim:
     def accuracies(grid: _Grid) -> list[float]:
         return [_accuracy(result, "corrupted", _HIGH) for result in grid.perturbed]
 
-    return _judge_median(
+    judged = grids[0]
+    claim = _judge_median(
         "A corrupted prompt gets an ending with mistakes",
         paper="under 1% are valid",
         measured="the percentage of valid endings at τ = 1",
         grids=grids,
         measure=accuracies,
+        rests_on=judged.perturbed,
         at_most=max_percent_valid,
     )
+    # A weak model makes mistakes after any prompt, so the others must show it by themselves.
+    learned = accuracies(judged._replace(perturbed=list(filter(_has_learned, judged.perturbed))))
+    if claim.held and (not learned or 100 * np.median(learned) > max_percent_valid):
+        return untested(claim, _doubt_of_models(judged.perturbed))
+    return claim
 
 
 def _mistakes_follow_gamma(grids: list[_Grid]) -> Claim:
@@ -205,6 +295,7 @@ def _mistakes_follow_gamma(grids: list[_Grid]) -> Claim:
         measured="the points between that share and γ",
         grids=grids,
         measure=gaps,
+        rests_on=grids[0].perturbed,
         at_most=max_points_off,
     )
 
@@ -237,6 +328,7 @@ def _robustness_needs_low_temperature(grids: list[_Grid]) -> Claim:
         measured="the points that τ = 0.1 gains over τ = 1, after a corrupted prompt",
         grids=grids,
         measure=gains,
+        rests_on=grids[0].perturbed,
         at_least=min_points_gained,
     )
 
@@ -248,34 +340,26 @@ def _robustness_ignores_gamma(grid: _Grid) -> Claim:
         percentages[result["perturb"]].append(100 * _accuracy(result, "corrupted", _LOW))
     ranges = {name: max(values) - min(values) for name, values in percentages.items()}
     ours = ", ".join(f"{points:.0f} for {name}" for name, points in ranges.items())
-    return Claim(
+    claim = Claim(
         "Robustness at a low temperature hardly depends on γ",
         paper="it varies by 2 to 4 points",
         ours=f"the points by which it varies: {ours}",
         holds_if=f"each is {max_range} or less",
-        held=max(ranges.values()) <= max_range if _has_learned(grid) else None,
+        held=max(ranges.values()) <= max_range,
     )
+    if len({result["gamma"] for result in grid.perturbed}) < 2:
+        return untested(claim, "It needs runs at two values of γ")
+    return _with_doubts(claim, grid, rests_on=grid.perturbed)
 
 
 def _temperature_note(grid: _Grid) -> str:
     median = np.median([100 * _accuracy(result, "corrupted", _LOW) for result in grid.perturbed])
     clean = _accuracy(grid.clean, "corrupted", _LOW)
-    note = (
+    return (
         "These claims use Result 11's grids. The first is about a gain, and not a high accuracy: "
         f"after a corrupted prompt at τ = 0.1, the median model is {median:.0f}% accurate, and the "
         f"clean one {clean:.0%}."
     )
-    unlearned = [
-        f"{result['perturb']} {result['gamma']:g}"
-        for result in grid.perturbed
-        if _accuracy(result, "none", _LOW) < COMPETENT
-    ]
-    if unlearned:
-        note += (
-            f" Under {', '.join(unlearned)}, the model fails even with no prompt, "
-            "which alone can decide the second verdict."
-        )
-    return note
 
 
 # The comparison that most of these rules share
@@ -287,11 +371,13 @@ def _judge_median(
     measured: str,
     grids: list[_Grid],
     measure: Callable[[_Grid], list[float]],
+    rests_on: list[Result],
     at_least: int | None = None,
     at_most: int | None = None,
 ) -> Claim:
     """A claim that holds if the median of measure(first grid), in percent, meets its one bound.
 
+    `rests_on` lists the models that `measure` reads there.
     The perfect learner's values and those of the other grids are shown, and do not decide it.
     """
 
@@ -308,14 +394,16 @@ def _judge_median(
     ours = f"{measured}: {shown(judged)}"
     holds_if = f"that is {at_least} or more" if at_most is None else f"that is {at_most} or less"
     learners = _perfect_learners(judged)
-    if learners is not None:
+    if learners is not None and np.isnan(measure(learners)).any():
+        ours += ". The perfect learner is undefined on some of these prompts"
+    elif learners is not None:
         ours += f". For the perfect learner: {shown(learners)}"
         if not passes(learners):
             holds_if += ", which the perfect learner misses"
     for grid in others:
         ours += f". On {grid.clean['data']}, which is not judged: {shown(grid)}"
-    held = passes(judged) if _has_learned(judged) else None
-    return Claim(text, paper=paper, ours=ours, holds_if=holds_if, held=held)
+    claim = Claim(text, paper=paper, ours=ours, holds_if=holds_if, held=passes(judged))
+    return _with_doubts(claim, judged, rests_on)
 
 
 def _perfect_learners(grid: _Grid) -> _Grid | None:
@@ -323,5 +411,14 @@ def _perfect_learners(grid: _Grid) -> _Grid | None:
     results = [grid.clean, *grid.perturbed]
     if not all(result["learner"] for result in results):
         return None
-    clean, *perturbed = (result | {"accuracy": result["learner"]["accuracy"]} for result in results)
+    clean, *perturbed = (result | {"accuracy": _defined(result["learner"])} for result in results)
     return _Grid(grid.folder, clean, perturbed)
+
+
+def _defined(learner: Result) -> Result:
+    """A perfect learner's accuracies. After corrupted prompts they are NaN, unless it is known to
+    be defined on all of them: only then has it met the same test as the model.
+    """
+    if "impossible" in learner and not learner["impossible"]["corrupted"][_HIGH]:
+        return learner["accuracy"]
+    return learner["accuracy"] | {"corrupted": dict.fromkeys(robust.TEMPERATURES, np.nan)}

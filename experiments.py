@@ -113,10 +113,14 @@ _LAPTOP = Scale(
         ("abs", 8, 80),
         ("abs", 8, 88),
     ],
-    implicit=[f"{_UNI} --data mini --context 48 --batch_size 16 --steps 2000 --invalid_penalty 3"],
+    # Seed 0 shaped the recipes and the criteria of Results 10 to 13.
+    implicit=["--preset demo --data mini --context 32 --steps 6000 --invalid_penalty 3 --seed 1"],
     robust=[
-        RobustGrid(_UNI, gammas=[0.1, 0.5, 1], samples=500),
-        RobustGrid("--preset laptop", gammas=[0.5], samples=300),
+        RobustGrid(
+            "--preset hard --data cfg3b --pos rel --samples 200 --seed 1",
+            gammas=[0.1, 0.5, 1],
+            samples=1000,
+        ),
     ],
     families=[
         f"{_DEEP} --data cfg8a --invalid_penalty 3 --steps 16000",

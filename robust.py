@@ -237,7 +237,8 @@ def score_learner(
 ) -> dict[str, Any]:
     """The same for the perfect learner of `data`, the grammar of the training strings.
 
-    If no string of `data` begins with some prompt, that completion counts as invalid.
+    It is undefined on a prompt that no string of `data` begins with. Such prompts are counted as
+    "impossible", and the accuracy is over the others, which are "scored". With none, it is None.
     """
     if data.terminals != g.terminals:
         raise InputError(
@@ -270,7 +271,7 @@ def _score_rows(
         "clean": clean,
     }
 
-    keys = ("accuracy", "accuracy_interval", "unfinished", "impossible")
+    keys = ("accuracy", "accuracy_interval", "unfinished", "impossible", "scored")
     result: dict[str, Any] = {key: {prompt: {} for prompt in PROMPTS} for key in keys}
     for prompt, temperature in tqdm(_ROWS, desc="rows", delay=2, leave=False, mininterval=1):
         attempts = complete(shown[prompt], completion_rng, float(temperature))
@@ -282,8 +283,10 @@ def _score_rows(
             if string is not None
         ]
         valid = int(parse.accepts(g, judged).sum())
-        result["accuracy"][prompt][temperature] = valid / samples
-        result["accuracy_interval"][prompt][temperature] = wilson(valid, samples)
+        scored = samples - attempts.impossible
+        result["accuracy"][prompt][temperature] = valid / scored if scored else None
+        result["accuracy_interval"][prompt][temperature] = wilson(valid, scored) if scored else None
+        result["scored"][prompt][temperature] = scored
         result["unfinished"][prompt][temperature] = attempts.unfinished
         result["impossible"][prompt][temperature] = attempts.impossible
     return result | {"samples": samples, "cut": cut, "rho": rho}
@@ -494,7 +497,8 @@ def grids(results: list[dict[str, Any]]) -> dict[str, "Grid"]:
         texts = [[""] * len(columns) for _ in rows]
         for i, (prompt, temperature) in enumerate(_ROWS):
             for j, scores in enumerate(scores_by_run):
-                if scores:  # None where the perfect learner was not run
+                # The perfect learner may not have been run, or be undefined on every prompt.
+                if scores and scores["accuracy"][prompt][temperature] is not None:
                     accuracy = scores["accuracy"][prompt][temperature]
                     interval = scores["accuracy_interval"][prompt][temperature]
                     values[i, j] = 100 * accuracy
@@ -502,8 +506,15 @@ def grids(results: list[dict[str, Any]]) -> dict[str, "Grid"]:
         sample_counts = sorted({scores["samples"] for scores in scores_by_run if scores})
         if sample_counts:
             out_of = " or ".join(f"{count:,}" for count in sample_counts)
+            if any(_left_out(scores) for scores in scores_by_run if scores):
+                out_of = f"the possible prompts among {out_of}"
             tables[f"{who}, % of {out_of}"] = Grid(values, rows, columns, texts)
     return tables
+
+
+def _left_out(scores: dict[str, Any]) -> int:
+    """How many corrupted prompts the accuracy leaves out. Older results scored every prompt."""
+    return scores["impossible"]["corrupted"]["1"] if "scored" in scores else 0
 
 
 def report(results: list[dict[str, Any]], path: Path) -> str:
@@ -543,7 +554,7 @@ def _text(results: list[dict[str, Any]]) -> str:
 
 
 def _failure_notes(who: str, scores: dict[str, Any]) -> list[str]:
-    """The completions that count as invalid without having been parsed."""
+    """The attempts that were not parsed, and what became of them."""
     if "unfinished" not in scores:
         return []
     notes = []
@@ -555,9 +566,10 @@ def _failure_notes(who: str, scores: dict[str, Any]) -> list[str]:
         )
     impossible = scores["impossible"]["corrupted"]["1"]  # the same at every temperature
     if impossible:
+        fate = "are left out of its score" if _left_out(scores) else "count as invalid"
         notes.append(
             f"{who}: {impossible:,} of {scores['samples']:,} corrupted prompts are impossible in "
-            "its data, and count as invalid."
+            f"its data, and {fate}."
         )
     return notes
 

@@ -120,7 +120,9 @@ def robust_result(config, data):
         "corrupted": {"0.1": 0.8 if gamma else 0.0, "0.2": 0.5, "1": 0.0},
     }
     intervals = {p: {t: [a, a] for t, a in row.items()} for p, row in accuracy.items()}
-    scores = {"accuracy": accuracy, "accuracy_interval": intervals, "samples": 4, "cut": 15}
+    scores = {"accuracy": accuracy, "accuracy_interval": intervals, "samples": 4, "cut": 50}
+    for key, count in [("impossible", 0), ("unfinished", 0), ("scored", 4)]:
+        scores[key] = {prompt: dict.fromkeys(row, count) for prompt, row in accuracy.items()}
     learner = scores if data == "demo" else None
     return scores | {"data": data, "perturb": config.perturb, "gamma": gamma, "learner": learner}
 
@@ -370,6 +372,7 @@ THRESHOLDS = {
     ("11", "not robust"): [(CLEAN, "accuracy clean 0.1", 0.2, 0.199)],
     ("11", "helps"): [(PERTURBED, "accuracy corrupted 0.1", 0.1, 0.099)],
     ("12", "clean prompt"): [(PERTURBED, "accuracy clean 1", 0.8, 0.799)],
+    ("12", "clean mode"): [("robust/^demo-.*nt_random0.5/robust", "accuracy clean 1", 0.85, 0.849)],
     ("12", "corrupted prompt"): [(PERTURBED, "accuracy corrupted 1", 0.2, 0.201)],
     ("12", "no prompt"): [],
     ("13", "needs a low"): [(PERTURBED, "accuracy corrupted 0.1", 0.2, 0.199)],
@@ -441,8 +444,8 @@ def test_every_claim_has_a_case_and_holds_before_it_is_changed(results):
 
 
 @pytest.mark.parametrize(
-    ("gap", "held"), [(0.149, True), (0.151, False), (-0.149, True), (-0.151, False)]
-)
+    ("gap", "held"), [(0.149, True), (0.151, False), (-0.149, True), (-0.151, None)]
+)  # too few valid strings may only mean too little training
 def test_the_share_of_mistakes_is_within_15_points_of_gamma(results, gap, held):
     for gamma in (0.1, 0.5):  # six of the nine runs, and so the median
         results.set(f"robust/^demo-.*[mc]{gamma}-/robust", "accuracy none 1", 1 - gamma + gap)
@@ -526,6 +529,7 @@ def test_what_a_rule_leaves_out_does_not_decide_it(results, section, words, file
         ("10", "about as well", "implicit/steps-seed/evaluate", "accuracy", 0.9, 0.899),
         ("11", "helps", CLEAN, "accuracy none 1", 0.9, 0.899),
         ("13", "hardly depends", CLEAN, "accuracy none 1", 0.9, 0.899),
+        ("12", "corrupted prompt", PERTURBED, "accuracy none 0.1", 0.9, 0.899),
         (
             "lstm",
             "with depth",
@@ -560,6 +564,12 @@ def test_runs_that_cannot_decide_give_no_verdict(
         ("5", "which NT", PROBE, "ideal_ancestors_at_ends diagonal 6", 0.949),
         ("7", "NT ends", GPT, "accuracy", 0.899),
         ("7", "NT ends", ATTENTION, "ideal to_ends 0 0 2 2", -9),
+        ("11", "not robust", CLEAN, "cut", 49),
+        ("11", "helps", "robust/^demo-.*-t_random1/robust", "accuracy none 0.1", 0.899),
+        ("12", "clean prompt", "robust/^demo-.*-t_random0.5/robust", "accuracy none 1", 0.449),
+        ("12", "clean mode", "robust/^demo-.*nt_random0.5/robust", "accuracy none 1", 0.449),
+        ("13", "needs a low", "robust/^demo-.*-t_random1/robust", "accuracy none 0.1", 0.899),
+        ("13", "hardly depends", "robust/^demo-.*-t_random1/robust", "accuracy none 0.1", 0.899),
         ("lstm", "About 20 units", SIZES, "error 50 median", 0.0051),
         ("lstm", "with depth", SIZES, "error 50 median", 0.0051),
         ("lstm", "depth is best", SPLITS, "initialisation 2 short_first median", 0.0051),
@@ -589,6 +599,14 @@ def test_the_evidence_is_what_the_results_hold(results):
         ": 100. For the perfect learner: 10. On cfg3b, which is not judged: 100"
     )
     assert claim.holds_if == "that is 20 or more, which the perfect learner misses"
+
+
+def test_the_perfect_learner_is_not_compared_on_prompts_that_its_data_cannot_contain(results):
+    results.set(CLEAN, "learner impossible corrupted 1", 3)
+    claim = results.claim("11", "not robust")
+    assert "The perfect learner is undefined" in claim.ours and claim.held is True
+    assert "For the perfect learner: 100" in results.claim("12", "clean prompt").ours
+    assert "| clean | 3 | 4 |" in results.page()
 
 
 # The page

@@ -120,11 +120,25 @@ def test_a_completion_is_judged_after_the_clean_prompt():
             0.5, abs=0.03
         )  # the prompt says nothing
         assert accuracy["none"]["1"] == pytest.approx(right**3 + wrong**3, abs=0.03)
-    # The clean grammar's learner is lost after c or d, and misled by the other one of a and b.
+    # The clean grammar's learner is undefined after c or d, and misled by the other one of a and b.
     clean = robust.score_learner(g, g, 2000, cut=1, rho=1, setup=setup)
-    assert clean["accuracy"]["corrupted"]["1"] == pytest.approx(0.25, abs=0.04)
+    assert clean["accuracy"]["corrupted"]["1"] == pytest.approx(0.5, abs=0.05)
+    assert clean["scored"]["corrupted"]["1"] == 2000 - clean["impossible"]["corrupted"]["1"]
     assert clean["impossible"]["corrupted"]["1"] == pytest.approx(1000, abs=80)
     assert clean["accuracy"]["clean"]["1"] == 1 and clean["unfinished"]["corrupted"]["1"] == 0
+
+
+def test_a_learner_has_no_score_if_every_prompt_is_impossible():
+    g, setup = grammar.from_text("S -> " + "a b " * 15), Setup(context=32)
+    learner = robust.score_learner(g, g, 5, cut=28, rho=1, setup=setup)
+    assert learner["accuracy"]["corrupted"]["1"] is None and learner["accuracy"]["clean"]["1"] == 1
+    model = robust.score_learner(g, g, 5, cut=28, rho=0, setup=setup)  # it stands in for one
+    result = model | {"run": "r", "data": "g", "perturb": "none", "gamma": 0, "learner": learner}
+    grid = robust.grids([result])["perfect learner, % of the possible prompts among 5"]
+    assert [row == [""] for row in grid.texts] == [False] * 3 + [True] * 3 + [False] * 3
+    assert "5 of 5 corrupted prompts are impossible in its data, and are left out" in robust._text(
+        [result]
+    )
 
 
 def test_the_script_draws_the_grid(tiny_run, tmp_path, monkeypatch):
