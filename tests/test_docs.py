@@ -2,6 +2,7 @@
 
 import ast
 import re
+import shlex
 from dataclasses import fields
 from importlib import import_module
 from pathlib import Path
@@ -81,15 +82,17 @@ def settings_of(script):
 
 def test_the_commands_in_the_manual_and_in_docstrings_parse(monkeypatch):
     monkeypatch.setitem(ATTENTION, "alibi", None)  # which a recipe adds
+    monkeypatch.chdir(ROOT)  # a command may name a file in examples/
     docstrings = [ast.get_docstring(ast.parse(path.read_text())) for path in SOURCES + EXTRAS]
     launcher = r"(?:python|node=\d) (?=\w+\.py)|python -m extras\.|(?:^ *|-m )cfglab (?=\w+ )"
     pattern = re.compile(rf"(?:{launcher})(\w+)(?:\.py)?((?: (?!--help|>)[^\s`#|]+)+)", re.M)
     commands = pattern.findall("\n".join([*map(Path.read_text, PAGES), *docstrings]))
     assert {name for name, _ in commands} == set(SCRIPTS)  # each script is shown at least once
     for name, flags in commands:
-        given = read_flags(settings_of(name), None, flags.split())
+        given = read_flags(settings_of(name), None, shlex.split(flags))
         if name == "train":  # these must agree with each other, and make a model
-            runs.model_config(train_config(given), grammar.load("mini"))
+            config = train_config(given)
+            runs.model_config(config, grammar.load("mini"), layer_file=config.layer)
         else:
             settings_of(name)(**given)
 
