@@ -400,11 +400,13 @@ class EvaluateConfig:
         default=None,
         metadata={"help": "the most tokens that the model reads (default: its own)", "least": 2},
     )
-    lengths: tuple[int, ...] = field(  # type: ignore[assignment]
-        default=None, metadata={"help": "LOW HIGH: test on strings of these lengths", "least": 0}
+    lengths: tuple[int, ...] = field(
+        default=None,  # type: ignore[arg-type]
+        metadata={"help": "LOW HIGH: test on strings of these lengths", "least": 0},
     )
-    depths: tuple[int, ...] = field(  # type: ignore[assignment]
-        default=None, metadata={"help": "LOW HIGH: test on strings of these depths", "least": 0}
+    depths: tuple[int, ...] = field(
+        default=None,  # type: ignore[arg-type]
+        metadata={"help": "LOW HIGH: test on strings of these depths", "least": 0},
     )
 
     def __post_init__(self) -> None:
