@@ -57,9 +57,7 @@ def full_probe(found: Folders, figures: Path) -> list[Part]:
     ancestors = _probe_finds(
         "The full probe finds every ancestor", "100% accuracy", result, "ancestors", mask="full"
     )
-    boundaries = _probe_finds(
-        "The full probe finds the boundaries", "almost perfectly", result, "boundaries", mask="full"
-    )
+    boundaries = _probe_finds_boundaries(result, mask="full")
     by_layer = _levels_arrive_in_order("in later layers", result, "layers", unit="layer")
     by_step = _levels_arrive_in_order("later in training", result, "snapshots", unit="step")
     doubt_of_probe = _doubt_of_probe(result, "ancestors", mask="full")
@@ -83,7 +81,9 @@ def full_probe(found: Folders, figures: Path) -> list[Part]:
         "30,000 steps of 60 strings. A probe's score is a lower bound on what the states hold. "
         "The ideal states are the parser's own beliefs about which symbols end at each token.",
         "One criterion was changed after seeing a model with seed 0: boundaries are judged by "
-        "accuracy, as the paper does, and no longer by precision and recall.",
+        "accuracy, as the paper does, and no longer by precision and recall. On the top levels "
+        "the majority guess, that no token is an end, is itself very accurate, so the probe must "
+        "also beat that.",
     ]
 
 
@@ -97,6 +97,37 @@ def _probe_finds(text: str, paper: str, result: Result, metric: str, mask: str) 
         held=worst.score >= _MIN_PROBE_SCORE,
     )
     return unless_in_doubt(claim, _doubt_of_probe(result, metric, mask))
+
+
+def _probe_finds_boundaries(result: Result, mask: str) -> Claim:
+    """Accuracy alone would pass a probe that finds no end of cfg3b's NT2 or NT3: they are rare."""
+    most_errors = 0.5  # as a share of those of the majority guess
+
+    def levels_near_the_guess(metric: str) -> str:
+        levels = []
+        for level, guess in result["majority_boundaries"].items():
+            errors = 1 - result[metric][mask][level]
+            if errors > most_errors * (1 - guess):
+                levels.append(f"NT{level}")
+        return ", ".join(levels)
+
+    worst = _worst_level(result, "boundaries", mask)
+    weak_levels = levels_near_the_guess("boundaries")
+    ours = f"at worst {worst.text}"
+    if weak_levels:
+        ours += f", and too near the majority guess on {weak_levels}"
+    claim = Claim(
+        f"The {mask} probe finds the boundaries",
+        paper="almost perfectly",
+        ours=ours,
+        holds_if=f"every level reaches {_MIN_PROBE_SCORE:.0%}, with at most {most_errors:.0%} of "
+        "the errors of the majority guess",
+        held=worst.score >= _MIN_PROBE_SCORE and not weak_levels,
+    )
+    doubt = _doubt_of_probe(result, "boundaries", mask)
+    if not doubt and levels_near_the_guess("ideal_boundaries"):
+        doubt = "Even on ideal states the probe is too near that guess, so it needs a longer fit"
+    return unless_in_doubt(claim, doubt)
 
 
 def _doubt_of_probe(result: Result, metric: str, mask: str) -> str:
@@ -125,6 +156,7 @@ def _untrained_model_hides_ancestors(result: Result) -> Claim:
 def _levels_arrive_in_order(when: str, result: Result, sweep: str, unit: str) -> Claim:
     """Appendices C.2 and C.3. A level arrives where its score has made most of its gain."""
     share_of_gain = 0.9
+    least_gain = 0.1  # a level that gains less never appears, so it has no place in the order
     claim = Claim(
         f"The levels nearer the root appear {when}",
         paper="they appear one after another",
@@ -140,7 +172,12 @@ def _levels_arrive_in_order(when: str, result: Result, sweep: str, unit: str) ->
     for level, guess in reversed(result["majority_ancestors"].items()):
         gains = {int(n): scores["ancestors"][level] - guess for n, scores in result[sweep].items()}
         enough = share_of_gain * max(gains.values())
-        arrivals[level] = min((n for n in gains if gains[n] >= enough), default=max(gains))
+        if max(gains.values()) < least_gain:
+            return untested(
+                claim._replace(ours=f"NT{level} stays near the majority guess at every {unit}"),
+                "It needs a model and a probe that find every level",
+            )
+        arrivals[level] = min(n for n in gains if gains[n] >= enough)
     order = list(arrivals.values())
     return claim._replace(
         ours=", ".join(f"NT{level} at {unit} {n:,}" for level, n in arrivals.items()),
@@ -185,15 +222,17 @@ def local_probe(found: Folders, figures: Path) -> list[Part]:
         "ancestors_at_ends",
         mask="diagonal",
     )
-    boundaries = _probe_finds(
-        "The tridiagonal probe finds the boundaries",
-        "almost perfectly",
+    nearby_ancestors = _probe_finds(
+        "The states within one token of an NT's end name that NT",
+        "it is encoded at the end, or at one token from it",
         result,
-        "boundaries",
+        "ancestors_at_ends",
         mask="tridiagonal",
     )
+    boundaries = _probe_finds_boundaries(result, mask="tridiagonal")
     return [
         unless_in_doubt(ancestors, doubt),
+        unless_in_doubt(nearby_ancestors, doubt),
         unless_in_doubt(boundaries, doubt),
         _boundaries_are_precise(result, mask="tridiagonal"),
         folder / "probe_ends.png",
@@ -208,25 +247,41 @@ def masked_lm(found: Folders, figures: Path) -> list[Part]:
     return [
         _masked_lm_keeps_less(causal=read(folders[0], "probe"), masked=read(folders[1], "probe")),
         _probe_table(folders, metric="ancestors_at_ends", mask="diagonal", paper=_FIGURE_7),
-        f"The probes are those of Result 4. The masked LM: {model_text(folders[1])}.",
+        f"The probes are those of Result 4. The masked LM: {model_text(folders[1])}. One criterion "
+        "was changed after seeing models with seed 0: only the top two levels are compared, since "
+        "the paper speaks of the deep ones.",
         _probe_table(folders, metric="ancestors", mask="full", paper=_FIGURE_5),
     ]
 
 
 def _masked_lm_keeps_less(causal: Result, masked: Result) -> Claim:
+    """The paper's masked LM has the low levels, and lacks the deep ones, near the root."""
     min_gap = 0.05
-    causal_worst = _worst_level(causal, "ancestors_at_ends", mask="diagonal")
-    masked_worst = _worst_level(masked, "ancestors_at_ends", mask="diagonal")
+    scores = masked["ancestors_at_ends"]["diagonal"]
+    levels = list(scores)
+    deep = levels[:2]
+    lowest = levels[-1]
+    causal_worst = _worst_level(causal, "ancestors_at_ends", mask="diagonal", among=deep)
+    masked_worst = _worst_level(masked, "ancestors_at_ends", mask="diagonal", among=deep)
     claim = Claim(
-        "A masked LM keeps less of the tree at NT ends",
+        "A masked LM keeps less of the top two levels at NT ends",
         paper="at worst 85.7%",
-        ours=f"at worst {masked_worst.text}",
-        holds_if=f"that is {100 * min_gap:.0f} points or more below the GPT's worst",
+        ours=f"at worst {masked_worst.text}, against the GPT's {causal_worst.text}",
+        holds_if=f"the first is lower by {100 * min_gap:.0f} points or more",
         held=causal_worst.score - masked_worst.score >= min_gap,
     )
     if _training_tokens(masked) < _training_tokens(causal):
         return untested(claim, "It needs as many training tokens as the GPT had")
-    return unless_in_doubt(claim, _doubt_of_probe(causal, "ancestors_at_ends", mask="diagonal"))
+    if scores[lowest] < _MIN_PROBE_SCORE:  # an untrained model would also keep less
+        doubt = (
+            f"The masked LM scores {scores[lowest]:.1%} even on NT{lowest}, so it needs training"
+        )
+        return untested(claim, doubt)
+    doubt_of_gpt = ""
+    if causal_worst.score < _MIN_PROBE_SCORE:
+        doubt_of_gpt = "The GPT lacks those levels too, so it needs more training"
+    doubt_of_probe = _doubt_of_probe(causal, "ancestors_at_ends", mask="diagonal")
+    return unless_in_doubt(claim, doubt_of_probe or doubt_of_gpt)
 
 
 # Reading probe.json. It holds result[metric][mask][level], and result["intervals"] in that shape.
@@ -237,9 +292,11 @@ class _WorstLevel(NamedTuple):
     text: str  # such as "78.3 ±0.9% on NT3"
 
 
-def _worst_level(result: Result, metric: str, mask: str) -> _WorstLevel:
+def _worst_level(
+    result: Result, metric: str, mask: str, among: list[str] | None = None
+) -> _WorstLevel:
     scores = result[metric][mask]
-    level = min(scores, key=scores.get)
+    level = min(among or scores, key=scores.get)
     interval = result["intervals"][metric][mask][level]
     return _WorstLevel(scores[level], f"{percent_text(scores[level], interval)}% on NT{level}")
 
@@ -294,12 +351,13 @@ def by_distance(found: Folders, figures: Path) -> list[Part]:
     """Result 6: attention depends on distance, and the heads differ in how far they look."""
     folder = found["inside"][0]
     result = read(folder, "attention_stats")
-    claim = _heads_span_many_scales("Heads attend by distance, at many scales", result)
+    claim = _heads_span_many_scales("Heads attend at many scales of distance", result)
     parts: list[Part] = [
         unless_in_doubt(claim, _doubt_of_model(folder)),
         folder / "attention_result6.png",
         f"{SAME_MODEL} Results 6 to 9 are averages over {result['samples']:,} strings, and their "
-        "95% intervals come from a bootstrap. An interval of no width is left out.",
+        "95% intervals come from a bootstrap. An interval of no width is left out. The paper also "
+        "says that distance is the main influence on attention, which this does not test.",
     ]
     for absolute in found.get("absolute", []):
         text = "They do so even with absolute positions"
@@ -425,7 +483,8 @@ def adjacent_ends(found: Folders, figures: Path) -> list[Part]:
         falls,
         peaks,
         folder / "attention_result9.png",
-        f"{SAME_MODEL} {_WHICH_ROWS} It falls if its least-squares line does. One criterion was "
+        f"{SAME_MODEL} {_WHICH_ROWS} It falls if its least-squares line does. The least r is 1, "
+        "since by the paper's formula r = 0 only from a token to itself. One criterion was "
         "changed after seeing a model with seed 0: the two statements were judged as one.",
     ]
 

@@ -87,7 +87,8 @@ def attention_types(found: Folders, figures: Path) -> list[Part]:
         _our_figure_4(by_grammar),
         f"Each row has the seeds {seed_numbers}: {training_text(found['kinds'][0])}. The ranking "
         "is judged on a grammar that the best type masters and `abs` does not. At a laptop's scale "
-        "that grammar was chosen after seeing seeds 0 and 1, so the verdicts use other seeds.",
+        "that grammar was chosen after seeing seeds 0 and 1, so the verdicts use other seeds. "
+        "Seeds that overlap, with medians in the paper's order, give no verdict.",
         *_finite_training_set(found["finite"]),
         _papers_figure_4("the paper's accuracy, %", _FIGURE_4_ACCURACY),
         _papers_figure_4("the paper's KL × 100,000", _FIGURE_4_KL),
@@ -118,14 +119,17 @@ def _writes_valid_strings(result: Result) -> Claim:
 
 
 def _beats(text: str, seeds: _Seeds, better: list[str], worse: list[str]) -> Claim:
-    """The threshold is the lowest KL of any run that should be worse."""
+    """The threshold is the lowest KL of any run that should be worse.
+
+    If the seeds overlap, but their medians are in the paper's order, nothing is seen to differ.
+    """
     compared = better + worse
     kl = {pos: spread(result["kl"] for result in seeds[pos]) for pos in compared}
     worst_of_better = max(kl[pos]["high"] for pos in better)
     best_of_worse = min(kl[pos]["low"] for pos in worse)
     papers = ", ".join(f"{pos} {_CFG3F_KL[pos]}" for pos in compared)
     ours = ", ".join(f"{pos} {spread_text(kl[pos], '.4f')}" for pos in compared)
-    return Claim(
+    claim = Claim(
         text,
         paper=f"KL on cfg3f is {papers}",
         ours=f"KL on {seeds['abs'][0]['data']} is {ours}",
@@ -133,6 +137,10 @@ def _beats(text: str, seeds: _Seeds, better: list[str], worse: list[str]) -> Cla
         f"every seed of {' and '.join(worse)}",
         held=worst_of_better < best_of_worse,
     )
+    if max(kl[pos]["median"] for pos in better) < min(kl[pos]["median"] for pos in worse):
+        doubt = "The medians are in that order but the seeds overlap, so it needs a harder grammar"
+        return unless_in_doubt(claim, doubt)
+    return claim
 
 
 def _finite_training_set(folders: list[Path]) -> list[Part]:
@@ -231,7 +239,7 @@ def diversity(found: Folders, figures: Path) -> list[Part]:
     result = read(folder, "evaluate")
     doubt = doubt_of_accuracy(result["accuracy"])
     parts: list[Part] = [
-        unless_in_doubt(_entropy_matches(result), doubt),
+        untested(_entropy_matches(result), doubt),  # it can match without the top rules
         unless_in_doubt(_has_not_memorised(result), doubt),
         SAME_MODEL,
     ]
@@ -286,7 +294,8 @@ def distribution(found: Folders, figures: Path) -> list[Part]:
     result = read(folder, "evaluate")
     doubt = doubt_of_accuracy(result["accuracy"])
     parts: list[Part] = [
-        unless_in_doubt(_kl_is_small(result), doubt),
+        # On cfg3b, a learner that lacks the root's rules has a KL of about 0.009, and would pass.
+        untested(_kl_is_small(result), doubt),
         unless_in_doubt(_marginals_match(result), doubt),
         SAME_MODEL,
     ]

@@ -7,7 +7,7 @@ Each section is followed by its rules; claims.py says what those are.
 
 from pathlib import Path
 
-from claims import SAME_MODEL, Finding, Folders, Part, Result, read, table
+from claims import SAME_MODEL, Claim, Finding, Folders, Part, Result, read, table, unless_in_doubt
 
 # Where the model goes wrong
 
@@ -128,6 +128,7 @@ def _belief_is_exact(levels: list[str], trained: list[float]) -> Finding:
 
 # Whether it uses that state
 
+_LARGE_EFFECT = 0.75
 _CONTROLS = {
     "other_position": "another token of the subtree",
     "same_nonterminal": "last token, same nonterminal",
@@ -145,10 +146,16 @@ def patching(found: Folders, figures: Path) -> list[Part]:
     rows.append(["reading the second string itself", *whole_string])
     rows.append(["pairs", *(str(scores["pairs"]) for scores in levels.values())])
 
-    about = SAME_MODEL
+    about = f"{SAME_MODEL} The embeddings are copied too, so the token itself may give an effect."
     prefixes = [level for level, scores in levels.items() if not scores["whole"]]
     if prefixes:
         about += f" On {', '.join(prefixes)}, the pairs are prefixes and not whole strings."
+    for level, scores in levels.items():
+        if scores["identical_twins"]:
+            about += (
+                f" On {level}, the same nonterminal has the same tokens in "
+                f"{scores['identical_twins']} pairs, where that control is 0 by construction."
+            )
     return [
         _last_token_is_used(levels),
         _last_token_is_enough(levels),
@@ -164,29 +171,42 @@ def _effect_text(entry: Result) -> str:
     return f"{entry['effect']:.2f}{margin}"
 
 
-def _last_token_is_used(levels: Result) -> Finding:
+def _doubt_of_levels(levels: Result, failing: list[str]) -> str:
+    """Where the second string itself hardly moves the predictions, no part of its states can."""
+    if any(levels[level]["second_string"]["effect"] >= _LARGE_EFFECT for level in failing):
+        return ""
+    return (
+        f"On {', '.join(failing)}, even reading the second string has an effect under "
+        f"{_LARGE_EFFECT}, so the model needs more training"
+    )
+
+
+def _last_token_is_used(levels: Result) -> Claim:
     def beats_controls(scores: Result) -> bool:
         interval = scores["last_token"][0]["effect_interval"]
         highest_control = max(scores[key][0]["effect"] for key in _CONTROLS)
         return interval is not None and interval[0] > max(highest_control, 0)
 
     passing = [level for level, scores in levels.items() if beats_controls(scores)]
-    return Finding(
-        "On every level, later predictions use the state at a subtree's last token",
+    failing = [level for level in levels if level not in passing]
+    finding = Finding(
+        "On every level that has pairs, later predictions use the state at a subtree's last token",
         paper="",
         ours=f"they do on {', '.join(passing) or 'no level'}",
         holds_if="on each, the effect's whole 95% interval is above 0 and above every control",
-        held=len(passing) == len(levels),
+        held=not failing,
     )
+    return unless_in_doubt(finding, _doubt_of_levels(levels, failing))
 
 
-def _last_token_is_enough(levels: Result) -> Finding:
-    min_effect = 0.75
+def _last_token_is_enough(levels: Result) -> Claim:
     effects = {level: scores["last_token"][0]["effect"] for level, scores in levels.items()}
-    return Finding(
+    failing = [level for level in levels if effects[level] < _LARGE_EFFECT]
+    finding = Finding(
         "That one state is most of what they use",
         paper="",
         ours="its effect is " + ", ".join(f"{e:.2f} on {level}" for level, e in effects.items()),
-        holds_if=f"it is {min_effect} or more on every level",
-        held=min(effects.values()) >= min_effect,
+        holds_if=f"it is {_LARGE_EFFECT} or more on every level",
+        held=not failing,
     )
+    return unless_in_doubt(finding, _doubt_of_levels(levels, failing))

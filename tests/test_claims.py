@@ -75,7 +75,14 @@ def probe_result(config, data):
             masks = ["full", "tridiagonal", "diagonal"]
             result[key] = dict.fromkeys(masks, dict.fromkeys(LEVELS, score))
             intervals[key] = dict.fromkeys(masks, dict.fromkeys(LEVELS, [score - 0.02, score]))
-    for key in ["majority_ancestors", "majority_ancestors_at_ends", "ceiling"]:
+    if config.objective == "masked":  # it has the lowest level
+        result["ancestors_at_ends"]["diagonal"] = dict.fromkeys(LEVELS, trained) | {"6": 1.0}
+    for key in [
+        "majority_ancestors",
+        "majority_ancestors_at_ends",
+        "majority_boundaries",
+        "ceiling",
+    ]:
         result[key] = dict.fromkeys(LEVELS, 0.4)
         intervals[key] = dict.fromkeys(LEVELS, [0.37, 0.43])
     settings = {"heads": 8, "dim": 32, "steps": 5, "batch_size": 8, "samples": 10}
@@ -198,7 +205,8 @@ def beliefs_result(config, data):
 
 
 def patching_result(config, data):
-    scores = {"pairs": 5, "whole": False, "second_string": measured("effect", 1.0)}
+    scores = {"pairs": 5, "whole": False, "identical_twins": 2}
+    scores["second_string"] = measured("effect", 1.0)
     scores["last_token"] = [{"effect": 0.9, "effect_interval": [0.8, 1.0]}]
     for control in ("other_position", "same_nonterminal", "untrained"):
         scores[control] = [measured("effect", 0.1)]
@@ -306,22 +314,23 @@ PERTURBED = "robust/^demo-.*(random|deterministic)/robust"
 SIZES = "lstm//dyck_sizes"
 SPLITS = "lstm//dyck_generalisation"  # its rows: 2 measures, of 3 splits, of 4, 10 and 50 units
 DECODERS = "lstm//dyck_decoders"
+MASKED_SCORES = [dict.fromkeys(LEVELS, 1.0) | {"3": score, "5": 0.5} for score in (0.949, 0.951)]
 THRESHOLDS = {
     ("1", "writes valid strings"): [
         (GPT, "accuracy", 0.9, 0.899),
         (GPT, "completions 1 accuracy", 0.9, 0.899),
     ],
     ("figure4", "rel and rot beat abs"): [
-        ("kinds/demo3f-rel.*seed1/evaluate", "kl", 0.0049, 0.005),
-        ("kinds/demo3f-abs.*seed0/evaluate", "kl", 0.0021, 0.002),
+        ("kinds/demo3f-rel/evaluate", "kl", 0.0049, 0.005),
+        ("kinds/demo3f-abs/evaluate", "kl", 0.0021, 0.002),
     ],
     ("figure4", "pos and uni beat abs"): [
-        ("kinds/demo3f-pos.*seed0/evaluate", "kl", 0.0049, 0.005),
-        ("kinds/demo3f-abs.*seed1/evaluate", "kl", 0.0041, 0.004),
+        ("kinds/demo3f-pos/evaluate", "kl", 0.0049, 0.005),
+        ("kinds/demo3f-abs/evaluate", "kl", 0.0041, 0.004),
     ],
     ("figure4", "beat pos and uni"): [
-        ("kinds/demo3f-rot.*seed1/evaluate", "kl", 0.0029, 0.003),
-        ("kinds/demo3f-uni.*seed1/evaluate", "kl", 0.0021, 0.002),
+        ("kinds/demo3f-rot/evaluate", "kl", 0.0029, 0.003),
+        ("kinds/demo3f-uni/evaluate", "kl", 0.0021, 0.002),
     ],
     ("figure4", "finite training set"): [("finite/rot/evaluate", "kl", 0.0049, 0.0051)],
     ("2", "entropy"): [
@@ -344,12 +353,13 @@ THRESHOLDS = {
         (PROBE, "boundary_recall full 5", 0.9, 0.899),
     ],
     ("5", "which NT"): [(PROBE, "ancestors_at_ends diagonal 2", 0.95, 0.949)],
+    ("5", "within one token"): [(PROBE, "ancestors_at_ends tridiagonal 2", 0.95, 0.949)],
     ("5", "boundaries$"): [(PROBE, "boundaries tridiagonal 6", 0.95, 0.949)],
     ("5", "precision"): [
         (PROBE, "boundary_precision tridiagonal 3", 0.9, 0.899),
         (PROBE, "boundary_recall tridiagonal 5", 0.9, 0.899),
     ],
-    ("masked", "masked LM"): [(PROBE, "ancestors_at_ends diagonal 3", 0.651, 0.649)],
+    ("masked", "masked LM"): [("masked//probe", "ancestors_at_ends diagonal", *MASKED_SCORES)],
     ("6", "many scales"): [(ATTENTION, "findings greatest_median_distance", 8, 7)],
     ("6", "absolute"): [("absolute//attention_stats", "findings greatest_median_distance", 8, 7)],
     # One head's cell changes, and the other head's is 1.
@@ -481,6 +491,16 @@ def test_the_page_says_whether_the_lstms_seeds_are_fresh(results):
     assert "not a fresh test" in results.page()
 
 
+@pytest.mark.parametrize(("section", "mask"), [("4", "full"), ("5", "tridiagonal")])
+def test_an_accurate_probe_that_misses_the_rare_ends_has_not_found_them(results, section, mask):
+    results.set(PROBE, "majority_boundaries 2", 0.99)
+    for score, held in [(0.9951, True), (0.9949, False)]:
+        results.set(PROBE, f"boundaries {mask} 2", score)
+        assert results.claim(section, "boundaries$").held is held
+    results.set(PROBE, f"ideal_boundaries {mask} 2", 0.9949)
+    assert results.claim(section, "boundaries$").held is None
+
+
 def test_a_median_distance_of_zero_counts_as_one(results):
     results.set(ATTENTION, "findings least_median_distance", 0)
     for greatest, held in [(4, True), (3, False)]:
@@ -522,7 +542,14 @@ def test_what_a_rule_leaves_out_does_not_decide_it(results, section, words, file
             [{"model": {"distinct": 1}, "truth": {"distinct": 100}}],
             [],
         ),
+        ("2", "entropy", GPT, "accuracy", 0.9, 0.899),
+        ("3", "KL", GPT, "accuracy", 0.9, 0.899),
+        ("4", "later layers", PROBE, "majority_ancestors 2", 0.899, 0.901),
         ("masked", "masked LM", "masked//config", "config steps", 150, 149),
+        ("masked", "masked LM", "masked//probe", "ancestors_at_ends diagonal 6", 0.95, 0.949),
+        ("masked", "masked LM", PROBE, "ancestors_at_ends diagonal 3", 0.651, 0.649),
+        ("figure4", "rot beat abs", "kinds/demo3f-rel.*seed1/evaluate", "kl", 0.0049, 0.005),
+        ("figure4", "rot beat abs", "kinds/demo3f-abs.*seed0/evaluate", "kl", 0.0021, 0.002),
         ("figure4", "beat pos", "kinds/demo3f-abs/evaluate", "accuracy", 0.899, 0.9),
         ("figure4", "beat pos", "kinds/demo3f-[^a]/evaluate", "accuracy", 0.9, 0.899),
         ("H", "uni beats", "uniform/uni/evaluate", "accuracy", 0.9, 0.899),
@@ -558,7 +585,10 @@ def test_runs_that_cannot_decide_give_no_verdict(
 @pytest.mark.parametrize(
     ("section", "words", "files", "keys", "doubtful"),
     [
-        ("3", "KL", GPT, "accuracy", 0.899),
+        ("3", "marginals", GPT, "accuracy", 0.899),
+        ("masked", "masked LM", PROBE, "ideal_ancestors_at_ends diagonal 2", 0.949),
+        ("patching", "every level", "beyond//patching", "levels NT3 second_string effect", 0.74),
+        ("patching", "most of", "beyond//patching", "levels NT2 second_string effect", 0.74),
         ("4", "every ancestor", GPT, "accuracy", 0.899),
         ("4", "every ancestor", PROBE, "ideal_ancestors full 2", 0.949),
         ("5", "which NT", PROBE, "ideal_ancestors_at_ends diagonal 6", 0.949),
