@@ -27,7 +27,7 @@ from tqdm import tqdm
 
 import grammar
 import parse
-from generate import Model, Setup, adapt, check_model, generate
+from generate import Model, Setup, adapt, check_model, check_vocabulary, generate
 from grammar import Grammar, InputError
 from intervals import mean_interval, spread, spread_text, wilson
 
@@ -210,6 +210,7 @@ def score(
 ) -> tuple[dict[str, Any], list[np.ndarray]]:
     """Accuracy, entropy and KL (Figure 4); and the model's unprompted strings at temperature 1."""
     model, setup = adapt(model, setup)
+    check_vocabulary(model, g)
     prompt_rng = np.random.default_rng([seed, _SCORE_STREAM, 0])
     model_rng = np.random.default_rng([seed, _SCORE_STREAM, 1])
     truth_rng = np.random.default_rng([seed, _SCORE_STREAM, 2])
@@ -444,6 +445,12 @@ def main() -> None:
     other_grammar = None if config.data is None else grammar.load(config.data).finite
     for folder in folders:
         runs.require_causal(folder, "generating strings")
+        training = runs.read_config(folder)
+        if training.layer and not config.layer_file:
+            raise InputError(
+                f"{folder} has a layer of its own, {training.pos}, and only you "
+                "can say which file to run for it; add --layer_file FILE.py"
+            )
         if other_grammar:
             _require_same_terminals(other_grammar, runs.read_grammar(folder), folder)
 

@@ -14,6 +14,7 @@ The script prints a run's samples, and marks the first impossible token of each:
 """
 
 import copy
+import functools
 import logging
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
@@ -99,7 +100,10 @@ def _next_logits(model: Callable[..., Tensor], prefixes: Tensor, caches: list[An
 
 def _log_softmax(logits: Tensor, temperature: float) -> Tensor:
     """log softmax(logits / temperature). At temperature 0, the largest logit takes everything."""
-    logits = logits - logits.amax(dim=1, keepdim=True)  # so that the division cannot give +inf
+    largest = logits.amax(dim=1, keepdim=True)
+    if not largest.isfinite().all():
+        raise InputError("the model's logits are NaN or infinite; its training may have diverged")
+    logits = logits - largest  # so that the division cannot give +inf
     return (logits / max(temperature, 1e-20)).log_softmax(dim=1)
 
 
@@ -128,6 +132,11 @@ def adapt(model: Any, setup: Setup = Setup(), output: str = "logits") -> tuple[A
     A transformers model becomes a function that gives its `output`: "logits", "hidden_states" or
     "attentions". Any other model is such a function already.
     """
+    if not callable(model):
+        raise InputError(
+            f"the model comes first, and cannot be a {type(model).__name__}; "
+            "for a run's, pass runs.load(folder).model"
+        )
     if hasattr(model, "get_input_embeddings"):  # as every transformers model has
         model = _Transformers(model, output)
     context = _config_field(model, "context")
@@ -156,6 +165,8 @@ class _Transformers(nn.Module):
         self.config = SimpleNamespace(
             vocab_size=_config_field(model, "vocab_size"),
             context=_config_field(model, "max_position_embeddings"),
+            bos_token_id=_config_field(model, "bos_token_id"),
+            eos_token_id=_config_field(model, "eos_token_id"),
         )
 
     def forward(self, ids: Tensor, caches: list["_TransformersCache"] | None = None) -> Any:
@@ -229,6 +240,8 @@ def check_vocabulary(model: object, g: Grammar) -> None:
 
     A plain function has no config to read, so it passes. check_model also counts its logits.
     """
+    if isinstance(g, str):
+        raise InputError(f"pass the grammar itself, grammar.load({g!r}), in place of its name")
     size = _config_field(model, "vocab_size")
     if size is not None and size != g.vocab_size:
         raise InputError(_vocabulary_fault(size, g))
@@ -239,6 +252,19 @@ def check_vocabulary(model: object, g: Grammar) -> None:
                 f"the model has the token {its!r} where {g.name} has {ours!r}; "
                 "use the grammar that it was trained on"
             )
+    for name, our_id in (("bos_token_id", g.bos), ("eos_token_id", g.eos)):
+        its_id = _config_field(model, name)
+        # Not an error, since a config keeps its library's default ids unless it is given others.
+        if isinstance(its_id, int) and its_id != our_id and 0 <= its_id < g.vocab_size:
+            _warn_once(
+                f"the model's config has {name}={its_id}, but {g.name}'s is {our_id}; "
+                "the result is wrong unless the model was trained on the grammar's own ids"
+            )
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    logging.getLogger("cfglab").warning(message)
 
 
 def _refuse_looking_ahead(model: Model, g: Grammar, ids: Tensor, logits: Tensor) -> None:

@@ -71,9 +71,9 @@ def _labels(settings: Sequence[Setting]) -> list[str]:
     for place, setting in enumerate(settings, start=1):
         namesakes = [other for other in settings if other.name == setting.name]
         differences = [
-            f"--{flag} {value}"
+            _as_typed(flag, value)
             for flag, value in setting.flags.items()
-            if any(other.flags[flag] != value for other in namesakes)
+            if value not in (None, ()) and any(other.flags[flag] != value for other in namesakes)
         ]
         label = " ".join([setting.name, *differences[:_MOST_FLAGS]])
         if len(setting.logs) > 1:
@@ -82,3 +82,12 @@ def _labels(settings: Sequence[Setting]) -> list[str]:
             label += f", setting {place}"
         labels.append(label)
     return labels
+
+
+def _as_typed(flag: str, value: Any) -> str:
+    """A setting, as it is written on the command line."""
+    if isinstance(value, bool):
+        return f"--{flag}" if value else f"--no-{flag}"
+    if isinstance(value, tuple):
+        return " ".join([f"--{flag}", *map(str, value)])
+    return f"--{flag} {value}"

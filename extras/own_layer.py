@@ -27,8 +27,10 @@ _CUTS_AT_ONCE = 8
 def load(file: str | Path, name: str) -> type[nn.Module]:
     """Run a Python file, and return its class of this name. Only a user may choose the file."""
     path = Path(file)
-    if path.suffix != ".py" or not path.is_file():
-        raise InputError(f"{file} is not a Python file; name the one that defines {name}")
+    if path.suffix != ".py":
+        raise InputError(f"{file} is not a Python file; name the .py file that defines {name}")
+    if not path.is_file():
+        raise InputError(f"there is no file {path.resolve()}; name the one that defines {name}")
     module_name = f"_cfglab_layers_{digest(path)}"
     if module_name not in sys.modules:
         spec = importlib.util.spec_from_file_location(module_name, path)

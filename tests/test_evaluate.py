@@ -72,7 +72,7 @@ def test_a_string_that_does_not_end_is_invalid_and_counted_apart():
 
 def test_a_cut_that_is_too_long_is_refused_before_the_model_is_called():
     with pytest.raises(InputError, match="only 0% of demo's strings have 100 tokens"):
-        evaluate.score(None, grammar.load("demo"), cut=100)
+        evaluate.score(lambda ids: pytest.fail("it was called"), grammar.load("demo"), cut=100)
 
 
 @pytest.mark.parametrize("context", [24, 80])
@@ -245,3 +245,19 @@ def test_probabilities_and_the_wrong_objective_are_refused():
         evaluate.masked_loss(model, g, xs, np.random.default_rng(0), setup)
     with pytest.raises(InputError, match="join a list of tokens"):
         g.encode(["1", "2"])
+
+
+def test_a_newcomers_arguments_get_one_line():
+    g = grammar.load("mini")
+
+    def diverged(ids):
+        return torch.full((*ids.shape, g.vocab_size), torch.nan)
+
+    with pytest.raises(InputError, match=r"cannot be a str; .*runs.load\(folder\).model"):
+        evaluate.score("runs/small", g)
+    with pytest.raises(InputError, match="the model comes first, and cannot be a Grammar"):
+        evaluate.score(g, diverged)
+    with pytest.raises(InputError, match=r"grammar.load\('mini'\)"):
+        evaluate.score(diverged, "mini")
+    with pytest.raises(InputError, match="logits are NaN"):
+        evaluate.score(diverged, g, 2)

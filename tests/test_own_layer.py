@@ -145,8 +145,10 @@ def here(trained, tmp_path, monkeypatch):
 
 
 def test_a_run_never_makes_its_file_run(here):
-    with pytest.raises(InputError, match="a layer of its own, Mine.*--layer_file"):
+    with pytest.raises(InputError, match="^run has a layer of its own, Mine.*--layer_file"):
         call("evaluate", "run")
+    with pytest.raises(InputError, match="a layer of its own, Mine.*--layer_file"):
+        runs.load("run")
     with pytest.raises(InputError, match="add --layer FILE.py:Mine"):
         call("train", "--init_from run")
     with pytest.raises(InputError, match="holds a run with --pos Mine"):
@@ -196,7 +198,8 @@ def test_another_text_is_noticed(here, capsys):
     "flags, message",
     [
         ("mine.py", "takes a file and a class"),
-        ("absent.py:Mine", "is not a Python file"),
+        ("mine:Mine", "is not a Python file"),
+        ("absent.py:Mine", "there is no file .*absent.py"),
         ("mine.py:Path", "has no nn.Module called Path"),
         ("mine.py:Mine --pos abs", "takes the place of --pos"),
         ("mine.py:Mine --objective masked", "cannot take another layer"),

@@ -16,7 +16,7 @@ import grammar
 import parse
 import plots
 import runs
-from extras import transfer
+from extras import curves, transfer
 from generate import Setup
 from grammar import InputError
 
@@ -180,3 +180,12 @@ def test_the_curves_group_seeds_and_keep_other_settings_apart(tmp_path, monkeypa
     }
     _, values = panels["KL on mini"]["rot --lr 0.02 (2 seeds)"]
     np.testing.assert_equal(values, 2 * [*(line["kl"] for line in log), np.nan])
+
+
+def test_a_curves_label_shows_flags_as_they_are_typed():
+    first = {"canon": True, "init_from": None, "snapshots": ()}
+    second = {"canon": False, "init_from": "first", "snapshots": (1, 2)}
+    labels = curves._labels(
+        [curves.Setting("rot", flags, "mini", [[]]) for flags in (first, second)]
+    )
+    assert labels == ["rot --canon", "rot --no-canon --init_from first --snapshots 1 2"]
