@@ -404,8 +404,8 @@ class View(NamedTuple):
         has_another = filled.sum(axis=1) > 1
         rows = table[has_peak & has_another]
         at_peak = rows[:, [self.peak]]  # (rows, 1)
-        higher_cells = (rows > at_peak).sum(axis=1)  # in each row, how many beat that column
-        return int((higher_cells < among).sum()), len(rows)
+        rivals = (rows >= at_peak).sum(axis=1) - 1  # in each row, the other cells that are as high
+        return int((rivals < among).sum()), len(rows)
 
 
 def views(stats: Stats) -> dict[str, View]:

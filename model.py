@@ -757,12 +757,13 @@ class ModernAttention(nn.Module):
 
 
 class ModernRelativeAttention(nn.Module):
-    """The modern block's rel. Its scores have the paper's three terms, but four things differ.
+    """The modern block's rel. Its scores have the paper's three terms, but much else differs.
 
     The table of distances is fixed: row r holds the cosines and sines of r at a few frequencies,
     and each head learns its projections Kr and Qr of that. A token sees only the last `reach`
     tokens. A gate lets it ignore what a head found. And as in the modern rot, q and k are
-    normalised, the values turn, and attention starts out as 1 / (1 + distance).
+    normalised, the values turn, and attention starts out as 1 / (1 + distance). The scores' scale
+    is that rot's too, and no projection has a bias.
     """
 
     table: Tensor

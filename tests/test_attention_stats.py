@@ -194,6 +194,13 @@ def test_a_run_replaced_meanwhile_is_not_written_to(run_folder, monkeypatch, cap
     assert not list(run_folder.glob("attention_*"))
 
 
+def test_a_tie_is_no_peak():
+    table = np.array([[0, 0, 0], [0, 1, 0], [1, 1, np.nan], [0, 2, np.nan]])
+    view = attention_stats.View("to_ends", table[None, None], "abcd", "xyz", peak=1, x="")
+    assert view.peaks(table) == (2, 4)
+    assert view.peaks(table, among=2) == (3, 4)
+
+
 def test_the_script_reports_strings_cut_short(run_folder, monkeypatch, capsys):
     monkeypatch.setattr("evaluate.setup_for", lambda model: Setup(8, device=DEVICE))
     attention_stats.main()
