@@ -106,7 +106,7 @@ def model_config(
         if not layer_file:
             raise InputError(
                 f"the run has a layer of its own, {c.pos}, and only you can say which file to run "
-                "for it; add --layer_file FILE.py"
+                "for it; add --layer_file FILE.py, or layer_file= in Python"
             )
         shared["own_layer"] = own_layer.load(_without_class(layer_file), c.pos)
     try:

@@ -1,6 +1,7 @@
 """Every verdict rule on each side of its threshold, and the page. The results are made up."""
 
 import json
+import os
 import re
 import shutil
 from collections import defaultdict
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from conftest import script
 
 import experiments
 import grammar
@@ -242,9 +244,9 @@ def write_results(root, jobs):
             "log.jsonl": {"step": config.steps, "tokens": 2_000_000, "kl": KL[config.pos]},
             "train.json": {"step": config.steps},
         }
-        for script, *_ in map(str.split, job.scripts):
+        for analysis, *_ in map(str.split, job.scripts):
             about = {"run": str(folder), "step": config.steps}
-            files[f"{script}.json"] = about | RESULT_OF[script](config, data)
+            files[f"{analysis}.json"] = about | RESULT_OF[analysis](config, data)
         write(folder, files)
         folders[job.group].append(folder)
     write(root / "dyck", {f"{name}.json": result for name, result in dyck_results().items()})
@@ -662,6 +664,16 @@ def test_the_page_counts_its_verdicts_and_a_cell_holds_one_number(results):
         for rows in re.findall(r"^\|---.*\n((?:\|.*\n)+)", text, re.MULTILINE):
             cells = [cell for row in rows.splitlines() for cell in row.split("|")[2:]]
             assert all(re.fullmatch(one_number, cell.strip()) for cell in cells), rows
+
+
+def test_the_committed_page_is_what_the_committed_results_give(tmp_path):
+    committed = Path(report.__file__).with_name("docs") / "results"
+    copy = shutil.copytree(committed, tmp_path / "results", ignore=shutil.ignore_patterns("*.pt"))
+    script("reproduce", "--page_only --out", copy)
+    page = (copy / "report.md").read_text("utf-8")
+    assert page == (committed / "report.md").read_text("utf-8")
+    assert "**Incomplete" not in page and "is missing" not in page
+    assert sorted(os.listdir(copy / "figures")) == sorted(os.listdir(committed / "figures"))
 
 
 def test_a_section_is_not_run_only_if_none_of_its_runs_was_begun(results, tmp_path):
