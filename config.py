@@ -283,7 +283,7 @@ PRESETS["reference"] = {  # of the model in the folder reference/
     "precision": "fastest",
     "soap_refresh": 20,
     "soap_bfloat16": True,
-    "steps": 21_000,
+    "steps": 18_000,
     "eval_every": 1000,
     "snapshots": (25, 50, 100, 200, 400, 800, 1600, 3200, 6400, 12_800),
     "samples": 2000,
