@@ -87,36 +87,34 @@ def _forward_with_hooks(model: "GPT", ids: Tensor, edit: Edit) -> Tensor:
 
 @torch.no_grad()
 def _run(model: Editable, ids: Tensor, edit: Edit) -> np.ndarray:
-    """The predictions for one row of ids: (T, vocabulary)."""
-    predictions = model(ids[None], edit)[0].cpu().double().softmax(dim=1).numpy()
+    """The predictions for rows of ids: (B, T, vocabulary)."""
+    predictions = model(ids, edit).cpu().double().softmax(dim=2).numpy()
     if np.isnan(predictions).any():
         raise InputError("the model's predictions hold NaN; use an earlier checkpoint")
     return predictions
 
 
 def _record(model: Editable, ids: Tensor) -> tuple[np.ndarray, list[Tensor]]:
-    """The predictions with no patch, and each layer's states."""
+    """One string's predictions with no patch, and each layer's states."""
     recorded = []
 
     def keep(layer: int, states: Tensor) -> Tensor:
         recorded.append(states.clone())
         return states
 
-    return _run(model, ids, keep), recorded
+    (predictions,) = _run(model, ids[None], keep)
+    return predictions, recorded
 
 
-def _patch(
-    model: Editable, ids: Tensor, donor: list[Tensor], position: int, first_layer: int
-) -> np.ndarray:
-    """The predictions if the states at one position are the donor's, from one layer on."""
+def _patch(model: Editable, ids: Tensor, donor: list[Tensor], position: int) -> np.ndarray:
+    """Row n: the predictions if the states at one position are the donor's, from layer n on."""
 
     def copy(layer: int, states: Tensor) -> Tensor:
-        if layer >= first_layer:
-            states = states.clone()
-            states[:, position] = donor[layer][:, position]
+        states = states.clone()
+        states[: layer + 1, position] = donor[layer][:, position]  # the rows whose patch has begun
         return states
 
-    return _run(model, ids, copy)
+    return _run(model, ids.repeat(len(donor), 1), copy)
 
 
 def measure(
@@ -168,8 +166,8 @@ def measure(
             patches["other_position"] = (second_states, 1 + pair.other)
             patches["same_nonterminal"] = (twin_states, own)
         for name, (donor, position) in patches.items():
-            for layer in range(layers):
-                along = _along(_patch(model, first, donor, position, layer) - m, way)
+            for layer, m_patched in enumerate(_patch(model, first, donor, position)):
+                along = _along(m_patched - m, way)
                 moved[f"{name} {layer}"].append(along[own + 1 :].sum())
 
     result: dict[str, Any] = {"pairs": len(pairs), "truncated": truncated}
