@@ -63,10 +63,10 @@ def accuracy(found: Folders, figures: Path) -> list[Part]:
     """Result 1: a GPT learns the grammar."""
     folder = found["inside"][0]
     claim = _writes_valid_strings(read(folder, "evaluate"))
-    return [
-        unless_in_doubt(claim, "The paper's model is larger and trains for longer"),
-        f"Results 1 to 9 are judged on one model. {_describe(folder)}",
-    ]
+    about = f"Results 1 to 9 are judged on one model. {_describe(folder)}"
+    if runs.read_config(folder).preset == "reference":
+        about += " The run that comes with cfglab, `reference`, was made by the same command."
+    return [unless_in_doubt(claim, "The paper's model is larger and trains for longer"), about]
 
 
 def attention_types(found: Folders, figures: Path) -> list[Part]:

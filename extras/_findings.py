@@ -25,6 +25,9 @@ def errors(found: Folders, figures: Path) -> list[Part]:
         ]
         for name, group in result["by_level"].items()
     ]
+    mean_kls = {name: group["kl_mean"] for name, group in result["by_position"].items()}
+    best = min(mean_kls, key=mean_kls.__getitem__)
+    worst = max(mean_kls, key=mean_kls.__getitem__)
     columns = ["positions, %", "part of the KL, %", "part of impossible, %", "mean KL"]
     return [
         _rules_are_learned_bottom_up(result),
@@ -32,7 +35,9 @@ def errors(found: Folders, figures: Path) -> list[Part]:
         folder / "errors_snapshots.png" if result["snapshots"] else "",
         table("the highest level just closed", columns, rows),
         f"{SAME_MODEL} It is scored on {result['samples']:,} strings. *Impossible* is the "
-        "probability that it gives to tokens that cannot come next.",
+        "probability that it gives to tokens that cannot come next. By position, the mean KL runs "
+        f"from {mean_kls[best]:.5f} at tokens {best} to {mean_kls[worst]:.5f} at tokens {worst}. "
+        "The order of learning is that of one seed, and levels with the same step are tied.",
         folder / "errors.png",
     ]
 
@@ -90,13 +95,19 @@ def beliefs(found: Folders, figures: Path) -> list[Part]:
     best_baseline = [max(scores) for scores in zip(*baselines.values(), strict=True)]
     rows = {"trained, best layer": trained} | baselines
     cells = [[label, *(f"{r2:.2f}" for r2 in scores)] for label, scores in rows.items()]
+    margin = max(
+        scores["r2_interval"][1] - scores["r2"]
+        for layer in result["layers"] + result["untrained_layers"]
+        for scores in layer.values()
+    )
     return [
         _state_beats_the_baselines(levels, trained, best_baseline),
         _belief_is_exact(levels, trained),
         folder / "beliefs.png",
         table("R² of the belief", levels, cells),
         f"{SAME_MODEL} The maps are fitted on {result['fit_samples']:,} strings, and scored on "
-        f"{result['samples']:,} others.",
+        f"{result['samples']:,} others. The widest 95% interval of a layer's R² is ±{margin:.2f}, "
+        "so a lead of that size may be chance.",
     ]
 
 
@@ -139,9 +150,7 @@ _CONTROLS = {
 def patching(found: Folders, figures: Path) -> list[Part]:
     (folder,) = found["beyond"]
     levels = read(folder, "patching")["levels"]
-    rows = []
-    for key, label in ({"last_token": "last token"} | _CONTROLS).items():
-        rows.append([label, *(_effect_text(scores[key][0]) for scores in levels.values())])
+    rows = _effect_rows(levels, first_layer=0)
     whole_string = [_effect_text(scores["second_string"]) for scores in levels.values()]
     rows.append(["reading the second string itself", *whole_string])
     rows.append(["pairs", *(str(scores["pairs"]) for scores in levels.values())])
@@ -156,12 +165,27 @@ def patching(found: Folders, figures: Path) -> list[Part]:
                 f" On {level}, the same nonterminal has the same tokens in "
                 f"{scores['identical_twins']} pairs, where that control is 0 by construction."
             )
+    last_layer = len(next(iter(levels.values()))["last_token"]) - 1
+    late_layer = 2 * last_layer // 3
+    passing_late = _levels_above_controls(levels, late_layer)
+    about_late = (
+        f"A patch from layer {late_layer} on leaves the token as it was. Then the same test passes "
+        f"on {', '.join(passing_late) or 'no level'}. That layer was chosen after seeing the figure"
+    )
     return [
-        _last_token_is_used(levels),
+        _last_token_is_used(levels, about_late),
         _last_token_is_enough(levels),
         folder / "patching.png",
         table("effect of copying the states of every layer", list(levels), rows),
         about,
+        table(f"effect from layer {late_layer} on", list(levels), _effect_rows(levels, late_layer)),
+    ]
+
+
+def _effect_rows(levels: Result, first_layer: int) -> list[list[str]]:
+    return [
+        [label, *(_effect_text(scores[key][first_layer]) for scores in levels.values())]
+        for key, label in ({"last_token": "last token"} | _CONTROLS).items()
     ]
 
 
@@ -181,19 +205,24 @@ def _doubt_of_levels(levels: Result, failing: list[str]) -> str:
     )
 
 
-def _last_token_is_used(levels: Result) -> Claim:
+def _levels_above_controls(levels: Result, first_layer: int) -> list[str]:
     def beats_controls(scores: Result) -> bool:
-        interval = scores["last_token"][0]["effect_interval"]
-        highest_control = max(scores[key][0]["effect"] for key in _CONTROLS)
+        interval = scores["last_token"][first_layer]["effect_interval"]
+        highest_control = max(scores[key][first_layer]["effect"] for key in _CONTROLS)
         return interval is not None and interval[0] > max(highest_control, 0)
 
-    passing = [level for level, scores in levels.items() if beats_controls(scores)]
+    return [level for level, scores in levels.items() if beats_controls(scores)]
+
+
+def _last_token_is_used(levels: Result, remark: str) -> Claim:
+    passing = _levels_above_controls(levels, first_layer=0)
     failing = [level for level in levels if level not in passing]
     finding = Finding(
         "On every level that has pairs, later predictions use the state at a subtree's last token",
         paper="",
-        ours=f"they do on {', '.join(passing) or 'no level'}",
-        holds_if="on each, the effect's whole 95% interval is above 0 and above every control",
+        ours=f"the test passes on {', '.join(passing) or 'no level'}. {remark}",
+        holds_if="on each, from layer 0 on, the effect's whole 95% interval is above 0 and above "
+        "every control's estimate",
         held=not failing,
     )
     return unless_in_doubt(finding, _doubt_of_levels(levels, failing))

@@ -16,6 +16,7 @@ import experiments
 import grammar
 import plots
 import report
+import runs
 from claims import Claim
 from cli import InputError
 
@@ -193,13 +194,16 @@ def dyck_results():
 def errors_result(config, data):
     group = {"share": 0.5, "kl_part": 0.5, "impossible_part": 0.5, "kl_mean": 3.0}
     totals = {"samples": 10, "kl": 1.0, "impossible": 1.0, "snapshots": [{}]}
+    totals["by_position"] = {"0-9": group}
     learned_at = {"NT1": 400, "NT2": 200, "NT3": 100}
     return totals | {"by_level": {"NT2": group, "NT3": group}, "learned_at": learned_at}
 
 
 def beliefs_result(config, data):
     def scores(r2):
-        return {"NT2": {"r2": r2}, "NT3": {"r2": r2}}
+        return {
+            level: {"r2": r2, "r2_interval": [r2 - 0.01, r2 + 0.01]} for level in ("NT2", "NT3")
+        }
 
     maps = {"layers": [scores(0.1), scores(0.95)], "untrained_layers": [scores(0.2)]}
     baselines = {"last_tokens": scores(0.3), "next_token": scores(0.4)}
@@ -674,6 +678,16 @@ def test_the_committed_page_is_what_the_committed_results_give(tmp_path):
     assert page == (committed / "report.md").read_text("utf-8")
     assert "**Incomplete" not in page and "is missing" not in page
     assert sorted(os.listdir(copy / "figures")) == sorted(os.listdir(committed / "figures"))
+
+
+def test_the_committed_results_are_of_the_shipped_reference_model():
+    job = experiments.jobs(experiments.SCALES["laptop"])[0]
+    folder = Path(report.__file__).with_name("docs") / "results/runs/laptop" / job.name
+    shipped = runs.load("reference")
+    assert shipped.config == job.config
+    assert (shipped.folder / "best.pt").stat().st_size < 3_000_000
+    for name in ("evaluate", "probe", "attention_stats", "errors", "beliefs", "patching"):
+        assert runs.read_json(folder / f"{name}.json")["record"]["identity"] == shipped.identity
 
 
 def test_a_section_is_not_run_only_if_none_of_its_runs_was_begun(results, tmp_path):
