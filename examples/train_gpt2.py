@@ -32,6 +32,6 @@ for _ in trange(steps, leave=False):
     optimizer.zero_grad()
     schedule.step()
 
-result, _ = cfglab.evaluate.score(model, g, samples)
+result, _strings = cfglab.evaluate.score(model, g, samples)
 print(f"KL to the grammar: {result['kl']:.4f} nats per token")
 print(f"accuracy: {cfglab.evaluate.rate_text(result)}")
