@@ -26,8 +26,8 @@ def errors(found: Folders, figures: Path) -> list[Part]:
         for name, group in result["by_level"].items()
     ]
     mean_kls = {name: group["kl_mean"] for name, group in result["by_position"].items()}
-    best = min(mean_kls, key=mean_kls.__getitem__)
-    worst = max(mean_kls, key=mean_kls.__getitem__)
+    best = min(mean_kls, key=lambda tokens: mean_kls[tokens])
+    worst = max(mean_kls, key=lambda tokens: mean_kls[tokens])
     columns = ["positions, %", "part of the KL, %", "part of impossible, %", "mean KL"]
     return [
         _rules_are_learned_bottom_up(result),
@@ -165,20 +165,24 @@ def patching(found: Folders, figures: Path) -> list[Part]:
                 f" On {level}, the same nonterminal has the same tokens in "
                 f"{scores['identical_twins']} pairs, where that control is 0 by construction."
             )
-    last_layer = len(next(iter(levels.values()))["last_token"]) - 1
+
+    # The same test again, with a patch that begins two thirds of the way up the model.
+    any_level = next(iter(levels.values()))
+    last_layer = len(any_level["last_token"]) - 1
     late_layer = 2 * last_layer // 3
-    passing_late = _levels_above_controls(levels, late_layer)
+    late_rows = _effect_rows(levels, first_layer=late_layer)
+    passing_late = _levels_above_controls(levels, first_layer=late_layer)
     about_late = (
         f"A patch from layer {late_layer} on leaves the token as it was. Then the same test passes "
         f"on {', '.join(passing_late) or 'no level'}. That layer was chosen after seeing the figure"
     )
     return [
-        _last_token_is_used(levels, about_late),
+        _last_token_is_used(levels, remark=about_late),
         _last_token_is_enough(levels),
         folder / "patching.png",
         table("effect of copying the states of every layer", list(levels), rows),
         about,
-        table(f"effect from layer {late_layer} on", list(levels), _effect_rows(levels, late_layer)),
+        table(f"effect from layer {late_layer} on", list(levels), late_rows),
     ]
 
 

@@ -114,7 +114,9 @@ def _patch(model: Editable, ids: Tensor, donor: list[Tensor], position: int) -> 
         states[: layer + 1, position] = donor[layer][:, position]  # the rows whose patch has begun
         return states
 
-    return _run(model, ids.repeat(len(donor), 1), copy)
+    layers = len(donor)
+    rows = ids.repeat(layers, 1)  # the same string, once for each first patched layer
+    return _run(model, rows, copy)
 
 
 def measure(
