@@ -8,6 +8,7 @@ Each section is followed by its rules; claims.py says what those are.
 from pathlib import Path
 
 from claims import SAME_MODEL, Claim, Finding, Folders, Part, Result, read, table, unless_in_doubt
+from extras.patching import _effect_text
 
 # Where the model goes wrong
 
@@ -169,12 +170,13 @@ def patching(found: Folders, figures: Path) -> list[Part]:
     # The same test again, with a patch that begins two thirds of the way up the model.
     any_level = next(iter(levels.values()))
     last_layer = len(any_level["last_token"]) - 1
-    late_layer = 2 * last_layer // 3
+    late_layer = max(2 * last_layer // 3, 1)  # layer 0 is the token's embedding
     late_rows = _effect_rows(levels, first_layer=late_layer)
     passing_late = _levels_above_controls(levels, first_layer=late_layer)
     about_late = (
         f"A patch from layer {late_layer} on leaves the token as it was. Then the same test passes "
-        f"on {', '.join(passing_late) or 'no level'}. That layer was chosen after seeing the figure"
+        f"on {', '.join(passing_late) or 'no level'}. That depth was chosen after seeing the "
+        "reference model's figure"
     )
     return [
         _last_token_is_used(levels, remark=about_late),
@@ -191,12 +193,6 @@ def _effect_rows(levels: Result, first_layer: int) -> list[list[str]]:
         [label, *(_effect_text(scores[key][first_layer]) for scores in levels.values())]
         for key, label in ({"last_token": "last token"} | _CONTROLS).items()
     ]
-
-
-def _effect_text(entry: Result) -> str:
-    interval = entry["effect_interval"]
-    margin = f" ±{interval[1] - entry['effect']:.2f}" if interval else ""
-    return f"{entry['effect']:.2f}{margin}"
 
 
 def _doubt_of_levels(levels: Result, failing: list[str]) -> str:

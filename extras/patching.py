@@ -444,24 +444,27 @@ def _about_pairs(scores: dict[str, Any]) -> list[str]:
     return phrases
 
 
+def _effect_text(entry: dict[str, Any]) -> str:
+    """An effect with its margin, here and on the results page."""
+    if entry["effect"] is None:
+        return "undefined"
+    effect = round(entry["effect"], 2) + 0.0  # adding 0.0 turns -0.0 into 0.0
+    interval = entry["effect_interval"]
+    margin = f" ±{interval[1] - entry['effect']:.2f}" if interval else ""
+    return f"{effect:.2f}{margin}"
+
+
 def _as_text(result: dict[str, Any]) -> str:
     import plots
-
-    def cell(entry: dict[str, Any]) -> str:
-        if entry["effect"] is None:
-            return "undefined"
-        interval = entry["effect_interval"]
-        margin = f" ±{interval[1] - entry['effect']:.2f}" if interval else ""
-        return f"{entry['effect']:.2f}{margin}"
 
     parts = ["{run}: {data}, step {step:,}; ± covers the 95% interval".format(**result)]
     for name, scores in result["levels"].items():
         lines = [
             f"{name}: " + "; ".join(_about_pairs(scores)),
-            f"reading the second string: {cell(scores['second_string'])} on later predictions, "
-            f"{cell(scores['own_prediction'])} at the subtree's last token",
+            f"reading the second string: {_effect_text(scores['second_string'])} on later "
+            f"predictions, {_effect_text(scores['own_prediction'])} at the subtree's last token",
         ]
-        texts = [[cell(entry) for entry in scores[key]] for key in _CURVES]
+        texts = [[_effect_text(entry) for entry in scores[key]] for key in _CURVES]
         grid = plots.Grid(None, list(_CURVES.values()), range(len(texts[0])), texts)
         parts.append("\n".join([*lines, plots.table("later predictions; from layer", grid)]))
     return "\n\n".join(parts)

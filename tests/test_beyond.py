@@ -281,6 +281,14 @@ def test_patching_counts_what_the_context_cuts_short(agreement_pairs):
     assert result["truncated"] == 5 and result["last_token"][0]["effect"] is None
 
 
+@pytest.mark.parametrize(
+    "effect, interval, text",
+    [(-0.004, [-0.014, 0.006], "0.00 ±0.01"), (-0.25, None, "-0.25"), (None, None, "undefined")],
+)
+def test_an_effect_as_text(effect, interval, text):
+    assert patching._effect_text({"effect": effect, "effect_interval": interval}) == text
+
+
 def test_what_patching_refuses(agreement_pairs):
     g, pairs, rng = AGREEMENT, agreement_pairs, np.random.default_rng(0)
     gpt = random_model(vocab_size=g.vocab_size).cpu()
