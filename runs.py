@@ -140,6 +140,10 @@ def read_config(folder: str | Path) -> TrainConfig:
         raise InputError(f"{folder} is not a run folder: {path} is missing")
     with _reading(path):
         saved = json.loads(path.read_bytes())
+        if "model_type" in saved:  # as `cfglab export` writes
+            raise InputError(
+                f"{folder} holds a transformers model, not a run; name a folder that train.py wrote"
+            )
         _check_format(path, saved)
         return from_saved(saved["config"])
 

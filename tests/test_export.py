@@ -104,3 +104,9 @@ def test_a_folder_with_files_is_left_alone(tmp_path):
     with pytest.raises(InputError, match="is not empty"):
         export.save(random_model(), MINI, tmp_path)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_an_export_is_not_taken_for_a_damaged_run(tmp_path):
+    export.save(random_model(), MINI, tmp_path)
+    with pytest.raises(InputError, match="holds a transformers model"):
+        runs.load(tmp_path)
