@@ -332,12 +332,15 @@ def _check_processes(config: TrainConfig, folder: Path, machine: Machine) -> Non
         raise InputError(
             f"{machine.processes} processes cannot share --batch_size {config.batch_size}"
         )
-    seen_by_any = machine.total(runs.is_started(folder)) > 0
-    seen_by_first = machine.on_first(lambda: runs.is_started(folder))
-    if seen_by_any and not seen_by_first and not config.overwrite:
+    if machine.processes == 1 or config.overwrite:
+        return
+    # Machines without a shared disk each see their own copy of the folder, or none.
+    own_step = runs._steps_logged(folder) if runs.is_started(folder) else -1
+    first_step = machine.on_first(lambda: own_step)
+    if machine.total(own_step > first_step) > 0:
         raise InputError(
-            f"{folder} is on another machine than the first, which would start it again; "
-            "put it on a disk that the machines share, or copy it to each of them"
+            f"another machine has more of {folder} than the first, which would repeat that work; "
+            "put it on a disk that the machines share, or copy the newest to each of them"
         )
 
 

@@ -169,10 +169,15 @@ def test_nohup_is_respected():
     assert caught == [signal.SIGTERM]
 
 
-def test_a_run_that_only_another_machine_holds_is_refused(tiny_run, tmp_path):
+@pytest.mark.parametrize("first_has", ["nothing", "an older copy"])
+def test_a_run_that_another_machine_has_more_of_is_refused(tiny_run, tmp_path, first_has):
     """Two processes in different directories stand for machines without a shared disk."""
     shutil.copytree(tiny_run[0], tmp_path / "1/run")
     (tmp_path / "0").mkdir()
+    if first_has == "an older copy":
+        older = shutil.copytree(tiny_run[0], tmp_path / "0/run")
+        runs.write_log(older, runs.read_log(older)[:1])
+    before = sorted((tmp_path / "0").rglob("*"))
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
     group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": "2"}
@@ -190,7 +195,7 @@ def test_a_run_that_only_another_machine_holds_is_refused(tiny_run, tmp_path):
     for process in processes:
         assert "put it on a disk that the machines share" in process.communicate(timeout=120)[1]
         assert process.returncode == 1
-    assert not (tmp_path / "0/run").exists()
+    assert sorted((tmp_path / "0").rglob("*")) == before
 
 
 def test_only_a_usable_cuda_gpu_is_chosen_by_default(monkeypatch):
