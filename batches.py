@@ -38,7 +38,7 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, get_worker_info
 
 import parse
-from cli import InputError, progress
+from cli import InputError, _OwnFault, progress
 from config import Stream, TrainConfig, mean_string_length, sample_strings
 from grammar import Grammar
 
@@ -324,7 +324,7 @@ def _pool(workers: int) -> Iterator[Executor]:
         with pool:
             yield pool
     except BrokenExecutor:
-        raise InputError(
+        raise _OwnFault(
             "a process that makes batches has died, perhaps for lack of memory; "
             "add --workers 0 to continue from the last checkpoint without them"
         ) from None

@@ -123,6 +123,10 @@ def _speaks_for_all() -> bool:
     return os.environ.get("LOCAL_RANK", "0") == "0"
 
 
+class _OwnFault(InputError):
+    """A fault that one of torchrun's processes meets alone, so no other will report it."""
+
+
 def run_script(main: Callable[[], None]) -> None:
     """Call a script's main(), and turn a user's fault into one line and a non-zero exit."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # Windows would not write a file in UTF-8
@@ -134,6 +138,8 @@ def run_script(main: Callable[[], None]) -> None:
         sys.stdout.flush()
     except BrokenPipeError:  # `| head` has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except _OwnFault as error:
+        sys.exit(f"error: {error}")
     except InputError as error:
         sys.exit(f"error: {error}" if _speaks_for_all() else 0)
     except OSError as error:

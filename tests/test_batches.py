@@ -1,3 +1,4 @@
+import logging
 import multiprocessing
 from contextlib import closing
 from itertools import islice
@@ -9,7 +10,7 @@ import torch
 import grammar
 import parse
 from batches import IGNORE, batches
-from cli import InputError
+from cli import InputError, run_script
 from config import TrainConfig
 
 G = grammar.load("demo")
@@ -81,13 +82,15 @@ def test_a_process_samples_and_parses_only_its_own_rows(monkeypatch):
     assert counts == [(2 * 64 * 8,) * 2, (2 * 64 * 2,) * 2]
 
 
-def test_a_dead_worker_gives_one_line():
+def test_a_dead_worker_gives_one_line_in_any_process(monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "1")  # which leaves other faults for the first to report
+    monkeypatch.setattr(logging.getLogger("cfglab"), "disabled", False)  # to be restored
     data = batches(G, TrainConfig(batch_size=8, context=128), workers=1)
     next(data)
     (worker,) = multiprocessing.active_children()
     worker.kill()
-    with pytest.raises(InputError, match="has died.*--workers 0"):
-        list(islice(data, 1000))
+    with pytest.raises(SystemExit, match="^error: .*has died.*--workers 0"):
+        run_script(lambda: list(islice(data, 1000)))
 
 
 def test_packed_rows_begin_with_bos_and_are_full():
