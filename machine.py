@@ -223,6 +223,9 @@ def stop_signals() -> Iterator[list[int]]:
 
 def _compiled(model: GPT, *, dynamic: bool) -> GPT:
     """A twin with the same weights and compiled blocks. Blocks that are alike compile only once."""
+    # Under torchrun, torch would cut a large block's graph into parts, to share their gradients
+    # sooner. Separate blocks already allow that, and so a model of any size compiles the same way.
+    torch._dynamo.config.optimize_ddp = False
     shared = {id(tensor): tensor for tensor in [*model.parameters(), *model.buffers()]}
     twin = copy.deepcopy(model, memo=shared)
     for block in twin.blocks:
