@@ -373,6 +373,7 @@ def _learn(stage: _Stage) -> _Findings:
     """Time a few steps, train for as many as fit, and score. A poor score is not a failure."""
     began = time.time()
     folder = Path(stage.out, "cfg3f")
+    (folder / "last.pt").unlink(missing_ok=True)  # or an earlier check's model might be scored
     size = _FIRST_GUESS_FOR_AN_H100 if stage.on_gpu else _TINY
     flags = f"--preset hard --data cfg3f --pos rel --windows random {size}".split()
     seconds_per_step = _pace(stage, train_config(read_flags(TrainConfig, None, flags)))
@@ -407,7 +408,7 @@ def _learn(stage: _Stage) -> _Findings:
 
 
 def _pace(stage: _Stage, config: TrainConfig) -> float:
-    """The seconds that a step takes, with the making of its batch."""
+    """The seconds that a step takes. Workers run ahead, so a slow supply may not show here."""
     g = grammar.load(config.data)
     data = batches(g, config, workers=config.workers or 0)
     with machine.start(stage.device, config.precision) as hardware, closing(data):
