@@ -86,8 +86,9 @@ def attention_types(found: Folders, figures: Path) -> list[Part]:
         figures / "kinds.png",
         _our_figure_4(by_grammar),
         f"Each row has the seeds {seed_numbers}: {training_text(found['kinds'][0])}. The ranking "
-        "is judged on a grammar that the best type masters and `abs` does not. At a laptop's scale "
-        "that grammar was chosen after seeing seeds 0 and 1, so the verdicts use other seeds. "
+        f"is judged on {hardest}, and only if the best type masters it and `abs` does not. At a "
+        "laptop's scale we first chose demo, but `abs` masters it with most seeds. We then chose "
+        "mini3f by seeds 0 and 1, so the verdicts use other seeds. "
         "Seeds that overlap, with medians in the paper's order, give no verdict.",
         *_finite_training_set(found["finite"]),
         _papers_figure_4("the paper's accuracy, %", _FIGURE_4_ACCURACY),
@@ -484,7 +485,8 @@ def uniform_attention(found: Folders, figures: Path) -> list[Part]:
     best_accuracy = max(result["accuracy"] for result in results)
     return [
         untested(_uni_beats_abs(results), doubt_of_accuracy(best_accuracy)),
-        f"Each row is one run: {training_text(folders[0])}.",
+        f"Each row is one run: {training_text(folders[0])}. The grammar is that of Figure 4's "
+        "verdicts, so at a laptop's scale it too was changed after seeing results on demo.",
         runs_table(folders),
     ]
 

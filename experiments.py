@@ -34,7 +34,7 @@ class Scale:
     inside: list[str]  # the GPTs of Results 2 to 9; the verdicts are on the first
     masked: list[str]  # the masked LMs of Results 4 and 5
     compared: str  # what the runs of Figure 4, Appendix H and the sweeps of sizes share
-    grammars: list[str]  # the names of Figure 4's grammars, with the hardest last
+    grammars: list[str]  # the names of Figure 4's grammars, from the easiest to the hardest
     seeds: int  # for each cell of Figure 4
     widths: dict[str, int]  # by attention type, where Figure 4's models need it to be equal in size
     uniform: list[tuple[str, int, int]]  # Appendix H's attention types, heads and widths
@@ -101,9 +101,9 @@ _LAPTOP = Scale(
     inside=["--preset reference"],
     masked=["--preset reference --objective masked"],
     compared=_SMALL,
-    grammars=["demo"],
+    grammars=["demo", "mini3f"],
     seeds=3,
-    first_seed=2,  # the grammar was chosen by seeds 0 and 1
+    first_seed=2,  # the grammars were chosen by seeds 0 and 1
     widths={"rel": 60, "pos": 72, "uni": 72},
     uniform=[
         ("abs", 4, 64),
@@ -256,8 +256,9 @@ def _figure_4_jobs(scale: Scale) -> Iterator[Job]:
 
 
 def _absolute_job(scale: Scale) -> Job:
-    """Result 6 for absolute positions, on one of Figure 4's runs."""
-    flags = f"{scale.compared} --data {scale.grammars[-1]} --pos abs --seed {scale.first_seed}"
+    """Result 6 for absolute positions, on Figure 4's easiest grammar, which they can learn."""
+    easiest = scale.grammars[0]
+    flags = f"{scale.compared} --data {easiest} --pos abs --seed {scale.first_seed}"
     return Job("absolute", flags, scripts=("evaluate", "attention_stats"))
 
 

@@ -415,6 +415,7 @@ _FILES = {
     "demo": 15,
     "demo3f": 15,
     "mini": 6,
+    "mini3f": 6,
     "english": 4,
     "cfg3b": 50,
     "cfg3i": 50,

@@ -102,7 +102,7 @@ range in parentheses is a median over seeds.
 - The attention types are `abs` (absolute positions), `rel` (relative), `rot` (rotary), `pos`
   (weights that depend on position alone) and `uni` (uniform weights over a window).
 - τ is the temperature, and γ is the share of the training strings that are perturbed.
-- `demo`, `demo3f` and `mini` are the lower five or four levels of the paper's grammars.
+- `demo` and `mini` are five and four levels of cfg3b; `demo3f` and `mini3f` are those of cfg3f.
 
 cfglab's manual explains the methods.
 

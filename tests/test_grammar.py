@@ -45,6 +45,12 @@ def test_demo_is_the_part_of_cfg3b_under_16():
     assert (demo.nonterminals[0], len(demo.levels), demo.cut) == ("16", 5, 15)
 
 
+def test_mini3f_is_the_part_of_cfg3f_under_15():
+    mini, full = grammar.load("mini3f"), grammar.load("cfg3f")
+    assert set(mini.to_text().splitlines()) < set(full.to_text().splitlines())
+    assert (mini.nonterminals[0], len(mini.levels), mini.cut) == ("15", 4, 6)
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_samples_have_the_brute_force_frequencies(seed):
     g, n = random_grammar(seed), 20_000
