@@ -76,7 +76,12 @@ def attention_types(found: Folders, figures: Path) -> list[Part]:
     seeds = by_grammar[hardest]
     _draw_learning_curves(by_grammar, hardest, figures / "kinds.png")
     claims = [
-        _beats("rel and rot beat abs", seeds, better=["rel", "rot"], worse=["abs"]),
+        _beats(
+            "Relative positions (rel and rot) beat absolute ones",
+            seeds,
+            better=["rel", "rot"],
+            worse=["abs"],
+        ),
         _beats("Even pos and uni beat abs", seeds, better=["pos", "uni"], worse=["abs"]),
         _beats("rel and rot beat pos and uni", seeds, better=["rel", "rot"], worse=["pos", "uni"]),
     ]

@@ -74,7 +74,8 @@ _RESULTS = {
     ("lstm",): ("dyck", "dyck_sizes", "dyck_generalisation", "dyck_decoders", "dyck_transformer"),
 }
 
-_HEADLINES = ("5", "7", "errors")  # the page opens with each one's first claim and first figure
+# The page opens with the first claim and the first figure of each of these sections.
+_HEADLINES = ("figure4", "7", "errors")
 
 _VERDICTS = {True: "shown", False: "differs", None: "not tested at this scale"}
 _ANSWERS = {True: "yes", False: "no", None: "undecided"}  # for our own findings

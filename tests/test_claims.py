@@ -326,7 +326,7 @@ THRESHOLDS = {
         (GPT, "accuracy", 0.9, 0.899),
         (GPT, "completions 1 accuracy", 0.9, 0.899),
     ],
-    ("figure4", "rel and rot beat abs"): [
+    ("figure4", "beat absolute ones"): [
         ("kinds/demo3f-rel/evaluate", "kl", 0.0049, 0.005),
         ("kinds/demo3f-abs/evaluate", "kl", 0.0021, 0.002),
     ],
@@ -519,7 +519,7 @@ def test_a_median_distance_of_zero_counts_as_one(results):
     [
         (
             "figure4",
-            "rel and rot beat abs",
+            "beat absolute ones",
             "kinds/mini-rel/evaluate",
             "kl",
             9,
@@ -554,8 +554,8 @@ def test_what_a_rule_leaves_out_does_not_decide_it(results, section, words, file
         ("masked", "masked LM", "masked//config", "config steps", 150, 149),
         ("masked", "masked LM", "masked//probe", "ancestors_at_ends diagonal 6", 0.95, 0.949),
         ("masked", "masked LM", PROBE, "ancestors_at_ends diagonal 3", 0.651, 0.649),
-        ("figure4", "rot beat abs", "kinds/demo3f-rel.*seed1/evaluate", "kl", 0.0049, 0.005),
-        ("figure4", "rot beat abs", "kinds/demo3f-abs.*seed0/evaluate", "kl", 0.0021, 0.002),
+        ("figure4", "beat absolute ones", "kinds/demo3f-rel.*seed1/evaluate", "kl", 0.0049, 0.005),
+        ("figure4", "beat absolute ones", "kinds/demo3f-abs.*seed0/evaluate", "kl", 0.0021, 0.002),
         ("figure4", "beat pos", "kinds/demo3f-abs/evaluate", "accuracy", 0.899, 0.9),
         ("figure4", "beat pos", "kinds/demo3f-[^a]/evaluate", "accuracy", 0.9, 0.899),
         ("H", "uni beats", "uniform/uni/evaluate", "accuracy", 0.9, 0.899),
