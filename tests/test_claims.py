@@ -213,9 +213,10 @@ def beliefs_result(config, data):
 def patching_result(config, data):
     scores = {"pairs": 5, "whole": False, "identical_twins": 2}
     scores["second_string"] = measured("effect", 1.0)
-    scores["last_token"] = [{"effect": 0.9, "effect_interval": [0.8, 1.0]}]
+    layers = range(2)  # the embeddings, and one block
+    scores["last_token"] = [{"effect": 0.9, "effect_interval": [0.8, 1.0]} for _ in layers]
     for control in ("other_position", "same_nonterminal", "untrained"):
-        scores[control] = [measured("effect", 0.1)]
+        scores[control] = [measured("effect", 0.1) for _ in layers]
     return {"levels": {"NT2": scores, "NT3": scores}}
 
 
@@ -437,7 +438,7 @@ THRESHOLDS = {
     ("lstm", "Attention generalises"): [],
 }
 # A model that fails one of these has not learned its grammar, so it cannot show a difference.
-NEED_TRAINING = ["few mistakes", "writes valid strings", "Unbalanced", "absolute"]
+NEED_TRAINING = ["few mistakes", "writes valid strings", "Unbalanced"]
 # The two rules that no single number decides have tests of their own, below.
 CASES = [(*claim, *case) for claim, cases in THRESHOLDS.items() for case in cases]
 
@@ -507,6 +508,12 @@ def test_an_accurate_probe_that_misses_the_rare_ends_has_not_found_them(results,
     assert results.claim(section, "boundaries$").held is None
 
 
+def test_absolute_positions_differ_only_if_they_learned_the_grammar(results):
+    results.set("absolute//attention_stats", "findings greatest_median_distance", 7)
+    results.set("absolute//evaluate", "accuracy", 0.899)
+    assert results.claim("6", "absolute").held is None
+
+
 def test_a_median_distance_of_zero_counts_as_one(results):
     results.set(ATTENTION, "findings least_median_distance", 0)
     for greatest, held in [(4, True), (3, False)]:
@@ -517,13 +524,7 @@ def test_a_median_distance_of_zero_counts_as_one(results):
 @pytest.mark.parametrize(
     ("section", "words", "files", "keys", "value"),
     [
-        (
-            "figure4",
-            "beat absolute ones",
-            "kinds/mini-rel/evaluate",
-            "kl",
-            9,
-        ),  # the easier grammar
+        ("figure4", "absolute ones", "kinds/mini-rel/evaluate", "kl", 9),  # the easier grammar
         ("G", "Unbalanced", "families/rot/evaluate", "accuracy", 0),  # not the grammar's best run
         ("G", "cfg3f", "sizes/cfg3f.*-2x/evaluate", "accuracy", 1),  # not the smallest model
         ("11", "helps", "robust/^demo-.*-t_random/robust", "accuracy corrupted 0.1", -9),  # median
