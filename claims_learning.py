@@ -94,7 +94,10 @@ def attention_types(found: Folders, figures: Path) -> list[Part]:
         f"is judged on {hardest}, and only if the best type masters it and `abs` does not. At a "
         "laptop's scale we first chose demo, but `abs` masters it with most seeds. We then chose "
         "mini3f by seeds 0 and 1, so the verdicts use other seeds. "
-        "Seeds that overlap, with medians in the paper's order, give no verdict.",
+        f"To master is to reach {COMPETENT:.0%} accuracy. Seeds that overlap give no verdict. At "
+        "first that held only for medians in the paper's order; we widened it after seeing `rot` "
+        "and `pos` change places between two sets of strings. The figure's KL is on training's "
+        "held-out strings, and the table's on fresh ones.",
         *_finite_training_set(found["finite"]),
         _papers_figure_4("the paper's accuracy, %", _FIGURE_4_ACCURACY),
         _papers_figure_4("the paper's KL × 100,000", _FIGURE_4_KL),
@@ -127,7 +130,7 @@ def _writes_valid_strings(result: Result) -> Claim:
 def _beats(text: str, seeds: _Seeds, better: list[str], worse: list[str]) -> Claim:
     """The threshold is the lowest KL of any run that should be worse.
 
-    If the seeds overlap, but their medians are in the paper's order, nothing is seen to differ.
+    The claim differs only if some pair of types is in the wrong order with every seed.
     """
     compared = better + worse
     kl = {pos: spread(result["kl"] for result in seeds[pos]) for pos in compared}
@@ -143,10 +146,10 @@ def _beats(text: str, seeds: _Seeds, better: list[str], worse: list[str]) -> Cla
         f"every seed of {' and '.join(worse)}",
         held=worst_of_better < best_of_worse,
     )
-    if max(kl[pos]["median"] for pos in better) < min(kl[pos]["median"] for pos in worse):
-        doubt = "The medians are in that order but the seeds overlap, so it needs a harder grammar"
-        return unless_in_doubt(claim, doubt)
-    return claim
+    is_reversed = any(kl[a]["low"] >= kl[b]["high"] for a in better for b in worse)
+    if is_reversed:
+        return claim
+    return unless_in_doubt(claim, "The seeds overlap, so it needs a grammar that parts them")
 
 
 def _finite_training_set(folders: list[Path]) -> list[Part]:

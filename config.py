@@ -25,7 +25,7 @@ class TrainConfig:
     preset: _Preset = flag(
         "paper",
         "replaces the defaults below: demo learns in a minute, laptop in ten, and hard takes "
-        "up to an hour; the gpt2 ones and reference are slower, and keep the GPT-2 block and "
+        "about an hour; the gpt2 ones and reference are slower, and keep the GPT-2 block and "
         "random windows",
     )
     data: str = flag("cfg3f", "a built-in grammar, or a grammar file")

@@ -261,7 +261,10 @@ def _summary(fresh: dict[str, list[Part]], out: Path) -> list[str]:
         if type(part) is Claim and part.held is False
     ]
     if differing:
-        blocks += ["Our models differ from the papers on these claims:", "\n".join(differing)]
+        blocks += [
+            "The papers make these claims, and our models do not bear them out:",
+            "\n".join(differing),
+        ]
     return blocks
 
 

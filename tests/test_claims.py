@@ -557,6 +557,7 @@ def test_what_a_rule_leaves_out_does_not_decide_it(results, section, words, file
         ("masked", "masked LM", PROBE, "ancestors_at_ends diagonal 3", 0.651, 0.649),
         ("figure4", "beat absolute ones", "kinds/demo3f-rel.*seed1/evaluate", "kl", 0.0049, 0.005),
         ("figure4", "beat absolute ones", "kinds/demo3f-abs.*seed0/evaluate", "kl", 0.0021, 0.002),
+        ("figure4", "beat pos", "kinds/demo3f-rot.*seed0/evaluate", "kl", 0.0029, 0.009),
         ("figure4", "beat pos", "kinds/demo3f-abs/evaluate", "accuracy", 0.899, 0.9),
         ("figure4", "beat pos", "kinds/demo3f-[^a]/evaluate", "accuracy", 0.9, 0.899),
         ("H", "uni beats", "uniform/uni/evaluate", "accuracy", 0.9, 0.899),
