@@ -494,7 +494,8 @@ def uniform_attention(found: Folders, figures: Path) -> list[Part]:
     return [
         untested(_uni_beats_abs(results), doubt_of_accuracy(best_accuracy)),
         f"Each row is one run: {training_text(folders[0])}. The grammar is that of Figure 4's "
-        "verdicts, so at a laptop's scale it too was changed after seeing results on demo.",
+        "verdicts, so at a laptop's scale it too was changed after seeing results on demo. "
+        "The verdict rests on one seed, and Figure 4's table shows how much seeds vary.",
         runs_table(folders),
     ]
 
