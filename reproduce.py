@@ -173,8 +173,12 @@ def _steps_of_brackets(scale: Scale, folder: Path) -> list[_Step]:
         for experiment in dyck.DyckConfig(**flags).experiments:
             flags["experiment"] = experiment  # ask about each one alone
             name = "dyck" if experiment == "one" else f"dyck_{experiment}"
-            reason = dyck.out_of_date(dyck.DyckConfig(**flags))
-            steps.append(_Step(folder / f"{name}.json", ["dyck", *arguments], reason))
+            result = folder / f"{name}.json"
+            if result.exists():
+                reason = dyck.out_of_date(dyck.DyckConfig(**flags))
+            else:
+                reason = report._MISSING  # so a sweep that is under way keeps its old section
+            steps.append(_Step(result, ["dyck", *arguments], reason))
     return steps
 
 
