@@ -6,6 +6,7 @@ run's evaluate.json. The paper's numbers were read from its figures.
     python reproduce.py --preset laptop --only 1 10 H
 """
 
+import itertools
 from collections import defaultdict
 from pathlib import Path
 
@@ -146,9 +147,10 @@ def _beats(text: str, seeds: _Seeds, better: list[str], worse: list[str]) -> Cla
         f"every seed of {' and '.join(worse)}",
         held=worst_of_better < best_of_worse,
     )
-    is_reversed = any(kl[a]["low"] >= kl[b]["high"] for a in better for b in worse)
-    if is_reversed:
-        return claim
+    for should_win, should_lose in itertools.product(better, worse):
+        loses_with_every_seed = kl[should_win]["low"] >= kl[should_lose]["high"]
+        if loses_with_every_seed:
+            return claim
     return unless_in_doubt(claim, "The seeds overlap, so it needs a grammar that parts them")
 
 

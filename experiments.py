@@ -34,7 +34,7 @@ class Scale:
     inside: list[str]  # the GPTs of Results 2 to 9; the verdicts are on the first
     masked: list[str]  # the masked LMs of Results 4 and 5
     compared: str  # what the runs of Figure 4, Appendix H and the sweeps of sizes share
-    grammars: list[str]  # the names of Figure 4's grammars, from the easiest to the hardest
+    grammars: list[str]  # the names of Figure 4's grammars: the easiest first, the hardest last
     seeds: int  # for each cell of Figure 4
     widths: dict[str, int]  # by attention type, where Figure 4's models need it to be equal in size
     uniform: list[tuple[str, int, int]]  # Appendix H's attention types, heads and widths

@@ -139,7 +139,7 @@ def write(
                 continue
             command = f"`python reproduce.py --preset {preset} --only {name}`"
             begun = _was_begun(section, found)
-            only_missing = not begun or all(problem.endswith(_MISSING) for problem in problems)
+            only_missing = not begun or all(problem.endswith(runs._MISSING) for problem in problems)
             kept = _kept_text(old_page, preset, section.heading, command)
             if only_missing and kept and name not in renew:
                 others[name] = kept
@@ -169,8 +169,6 @@ def write(
 
 
 # Whether a section can be shown
-
-_MISSING = "it is missing"
 
 
 def _was_begun(section: Section, found: Folders) -> bool:

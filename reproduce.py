@@ -115,7 +115,7 @@ def _steps_of_job(job: Job, scale: Scale, folder: Path) -> list[_Step]:
     trained = (folder / "train.json").exists()
     conflict = _conflict(job, folder)
     train = ["train", *shlex.split(job.flags), "--out", str(folder)]
-    steps = [_Step(folder / "train.json", train, None if trained else "it is missing")]
+    steps = [_Step(folder / "train.json", train, None if trained else runs._MISSING)]
 
     for analysis in job.scripts:
         script, *own_flags = analysis.split()
@@ -177,7 +177,7 @@ def _steps_of_brackets(scale: Scale, folder: Path) -> list[_Step]:
             if result.exists():
                 reason = dyck.out_of_date(dyck.DyckConfig(**flags))
             else:
-                reason = report._MISSING  # so a sweep that is under way keeps its old section
+                reason = runs._MISSING  # so a sweep that is under way keeps its old section
             steps.append(_Step(result, ["dyck", *arguments], reason))
     return steps
 

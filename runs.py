@@ -212,6 +212,7 @@ def _other_checkpoints(folder: Path, checkpoint: str) -> str:
 
 # Results, and the record of what they came from
 
+_MISSING = "it is missing"  # the one reason for which the results page keeps a section's old text
 NO_RECORD = "it has no record of what it came from"
 # Flags that say where a result is computed, kept or shown. All the others are its settings.
 _NOT_SETTINGS = ("run", "runs", "checkpoint", "out", "figure", "device", "json", "layer_file")
@@ -334,7 +335,7 @@ def out_of_date(
     checkpoint = flags.get("checkpoint", "best")
     path = _result_folder(folder, flags) / f"{name}.json"
     if not path.exists():
-        return "it is missing"
+        return _MISSING
     result = _json_object(path)
     if not result:
         return "it is damaged"

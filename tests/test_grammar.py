@@ -39,16 +39,14 @@ def test_the_papers_lengths_and_entropies(name, percentiles, entropy):
     assert (g.terminals, len(g.levels), g.cut) == (("1", "2", "3"), 7, 50)
 
 
-def test_demo_is_the_part_of_cfg3b_under_16():
-    demo, full = grammar.load("demo"), grammar.load("cfg3b")
-    assert set(demo.to_text().splitlines()) < set(full.to_text().splitlines())
-    assert (demo.nonterminals[0], len(demo.levels), demo.cut) == ("16", 5, 15)
-
-
-def test_mini3f_is_the_part_of_cfg3f_under_15():
-    mini, full = grammar.load("mini3f"), grammar.load("cfg3f")
-    assert set(mini.to_text().splitlines()) < set(full.to_text().splitlines())
-    assert (mini.nonterminals[0], len(mini.levels), mini.cut) == ("15", 4, 6)
+@pytest.mark.parametrize(
+    ("name", "whole", "root", "levels", "cut"),
+    [("demo", "cfg3b", "16", 5, 15), ("mini3f", "cfg3f", "15", 4, 6)],
+)
+def test_a_small_grammar_is_the_part_of_the_papers_under_one_symbol(name, whole, root, levels, cut):
+    part, full = grammar.load(name), grammar.load(whole)
+    assert set(part.to_text().splitlines()) < set(full.to_text().splitlines())
+    assert (part.nonterminals[0], len(part.levels), part.cut) == (root, levels, cut)
 
 
 @pytest.mark.parametrize("seed", range(5))
