@@ -38,6 +38,7 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, get_worker_info
 
 import parse
+import robust
 from cli import InputError, _OwnFault, progress
 from config import Stream, TrainConfig, mean_string_length, sample_strings
 from grammar import Grammar
@@ -129,6 +130,10 @@ def _chunk(
         if config.objective == "masked":
             pairs = [_mask(g, ids, rng) for ids, rng in zip(step_inputs, rngs, strict=True)]
             step_inputs, step_targets = np.stack(pairs, axis=1)
+        if config.targets == "informed":
+            for row, rng in enumerate(rngs):
+                clean = step_inputs[row], step_targets[row]
+                step_inputs[row], step_targets[row] = _t_random(g, *clean, config.gamma, rng)
         chunk.append((step_inputs, step_targets, divisor))
     return chunk
 
@@ -229,6 +234,31 @@ def _mask(g: Grammar, ids: np.ndarray, rng: np.random.Generator) -> tuple[np.nda
     return inputs, targets
 
 
+def _t_random(
+    g: Grammar, ids: np.ndarray, truth: np.ndarray, gamma: float, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Perturb a clean row's (T,) ids, and turn its (T, vocabulary) truth into informed targets.
+
+    If the clean prefix gives a terminal the chance p, then in a perturbed string it has
+
+        (1 - rate) * p + rate * (the mean of p over the terminals)
+
+    The model sees neither the clean prefix nor which strings are perturbed. So its best prediction
+    is the mean of these targets given what it does see, and that is the exact distribution.
+    """
+    rate = robust.RATES["t_random"]
+    string_number = (ids == g.bos).cumsum()
+    is_chosen = rng.random(len(ids) + 1) < gamma  # by string number
+    in_perturbed_string = is_chosen[string_number]  # (T,)
+    is_terminal = ids < g.eos
+    inputs = np.where(in_perturbed_string & is_terminal, robust.t_random(g, ids, rng), ids)
+
+    p = truth[in_perturbed_string, : g.eos]
+    targets = truth.copy()
+    targets[in_perturbed_string, : g.eos] = (1 - rate) * p + rate * p.mean(axis=1, keepdims=True)
+    return inputs, targets
+
+
 def _mean_targets_per_row(g: Grammar, config: TrainConfig) -> float:
     """Roughly; it only sets the gradient's scale."""
     length = mean_string_length(g, config)
@@ -245,7 +275,7 @@ def _steps_per_chunk(g: Grammar, config: TrainConfig) -> int:
     if config.revision == 1:
         return max(1, 100_000 // tokens_per_step)
     wanted = 2**15 // config.context
-    numbers_per_target = g.vocab_size if config.targets == "exact" else 1
+    numbers_per_target = 1 if config.targets == "sampled" else g.vocab_size
     most = 2**24 // (tokens_per_step * numbers_per_target)
     return max(1, min(wanted, most))
 

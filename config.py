@@ -49,8 +49,10 @@ class TrainConfig:
     windows: Literal["random", "aligned", "packed"] = flag(
         "random", "cut rows anywhere from a stream of strings, one for each string, or from a BOS"
     )
-    targets: Literal["sampled", "exact"] = flag(
-        "sampled", "learn the next token, or the parser's distribution of it"
+    targets: Literal["sampled", "exact", "informed"] = flag(
+        "sampled",
+        "learn the next token, or the parser's distribution of it; informed is for --perturb "
+        "t_random, and shows the parser the string without its mistakes",
     )
     invalid_penalty: float = flag(
         0.0, "add this times the probability given to impossible tokens to the loss", least=0
@@ -131,11 +133,13 @@ class TrainConfig:
     )
 
     def __post_init__(self) -> None:
-        if self.targets == "exact" and self.train_tokens:
+        if self.targets != "sampled" and self.train_tokens:
             raise InputError(
-                "exact targets would tell the model more than a finite training set holds; "
-                "add --targets sampled"
+                f"{self.targets} targets would tell the model more than a finite training set "
+                "holds; add --targets sampled"
             )
+        if self.targets == "informed" and self.perturb != "t_random":
+            raise InputError("--targets informed needs --perturb t_random")
         if self.objective == "masked" and (self.targets, self.windows) != ("sampled", "random"):
             raise InputError("the masked LM needs --targets sampled and --windows random")
         if self.invalid_penalty and self.targets != "exact":
@@ -152,12 +156,14 @@ class TrainConfig:
             raise InputError("--dropout must be below 1")
         if self.cooldown > 1:
             raise InputError("--cooldown is a share of the steps, so it must be at most 1")
+        if self.revision == 1 and self.targets == "informed":
+            raise InputError("--revision 1 has no informed targets")
         if self.revision > 2:
             raise InputError("--revision is 1 or 2")
         for name, limit in (("lengths", self.lengths), ("depths", self.depths)):
             if limit and (len(limit) != 2 or limit[0] > limit[1]):
                 raise InputError(f"--{name} takes two numbers, the lowest and then the highest")
-        if self.lengths and self.targets == "exact":
+        if self.lengths and self.targets != "sampled":
             raise InputError(
                 "the parser's targets are not exact under --lengths; "
                 "add --targets sampled, or limit the --depths instead"
@@ -316,7 +322,7 @@ def train_config(flags: dict[str, Any], source: TrainConfig | None = None) -> Tr
         defaults["targets"] = "sampled"
 
     chosen = vars(TrainConfig()) | defaults | flags
-    if chosen["targets"] == "sampled":
+    if chosen["targets"] != "exact":
         defaults["invalid_penalty"] = 0.0
     is_modern_rel = chosen["block"] == "modern" and chosen["pos"] == "rel"
     if is_modern_rel and chosen["objective"] == "causal" and chosen["revision"] > 1:
@@ -412,7 +418,10 @@ def training_grammar(g: Grammar, config: TrainConfig) -> Grammar:
         return g
     from robust import perturb
 
-    return perturb(g, config.perturb, config.gamma)
+    perturbed = perturb(g, config.perturb, config.gamma)
+    if config.targets == "informed":  # batches.py parses the clean strings, and then perturbs them
+        return replace(g, name=perturbed.name)
+    return perturbed
 
 
 def sample_strings(

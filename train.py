@@ -229,7 +229,7 @@ def _own_batches(g: Grammar, config: TrainConfig, step: int, machine: Machine) -
     """This process's rows of each batch, from this step on."""
     workers = config.workers
     if workers is None:  # one thread keeps up, unless a GPU waits for the parser
-        workers = 2 if machine.device.type == "cuda" and config.targets == "exact" else 0
+        workers = 2 if machine.device.type == "cuda" and config.targets != "sampled" else 0
     train_g = training_grammar(g, config)
     return batches(
         train_g, config, step, rank=machine.rank, processes=machine.processes, workers=workers

@@ -1,5 +1,6 @@
 import logging
 import multiprocessing
+from collections import defaultdict
 from contextlib import closing
 from itertools import islice
 
@@ -9,9 +10,10 @@ import torch
 
 import grammar
 import parse
+import robust
 from batches import IGNORE, batches
 from cli import InputError, run_script
-from config import TrainConfig
+from config import TrainConfig, training_grammar
 
 G = grammar.load("demo")
 
@@ -132,6 +134,52 @@ def test_exact_targets_are_the_distribution_of_the_sampled_ones(windows):
         expected.append(exact.targets[real].square().sum(1))
     assert torch.cat(drawn).min() > 0
     assert abs(torch.cat(drawn).mean() - torch.cat(expected).mean()) < 0.005
+
+
+@pytest.mark.parametrize("windows", ["aligned", "packed"])
+def test_informed_targets_average_to_the_perturbed_grammars_own(windows, tmp_path):
+    file = tmp_path / "tiny.cfg"
+    file.write_text("S -> A B | B B\nA -> 'a' 'b' | 'c'\nB -> 'b' | 'c' 'a'")
+    g = grammar.load(str(file))
+    settings = {"perturb": "t_random", "gamma": 0.6, "targets": "informed", "windows": windows}
+    config = TrainConfig(batch_size=32, context=24, **settings)
+
+    by_prefix = defaultdict(list)
+    for batch in islice(batches(training_grammar(g, config), config), 300):
+        for ids, targets in zip(batch.inputs.tolist(), batch.targets.numpy(), strict=True):
+            for token, target in zip(ids, targets, strict=True):
+                if token == g.bos:
+                    prefix = ()
+                elif token != g.eos:
+                    prefix += (token,)
+                if token != g.eos and target.any():
+                    by_prefix[prefix].append(target)
+
+    perturbed = robust.perturb(g, "t_random", 0.6)
+    common = {prefix: targets for prefix, targets in by_prefix.items() if len(targets) >= 100}
+    assert len(common) >= 15
+    for prefix, targets in common.items():
+        padded = np.array([*prefix, 0])
+        exact = parse.next_token(perturbed, [padded])[0][len(prefix)]
+        targets = np.array(targets)[:, : g.eos + 1]  # the terminals and EOS
+        error = abs(targets.mean(axis=0) - exact)
+        standard_error = targets.std(axis=0) / len(targets) ** 0.5
+        too_rare_to_see = 5 / len(targets)
+        assert (error <= 4 * standard_error + too_rare_to_see).all()
+
+
+@pytest.mark.parametrize(
+    "settings, message",
+    [
+        ({"perturb": "nt_random"}, "needs --perturb t_random"),
+        ({"train_tokens": 100}, "more than a finite training set holds"),
+        ({"lengths": (1, 5)}, "not exact under --lengths"),
+        ({"revision": 1}, "has no informed targets"),
+    ],
+)
+def test_informed_targets_are_refused_where_they_would_be_wrong(settings, message):
+    with pytest.raises(InputError, match=message):
+        TrainConfig(**{"targets": "informed", "perturb": "t_random"} | settings)
 
 
 def test_a_finite_training_set_is_reused():
