@@ -89,6 +89,7 @@ class Settings:
     mask_first: bool = False
     samples: int = 500  # fresh strings behind each score
     seed: int = 0
+    one_sided: bool = False  # whether the full probe has fixed windows: see _OneSidedProbe
 
 
 PAPER = Settings(steps=30_000, batch_size=60, heads=16, dim=1024, lr=0.003)  # Appendix A.4
@@ -109,6 +110,48 @@ class Probe(nn.Module):
     def forward(self, states: Tensor, real: Tensor) -> Tensor:
         """probe_logits for each of (B, T, width) states. `real`, (B, T), is False on padding."""
         return _batched_probe_logits(self, states, real)
+
+
+class _OneSidedProbe(nn.Module):
+    """A full probe whose weights w are fixed: each head looks only ahead of i, or only behind it.
+
+    A token's ancestor is named at the next NT end, and the last one is of no use. Fitted position
+    vectors are slow to tell those apart, since <P[i], P[k]> is symmetric. Yet some P gives any
+
+        score[i, k] = -a |k - i| + b (k - i),   with a > 0
+
+    plus a term in i alone, which the softmax ignores. So this is a special case of probe_logits.
+    """
+
+    numerators: Tensor
+    gains: Tensor
+
+    def __init__(self, width: int, outputs: int, context: int, s: Settings) -> None:
+        super().__init__()
+        ahead = torch.logspace(-0.5, 2, s.heads)  # a weight falls by e over so many tokens
+        behind = torch.logspace(0, 1.7, s.heads // 2)
+        i = torch.arange(context)
+        offset = i[None, :] - i[:, None]  # k - i: (context, context)
+        scores = [_one_sided_scores(offset, reach) for reach in ahead]
+        scores += [_one_sided_scores(-offset, reach) for reach in behind]
+        self.register_buffer("numerators", torch.stack(scores).exp(), persistent=False)
+
+        # A mean over many states varies little, and would need a large f. This gives it a start.
+        self.register_buffer("gains", 2.5 * torch.cat([ahead, behind]).sqrt(), persistent=False)
+        self.f = nn.Linear(width, len(scores) * outputs)
+        nn.init.zeros_(self.f.weight)
+        nn.init.zeros_(self.f.bias)
+
+    def forward(self, states: Tensor, real: Tensor) -> Tensor:
+        T = states.size(1)
+        by_head = _attend(self.numerators[:, :T, :T], self.f(states), real, delta=math.inf)
+        return torch.einsum("h,htbo->bto", self.gains, by_head)
+
+
+def _one_sided_scores(offset: Tensor, reach: Tensor) -> Tensor:
+    """They fall slowly where the offset is positive, and steeply where it is negative."""
+    steep = 10
+    return torch.where(offset >= 0, -offset / reach, steep * offset)
 
 
 # Fitting and scoring.
@@ -286,7 +329,10 @@ class _ProbeSet(nn.Module):
             torch.default_generator.manual_seed(settings.seed)
             for layer, mask in self.layers_and_masks:
                 width = examples[layer].size(1)
-                self.probes.append(Probe(width, outputs, context, MASKS[mask], settings))
+                if settings.one_sided and mask == "full":
+                    self.probes.append(_OneSidedProbe(width, outputs, context, settings))
+                else:
+                    self.probes.append(Probe(width, outputs, context, MASKS[mask], settings))
 
     def each_logits(self, states: list[Tensor], real: Tensor) -> Iterator[_Logits]:
         """Each probe's logits, in the order of `layers_and_masks`, one at a time to save memory."""
@@ -548,13 +594,8 @@ def untrained(model: GPT, seed: int = 0) -> GPT:
 
 
 def _batched_probe_logits(probe: Probe, states: Tensor, real: Tensor) -> Tensor:
-    """probe_logits for B padded strings at once: (B, T, width) to (B, T, outputs).
-
-    A softmax is exp(score) over a sum. The numerators are the same for every string, and only the
-    sums depend on its length. So one product serves the whole batch, and the division comes last.
-    """
-    B, T, _ = states.shape
-    H = probe.heads
+    """probe_logits for B padded strings at once: (B, T, width) to (B, T, outputs)."""
+    T = states.size(1)
     P = probe.positions[:, :T]
     scores = (P @ P.mT).float()  # (H, T, T)
     if probe.mask_first:
@@ -563,19 +604,30 @@ def _batched_probe_logits(probe: Probe, states: Tensor, real: Tensor) -> Tensor:
         scores = scores.masked_fill(too_far, -math.inf)
     largest = scores.detach().amax(dim=-1, keepdim=True)  # taken off, so that exp cannot overflow
     numerators = (scores - largest).exp()  # (H, T, T)
+    by_head = _attend(numerators, probe.f(states), real, probe.delta)
+    return by_head.sum(dim=0).transpose(0, 1)
+
+
+def _attend(numerators: Tensor, values: Tensor, real: Tensor, delta: float) -> Tensor:
+    """Each head's weighted mean of its values: from (B, T, H * outputs) to (H, T, B, outputs).
+
+    A softmax is exp(score) over a sum. The numerators are the same for every string, and only the
+    sums depend on its length. So one product serves the whole batch, and the division comes last.
+    """
+    B, T = real.shape
+    H = len(numerators)
     is_own_key = real.T.float()  # (T, B): 1 where a string has a token at position k
     sums = numerators @ is_own_key  # each string's denominators: (H, T, B)
-    sums = sums.clamp(min=1e-15)  # with mask_first, a row of padding sums to 0
+    sums = sums.clamp(min=1e-15)  # a row of padding may sum to 0
 
-    values = probe.f(states) * real[..., None]  # (B, T, H * outputs)
+    values = values * real[..., None]
     values = values.view(B, T, H, -1).permute(2, 1, 0, 3)  # (H, T, B, outputs)
     values = values.flatten(2)  # (H, T, B * outputs)
-    if probe.delta >= T:
+    if delta >= T:
         mixed = numerators @ values
     else:
-        mixed = _banded_product(numerators, values, int(probe.delta))
-    by_head = mixed.view(H, T, B, -1) / sums[..., None]  # (H, T, B, outputs)
-    return by_head.sum(dim=0).transpose(0, 1)
+        mixed = _banded_product(numerators, values, int(delta))
+    return mixed.view(H, T, B, -1) / sums[..., None]
 
 
 def _banded_product(w: Tensor, values: Tensor, delta: int) -> Tensor:
@@ -748,6 +800,10 @@ class ProbeConfig:
     )
     ideal: bool = field(
         default=False, metadata={"help": "also probe ideal states, to see what the fit can reach"}
+    )
+    one_sided: bool = field(
+        default=False,
+        metadata={"help": "fix the full probe's windows ahead and behind, which fits much sooner"},
     )
 
 

@@ -62,6 +62,28 @@ def test_the_plain_probe_is_the_equation(delta, mask_first):
         torch.testing.assert_close(found[i], G_i)
 
 
+def test_the_one_sided_probe_is_the_plain_one_with_certain_position_vectors():
+    torch.manual_seed(0)
+    p = probe._OneSidedProbe(5, 3, 7, Settings(heads=4)).double()
+    for weights in p.parameters():
+        torch.nn.init.normal_(weights)
+
+    # A term in i alone makes the scores symmetric, and a constant makes them inner products.
+    scores = p.numerators.log()
+    term_in_i = scores[:, 0, :] - scores[:, :, 0]
+    P = torch.linalg.cholesky(scores + term_in_i[..., None] + 10_000)
+    f = torch.nn.Linear(5, 6 * 3).double()
+    gains = p.gains.repeat_interleave(3)
+    f.load_state_dict({"weight": gains[:, None] * p.f.weight, "bias": gains * p.f.bias})
+
+    states = torch.randn(2, 7, 5).double()
+    real = torch.arange(7) < torch.tensor([[7], [4]])
+    found = p.float()(states.float(), real)
+    for row, length in enumerate([7, 4]):
+        plain = probe.probe_logits(states[row, :length], f, P, math.inf)
+        torch.testing.assert_close(found[row, :length], plain.float(), atol=1e-3, rtol=1e-3)
+
+
 @pytest.mark.parametrize("mask_first", [False, True])
 @pytest.mark.parametrize("delta", [*MASKS.values(), 3])
 def test_the_batched_probe_and_its_gradients_are_the_plain_ones(delta, mask_first):
@@ -401,3 +423,9 @@ def test_the_diagonal_probe_reaches_the_ceiling_on_ideal_states():
     (scores,) = probe.measure(probe.ideal(g), g, ["diagonal"], settings)
     for level, ceiling in probe.ceiling(g, settings).items():
         assert scores["diagonal"]["ancestors_at_ends"][level].value > ceiling.value - 0.02
+
+
+def test_the_one_sided_probe_finds_every_ancestor_in_ideal_states():
+    settings = replace(QUICK, heads=8, one_sided=True)
+    (scores,) = probe.measure(probe.ideal(G), G, ["full"], settings)
+    assert min(scores["full"]["ancestors"].values()).value > 0.95
