@@ -333,11 +333,11 @@ def _replace_figures(out: Path, figures: list[Path], old_page: str, keep: set[st
     """Copy these into out/figures, in place of those that the old page shows."""
     folder = out / "figures"
     folder.mkdir(parents=True, exist_ok=True)
-    # Of a run whose JSON files alone were kept, the page has the only copy of a figure.
+    # Where a folder's JSON files alone were kept, the page has the only copy of a figure.
     only_copies = {
         figure.name
         for figure in figures
-        if (figure.parent / "config.json").exists() and not runs.is_started(figure.parent)
+        if any(figure.parent.glob("*.json")) and not runs.is_started(figure.parent)
     }
     for name in _figures_on(old_page) - keep - only_copies:
         (folder / name).unlink(missing_ok=True)
