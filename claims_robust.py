@@ -154,8 +154,15 @@ def _perturbed_training_helps(grids: list[_Grid]) -> Claim:
 
 def _show_grid(grid: _Grid, figures: Path) -> list[Part]:
     about = f"With prompts of {grid.clean['cut']} tokens, and one seed: {model_text(grid.folder)}."
-    if grid.clean["config"].targets == "exact":
-        about += " The `t_random` runs learn from sampled tokens, which is far slower."
+    if any(result["config"].init_from for result in grid.perturbed):
+        steps = ", ".join(f"{r['config'].steps:,} for {_name(r)}" for r in grid.perturbed)
+        about += (
+            " That is the clean model. The others start from its weights, while the paper's start "
+            f"from scratch. Their further steps are {steps}. Those were chosen after trials with "
+            "this seed, by whether a model learned its data and by the time that it took."
+        )
+    if any(result["config"].targets == "informed" for result in grid.perturbed):
+        about += " The `t_random` runs have `--targets informed`, and no penalty."
     results = [grid.clean, *grid.perturbed]
     if doubt := _doubt_of_models(results):
         about += f" **{doubt}.**"

@@ -25,6 +25,8 @@ class RobustGrid(NamedTuple):
     flags: str
     gammas: list[float]
     samples: int  # for robust.py
+    # If given, the perturbed runs start from the clean one's weights, and take so many steps:
+    more_steps: dict[str, list[int]] | None = None  # by perturbation, for each gamma
 
 
 @dataclass(frozen=True)
@@ -117,9 +119,14 @@ _LAPTOP = Scale(
     implicit=["--preset demo --data mini --context 32 --steps 6000 --invalid_penalty 3 --seed 1"],
     robust=[
         RobustGrid(
-            "--preset hard --data cfg3b --pos rel --samples 200 --seed 1",
+            "--preset hard --data cfg3b --pos rel --samples 200 --seed 1 --steps 2500",
             gammas=[0.1, 0.5, 1],
-            samples=1000,
+            samples=300,
+            more_steps={
+                "t_random": [4000, 6000, 10_000],
+                "nt_random": [3000, 3000, 3000],
+                "nt_deterministic": [3000, 3000, 3000],
+            },
         ),
     ],
     families=[
@@ -174,6 +181,7 @@ class Job(NamedTuple):
     group: str  # its experiment, by which the report finds it
     flags: str  # of train.py
     scripts: tuple[str, ...] = ("evaluate",)  # the analyses, each with any flags of its own
+    source: str | None = None  # the name of an earlier job, from whose weights this one starts
 
     @property
     def config(self) -> TrainConfig:
@@ -212,7 +220,7 @@ def jobs(s: Scale, treebank: str | None = None) -> list[Job]:
     return [
         *_inside_jobs(s),
         Job("beyond", s.inside[0], scripts=("errors", "beliefs", "patching")),
-        *(Job("masked", flags, scripts=("probe",)) for flags in s.masked),
+        *_masked_jobs(s),
         *_robust_jobs(s),
         *_implicit_jobs(s),
         *_figure_4_jobs(s),
@@ -232,12 +240,29 @@ def _inside_jobs(scale: Scale) -> Iterator[Job]:
         yield Job("inside", flags, scripts=(evaluate, "probe", "attention_stats"))
 
 
+def _masked_jobs(scale: Scale) -> Iterator[Job]:
+    """Only the last layer is compared with the GPT's, whose probe has the positive control."""
+    probe = f"probe {scale.script_flags.get('probe', '')} --no-all_layers --no-ideal"
+    for flags in scale.masked:
+        yield Job("masked", flags, scripts=(probe,))
+
+
 def _robust_jobs(scale: Scale) -> Iterator[Job]:
     for grid in scale.robust:
         scripts = (f"robust --samples {grid.samples}",)
-        yield Job("robust", grid.flags, scripts)
+        clean = Job("robust", grid.flags, scripts)
+        yield clean
         for perturbation, gamma in itertools.product(robust.RATES, grid.gammas):
-            yield Job("robust", f"{grid.flags} --perturb {perturbation} --gamma {gamma:g}", scripts)
+            flags = f"{grid.flags} --perturb {perturbation} --gamma {gamma:g}"
+            if perturbation == "t_random" and clean.config.targets == "exact":
+                flags += " --targets informed"
+            source = None
+            if grid.more_steps:
+                source = clean.name
+                steps = grid.more_steps[perturbation][grid.gammas.index(gamma)]
+                # One evaluation, or else the best model would be the one nearest the clean grammar.
+                flags += f" --steps {steps} --eval_every {steps} --lr 0.006 --samples 20"
+            yield Job("robust", flags, scripts, source)
 
 
 def _implicit_jobs(scale: Scale) -> Iterator[Job]:

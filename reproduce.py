@@ -17,7 +17,7 @@ import sys
 import threading
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -85,6 +85,12 @@ def commands(jobs: list[Job], s: Scale, root: Path, lstm: bool) -> _Chains:
         if conflict := _conflict(job, folder):
             raise InputError(f"{folder} holds a run with {conflict}; delete it to train it again")
 
+    # A run that starts from another's weights joins that one's chain, until they are there.
+    waits_for = {
+        root / job.name: root / job.source
+        for job in jobs
+        if job.source and not (root / job.source / "train.json").exists()
+    }
     chains: _Chains = {}
     unrecorded = 0
     for result, command, reason in _steps(jobs, s, root, lstm):
@@ -93,7 +99,7 @@ def commands(jobs: list[Job], s: Scale, root: Path, lstm: bool) -> _Chains:
         elif reason:
             if result.exists():
                 notice(f"{result} will be made again: {reason}")
-            chain = chains.setdefault(result.parent, [])
+            chain = chains.setdefault(waits_for.get(result.parent, result.parent), [])
             if command not in chain:  # one command writes all of dyck.py's sweeps
                 chain.append(command)
     if unrecorded:
@@ -115,6 +121,8 @@ def _steps_of_job(job: Job, scale: Scale, folder: Path) -> list[_Step]:
     trained = (folder / "train.json").exists()
     conflict = _conflict(job, folder)
     train = ["train", *shlex.split(job.flags), "--out", str(folder)]
+    if job.source:
+        train += ["--init_from", str(folder.with_name(job.source))]
     steps = [_Step(folder / "train.json", train, None if trained else runs._MISSING)]
 
     for analysis in job.scripts:
@@ -136,8 +144,11 @@ def _conflict(job: Job, folder: Path) -> str:
     """How the training that the folder holds differs from the job's; empty if it does not."""
     if not runs.is_started(folder) and not (folder / "train.json").exists():
         return ""
-    wanted = job.config
-    changes = differences(runs.read_config(folder), wanted)
+    wanted = replace(job.config, init_from=job.source)
+    saved = runs.read_config(folder)
+    if saved.init_from:  # only the name counts, since the runs may have been moved together
+        saved = replace(saved, init_from=Path(saved.init_from).name)
+    changes = differences(saved, wanted)
     if not changes and runs.read_grammar(folder).digest != clean_grammar(wanted).digest:
         changes.append(f"other rules than {wanted.data} has now")
     return ", ".join(changes)

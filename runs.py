@@ -358,6 +358,8 @@ def out_of_date(
         return "it is from before the run had finished"
     for key, wanted in _settings(flags).items():
         used = record["settings"].get(key)
+        if used is None and wanted is False:  # the result is older than this switch
+            continue
         if used != wanted:
             return f"it was made with --{key} {_shown(used)}, not {_shown(wanted)}"
     if not is_started(folder):  # only the results were kept, so no figure can be drawn again

@@ -50,6 +50,21 @@ def test_the_papers_scale_states_its_cost_and_prints_torchrun_commands(tmp_path)
     assert "there is no result 14" in refusal("reproduce", "--only 14")
 
 
+def test_runs_that_continue_a_clean_one_wait_for_it(tmp_path):
+    laptop = experiments.SCALES["laptop"]
+    clean, *perturbed = (job for job in experiments.jobs(laptop) if job.group == "robust")
+    source = tmp_path / clean.name
+
+    (chain,) = reproduce.commands([clean, *perturbed], laptop, tmp_path, lstm=False).values()
+    first, *later = (words for words in chain if words[0] == "train")
+    assert first[-2:] == ["--out", str(source)]
+    assert [words[-2:] for words in later] == [["--init_from", str(source)]] * 9
+
+    source.mkdir()
+    (source / "train.json").write_text("{}")
+    assert len(reproduce.commands(perturbed, laptop, tmp_path, lstm=False)) == 9
+
+
 def test_a_failed_command_ends_its_own_chain_alone(tmp_path):
     def write(name):
         return ["python", "-c", f"open({str(tmp_path / name)!r}, 'w')"]
@@ -126,6 +141,14 @@ def test_an_analysis_with_other_flags_is_redone(root, main, monkeypatch, capsys)
     assert "| demo, abs |" in main("H")
     assert "again: it was made with --seed 1, not 0" in capsys.readouterr().err
     assert left(root) == {} and (root / ABS.name / "best.pt").stat().st_mtime_ns == trained
+
+
+def test_a_result_from_before_a_switch_counts_as_made_without_it(root):
+    folder = root / ABS.name
+    assert runs.out_of_date(folder, "evaluate", {"new_switch": False}) is None
+    assert "--new_switch unset, not True" in runs.out_of_date(
+        folder, "evaluate", {"new_switch": True}
+    )
 
 
 def test_an_analysis_of_a_replaced_or_unfinished_run_is_redone(root, capsys):
