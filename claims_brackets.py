@@ -67,6 +67,7 @@ def study(found: Folders, figures: Path) -> list[Part]:
         _attention_generalises(transformer["rows"]),
         folder / "dyck_sizes.png",
         _ratio_table(generalisation),
+        _regular_split_note(generalisation),
         f"The corpus has {one['sentences']:,} sentences, and a step has up to 32. The count of an "
         f"embedded depth begins with the {generalisation['depth_from']}. The paper has 100 seeds "
         "for generalisation, and does not give its steps.",
@@ -110,6 +111,23 @@ def _ratio_table(generalisation: Result) -> str:
         ratios = [rows[split, measure, units]["ratio"]["median"] for units in sizes]
         lines.append([f"{split} by {measure}", *(f"{ratio:,.1f}" for ratio in ratios)])
     return table("error out of sample / in sample", [f"{n} units" for n in sizes], lines)
+
+
+def _regular_split_note(generalisation: Result) -> str:
+    """How much of the paper's factor is there without any split."""
+    rows = _by_split(generalisation)
+    units = _nearest_to_the_papers(rows)
+    errors = []
+    for measure in MEASURES:
+        row = rows["regular", measure, units]
+        split, control = row["out_of_sample"]["median"], row["control"]["median"]
+        errors.append(f"by {measure}, {split:.1%} against {control:.1%}")
+    return (
+        "A factor above 1 need not be a failure to generalise. The regular split trains on `[]` "
+        "and `{}`, the commonest clauses and the easiest, so its sample is easier than the "
+        f"rest. With {units} units, these are the errors out of sample, against those of a model "
+        f"that trained on every bracket: {'; '.join(errors)}."
+    )
 
 
 def _budget_table(experiments: dict[str, Result]) -> str:

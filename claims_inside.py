@@ -46,6 +46,11 @@ _FIGURE_5: dict[str, list] = {  # the full probe's accuracy on cfg3b, in %, from
     "untrained": [62.7, 61.5, 56.8, 65.7, 85.0],
 }
 _MIN_PROBE_SCORE = 0.95  # our reading of "almost perfectly"
+_ONE_SIDED = (
+    "The full probe has fixed windows in place of fitted position vectors, with half as many heads "
+    "again that look behind. The windows were chosen by trials on the reference model and on ideal "
+    "states, with other strings than these."
+)
 
 
 def full_probe(found: Folders, figures: Path) -> list[Part]:
@@ -80,6 +85,7 @@ def full_probe(found: Folders, figures: Path) -> list[Part]:
         f"{settings['samples']:,} strings. The paper's have 16 heads and d' = 1,024, and take "
         "30,000 steps of 60 strings. A probe's score is a lower bound on what the states hold. "
         "The ideal states are the parser's own beliefs about which symbols end at each token.",
+        _ONE_SIDED if settings.get("one_sided") else "",
         "One criterion was changed after seeing a model with seed 0: boundaries are judged by "
         "accuracy, as the paper does, and no longer by precision and recall. On the top levels "
         "the majority guess, that no token is an end, is itself very accurate, so the probe must "

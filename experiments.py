@@ -139,7 +139,7 @@ _LAPTOP = Scale(
     dyck_sweeps="--long --seed 100 --depth_from clause",  # seeds 0 to 9 shaped the criteria
     script_flags={
         "evaluate": "--samples 1000",
-        "probe": "--steps 1500 --ideal --no-all_layers --no-all_snapshots",
+        "probe": "--steps 1500 --one_sided --ideal --no-all_snapshots",
         "attention_stats": "--ideal",
     },
 )
