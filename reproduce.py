@@ -84,6 +84,8 @@ def commands(jobs: list[Job], s: Scale, root: Path, lstm: bool) -> _Chains:
         folder = root / job.name
         if conflict := _conflict(job, folder):
             raise InputError(f"{folder} holds a run with {conflict}; delete it to train it again")
+        if job.source and not (folder / "train.json").exists() and not runs.is_started(folder):
+            _require_weights(root / job.source, needed_by=folder)
 
     # A run that starts from another's weights joins that one's chain, until they are there.
     waits_for = {
@@ -108,6 +110,15 @@ def commands(jobs: list[Job], s: Scale, root: Path, lstm: bool) -> _Chains:
             "as they are; delete one's JSON file to have it made again"
         )
     return chains
+
+
+def _require_weights(source: Path, needed_by: Path) -> None:
+    """A finished run may have lost its weights, as those of docs/results have in a clone."""
+    if (source / "train.json").exists() and not runs.is_started(source):
+        raise InputError(
+            f"{needed_by.name} starts from the weights of {source}, which holds only results; "
+            "delete that folder to train it again"
+        )
 
 
 def _steps(jobs: list[Job], scale: Scale, root: Path, lstm: bool) -> list[_Step]:

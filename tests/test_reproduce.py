@@ -62,6 +62,10 @@ def test_runs_that_continue_a_clean_one_wait_for_it(tmp_path):
 
     source.mkdir()
     (source / "train.json").write_text("{}")
+    with pytest.raises(InputError, match="holds only results; delete that folder"):
+        reproduce.commands(perturbed, laptop, tmp_path, lstm=False)
+
+    (source / "best.pt").touch()
     assert len(reproduce.commands(perturbed, laptop, tmp_path, lstm=False)) == 9
 
 
