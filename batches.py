@@ -132,8 +132,9 @@ def _chunk(
             step_inputs, step_targets = np.stack(pairs, axis=1)
         if config.targets == "informed":
             for row, rng in enumerate(rngs):
-                clean = step_inputs[row], step_targets[row]
-                step_inputs[row], step_targets[row] = _t_random(g, *clean, config.gamma, rng)
+                step_inputs[row], step_targets[row] = _perturb_row(
+                    g, step_inputs[row], step_targets[row], config.gamma, rng
+                )
         chunk.append((step_inputs, step_targets, divisor))
     return chunk
 
@@ -234,10 +235,10 @@ def _mask(g: Grammar, ids: np.ndarray, rng: np.random.Generator) -> tuple[np.nda
     return inputs, targets
 
 
-def _t_random(
+def _perturb_row(
     g: Grammar, ids: np.ndarray, truth: np.ndarray, gamma: float, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Perturb a clean row's (T,) ids, and turn its (T, vocabulary) truth into informed targets.
+    """Apply t_random to a row's (T,) ids, and turn its (T, vocabulary) truth to informed targets.
 
     If the clean prefix gives a terminal the chance p, then in a perturbed string it has
 

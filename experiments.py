@@ -249,20 +249,29 @@ def _masked_jobs(scale: Scale) -> Iterator[Job]:
 
 def _robust_jobs(scale: Scale) -> Iterator[Job]:
     for grid in scale.robust:
-        scripts = (f"robust --samples {grid.samples}",)
-        clean = Job("robust", grid.flags, scripts)
+        clean = Job("robust", grid.flags, scripts=(f"robust --samples {grid.samples}",))
         yield clean
         for perturbation, gamma in itertools.product(robust.RATES, grid.gammas):
-            flags = f"{grid.flags} --perturb {perturbation} --gamma {gamma:g}"
-            if perturbation == "t_random" and clean.config.targets == "exact":
-                flags += " --targets informed"
-            source = None
+            job = _perturbed(clean, perturbation, gamma)
             if grid.more_steps:
-                source = clean.name
                 steps = grid.more_steps[perturbation][grid.gammas.index(gamma)]
-                # One evaluation, or else the best model would be the one nearest the clean grammar.
-                flags += f" --steps {steps} --eval_every {steps} --lr 0.006 --samples 20"
-            yield Job("robust", flags, scripts, source)
+                job = _continued(job, source=clean, steps=steps)
+            yield job
+
+
+def _perturbed(clean: Job, perturbation: str, gamma: float) -> Job:
+    flags = f"{clean.flags} --perturb {perturbation} --gamma {gamma:g}"
+    if perturbation == "t_random" and clean.config.targets == "exact":  # those would be slow
+        flags += " --targets informed"
+    return clean._replace(flags=flags)
+
+
+def _continued(job: Job, source: Job, steps: int) -> Job:
+    """The job, from the source's weights. Of a flag that is given twice, the last one counts."""
+    flags = f"{job.flags} --steps {steps} --lr 0.006 --samples 20"
+    # One evaluation, or else the best model would be the one nearest the clean grammar.
+    flags += f" --eval_every {steps}"
+    return job._replace(flags=flags, source=source.name)
 
 
 def _implicit_jobs(scale: Scale) -> Iterator[Job]:

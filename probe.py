@@ -116,11 +116,14 @@ class _OneSidedProbe(nn.Module):
     """A full probe whose weights w are fixed: each head looks only ahead of i, or only behind it.
 
     A token's ancestor is named at the next NT end, and the last one is of no use. Fitted position
-    vectors are slow to tell those apart, since <P[i], P[k]> is symmetric. Yet some P gives any
+    vectors are slow to tell those apart, since <P[i], P[k]> is symmetric. A head that looks ahead
+    has
 
-        score[i, k] = -a |k - i| + b (k - i),   with a > 0
+        score[i, k] = -(k - i) / reach     if k >= i
+                      -(i - k) * steep     if k < i
 
-    plus a term in i alone, which the softmax ignores. So this is a special case of probe_logits.
+    That is -a |k - i| + b (k - i) for some a > 0 and b. Some P gives any such score, plus a term
+    in i alone, which the softmax ignores. So this is a special case of probe_logits.
     """
 
     numerators: Tensor
@@ -128,16 +131,19 @@ class _OneSidedProbe(nn.Module):
 
     def __init__(self, width: int, outputs: int, context: int, s: Settings) -> None:
         super().__init__()
-        ahead = torch.logspace(-0.5, 2, s.heads)  # a weight falls by e over so many tokens
-        behind = torch.logspace(0, 1.7, s.heads // 2)
+        # Each head's reach: its weights fall by a factor of e over so many tokens.
+        ahead = torch.logspace(-0.5, 2, s.heads)  # from 0.3 to 100
+        behind = torch.logspace(0, 1.7, s.heads // 2)  # from 1 to 50
         i = torch.arange(context)
         offset = i[None, :] - i[:, None]  # k - i: (context, context)
         scores = [_one_sided_scores(offset, reach) for reach in ahead]
         scores += [_one_sided_scores(-offset, reach) for reach in behind]
         self.register_buffer("numerators", torch.stack(scores).exp(), persistent=False)
 
-        # A mean over many states varies little, and would need a large f. This gives it a start.
-        self.register_buffer("gains", 2.5 * torch.cat([ahead, behind]).sqrt(), persistent=False)
+        # A mean over n states varies about sqrt(n) times less than one does, and would need an f
+        # that much larger. A fixed gain spares the fit that work. Its factor was found by trial.
+        reaches = torch.cat([ahead, behind])
+        self.register_buffer("gains", 2.5 * reaches.sqrt(), persistent=False)
         self.f = nn.Linear(width, len(scores) * outputs)
         nn.init.zeros_(self.f.weight)
         nn.init.zeros_(self.f.bias)
@@ -145,7 +151,8 @@ class _OneSidedProbe(nn.Module):
     def forward(self, states: Tensor, real: Tensor) -> Tensor:
         T = states.size(1)
         by_head = _attend(self.numerators[:, :T, :T], self.f(states), real, delta=math.inf)
-        return torch.einsum("h,htbo->bto", self.gains, by_head)
+        summed = (self.gains[:, None, None, None] * by_head).sum(dim=0)  # (T, B, outputs)
+        return summed.transpose(0, 1)
 
 
 def _one_sided_scores(offset: Tensor, reach: Tensor) -> Tensor:
