@@ -622,16 +622,32 @@ class TwoWayAttention(RelativeAttention):
         table = self.distances.weight[None, middle - (T - 1) : middle + T]
         kr = self.split(self.to_kr(table))  # (1, H, 2T - 1, D)
         qr = self.split(self.to_qr(table))
-        positions = torch.arange(T, device=x.device)
-        distance = positions[:, None] - positions[None, :]
 
-        # Counted from the table's first row, no distance is negative, so none is hidden.
-        table_row = distance + (T - 1)
-        attention = self.pattern(q, k, kr, qr, table_row)
         if weights is not None:
+            positions = torch.arange(T, device=x.device)
+            distance = positions[:, None] - positions[None, :]
+            # Counted from the table's first row, no distance is negative, so none is hidden.
+            attention = self.pattern(q, k, kr, qr, distance + (T - 1))
             weights.append(attention)
+        else:
+            attention = self._pattern_by_sliding(q, k, kr, qr)
         y = F.dropout(attention, self.dropout, self.training) @ v
         return self.out(y.transpose(1, 2).reshape(B, T, C))
+
+    def _pattern_by_sliding(self, q: Tensor, k: Tensor, kr: Tensor, qr: Tensor) -> Tensor:
+        """The same pattern without a gather. _bias_by_sliding draws the trick."""
+        T, D = q.shape[2:]
+        q = q / (3 * D) ** 0.5  # scaling these two scales all three terms
+        qr = qr / (3 * D) ** 0.5
+
+        def slide(x: Tensor, table: Tensor) -> Tensor:
+            """[m, n] is x_m . table[n - m + T - 1]."""
+            products = x @ F.pad(table, (0, 0, 0, 1)).mT  # with a spare column: (B, H, T, 2T)
+            flat = products.flatten(2)[:, :, T - 1 : -1]
+            return flat.unflatten(2, (T, 2 * T - 1))[:, :, :, :T]
+
+        scores = q @ k.mT + slide(q, kr.flip(2)) + slide(k, qr).mT
+        return scores.softmax(dim=-1)
 
 
 class Canon(nn.Module):
