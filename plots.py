@@ -168,14 +168,19 @@ def lines(
     """A panel for each name, with a line for each named pair of (xs, ys).
 
     x and y label the axes. Without x, a panel's name labels its x axis. With `paired`, the lines
-    share colours two by two, and the second of each pair is dashed.
+    share colours two by two, and the second of each pair is dashed. Panels whose lines have the
+    same names share one legend.
     """
     across = 2 if len(panels) == 4 else min(len(panels), 3)
     down = math.ceil(len(panels) / across)
+    names = [list(curves) for curves in panels.values()]
+    share_legend = len(panels) > 1 and all(each == names[0] for each in names)
     with _figure(path, title, width=4.6 * across, height=0.6 + 3.2 * down) as figure:
         all_axes = _add_panels(figure, len(panels), across)
         for axes, (name, curves) in zip(all_axes, panels.items(), strict=True):
             _draw_curves(axes, curves, paired=paired)
+            if not share_legend:
+                _add_legend(axes, axes.lines, list(curves))
             if x:
                 axes.set(title=name, xlabel=x, ylabel=y)
             else:
@@ -187,6 +192,12 @@ def lines(
                 axes.set_yscale("log")
                 _label_log_ticks(axes.yaxis)
             axes.grid(alpha=0.25)
+        if share_legend:
+            # About 60 characters fit under a panel, and a line's sample takes the room of 8.
+            longest = max(map(len, names[0]), default=0)
+            columns = max(60 * across // (longest + 8), 1)
+            below = "outside lower center"
+            _add_legend(figure, all_axes[0].lines, names[0], loc=below, ncols=columns)
 
 
 def _draw_curves(axes: Any, curves: Curves, paired: bool) -> None:
@@ -202,13 +213,20 @@ def _draw_curves(axes: Any, curves: Curves, paired: bool) -> None:
             linestyle=_DASHES[dashes % len(_DASHES)],
             marker="o" if len(xs) < _MOST_MARKERS else "",
             markersize=3,
-            label="to be named",
         )
-    if len(curves) > 1:
-        # The names go in afterwards, since a legend leaves out a label that begins with "_".
-        legend = axes.legend(frameon=False, fontsize=8)
-        for entry, name in zip(legend.get_texts(), curves, strict=True):
-            entry.set_text(name)
+    if all(float(x).is_integer() for xs, _ in curves.values() for x in xs):
+        axes.xaxis.get_major_locator().set_params(integer=True)
+
+
+def _add_legend(owner: Any, drawn: Sequence[Any], names: list[str], **place: Any) -> None:
+    """The owner is a panel, or the whole figure. One line alone needs no legend."""
+    if len(names) < 2:
+        return
+    # The names go in afterwards, since a legend leaves out a label that begins with "_".
+    blanks = ["to be named"] * len(names)
+    legend = owner.legend(drawn, blanks, frameon=False, fontsize=8, **place)
+    for entry, name in zip(legend.get_texts(), names, strict=True):
+        entry.set_text(name)
 
 
 def _label_log_ticks(axis: Any) -> None:
