@@ -54,9 +54,13 @@ def sizes(trials: list[Result]) -> Result:
             units: _median_curve([_error_curve(trial, measure) for trial in group])
             for (units,), group in by_size.items()
         }
-        needed = _demand_over_seeds(trials, measure)
+        demands = _demand_of_each_seed(trials, measure)
+        needed = {value: spread(each[value] for each in demands) for value in demands[0]}
         result[f"units_by_{measure}"] = needed
         result[f"growth_with_{measure}"] = growth(_rising_part(_medians(needed), smallest_size))
+        result[f"growth_by_seed_with_{measure}"] = [
+            growth(_rising_part(each, smallest_size)) for each in demands
+        ]
     return result
 
 
@@ -87,14 +91,14 @@ def demand(errors: dict[int, dict[int, float]]) -> dict[int, int]:
     return needed
 
 
-def _demand_over_seeds(trials: list[Result], measure: str) -> dict[int, Spread]:
-    """The memory demand at each value that every seed reaches."""
+def _demand_of_each_seed(trials: list[Result], measure: str) -> list[_Curve]:
+    """The memory demands, at the values that every seed reaches."""
     demands = []
     for group in _grouped(trials, "seed").values():
         errors = {trial["hidden"]: _error_curve(trial, measure) for trial in group}
         demands.append(demand(errors))
     reached = [value for value in demands[0] if all(value in needed for needed in demands)]
-    return {value: spread(needed[value] for needed in demands) for value in reached}
+    return [{value: needed[value] for value in reached} for needed in demands]
 
 
 def growth(units: dict[int, float]) -> dict[str, float] | None:

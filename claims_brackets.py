@@ -65,19 +65,22 @@ def study(found: Folders, figures: Path) -> list[Part]:
         *_decoder_claims(decoders["rows"][-1]),
         *_control_findings(generalisation),
         _attention_generalises(transformer["rows"]),
-        folder / "dyck_sizes.png",
+        folder / "dyck_generalisation.png",
         _ratio_table(generalisation),
-        _regular_split_note(generalisation),
+        "A factor above 1 need not be a failure to generalise. The regular split trains on `[]` "
+        "and `{}`, the commonest clauses and the easiest, so its sample is easier than the rest. "
+        "In the figure, compare each dashed line with the solid one of its colour.",
         f"The corpus has {one['sentences']:,} sentences, and a step has up to 32. The count of an "
         f"embedded depth begins with the {generalisation['depth_from']}. The paper has 100 seeds "
         "for generalisation, and does not give its steps.",
         _budget_table({"one model": one} | sweeps),
         _changed_criteria(list(sweeps.values())),
+        folder / "dyck_sizes.png",
         folder / "dyck_errors.png",
         folder / "dyck_memory.png" if memory_was_drawn else "",
-        f"{CONTROL} The paper has none. A ratio's divisor counts at least one mistake.",
+        f"{CONTROL} The paper has none. A ratio's divisor counts at least one mistake, so a ratio "
+        "in the thousands only says that there was hardly a mistake in sample.",
         plots.markdown("split and model", generalisation_grid(generalisation)),
-        folder / "dyck_generalisation.png",
         folder / "dyck_decoders.png",
         folder / "dyck_depth.png",
         "The transformer has Canon layers, "
@@ -99,7 +102,10 @@ def _changed_criteria(sweeps: list[Result]) -> str:
         "winner; the paper's claims on splits ask nothing of the control; the random and "
         "extrapolation splits are compared with the regular one; and which splits the "
         "transformer's test counts. The tests of initialisation, of the seeds, of the best size "
-        f"and of the tenth-last character were written then too. {freshness}"
+        f"and of the tenth-last character were written then too. {freshness} Two tests were made "
+        "stricter after seeing seeds 100 to 102. Extrapolation is compared value by value, since "
+        "even a control passed the earlier test, on its ratio; no verdict changed. And growth has "
+        'no verdict if the seeds disagree, which withdrew a verdict of "differs" on depth.'
     )
 
 
@@ -111,23 +117,6 @@ def _ratio_table(generalisation: Result) -> str:
         ratios = [rows[split, measure, units]["ratio"]["median"] for units in sizes]
         lines.append([f"{split} by {measure}", *(f"{ratio:,.1f}" for ratio in ratios)])
     return table("error out of sample / in sample", [f"{n} units" for n in sizes], lines)
-
-
-def _regular_split_note(generalisation: Result) -> str:
-    """How much of the paper's factor is there without any split."""
-    rows = _by_split(generalisation)
-    units = _nearest_to_the_papers(rows)
-    errors = []
-    for measure in MEASURES:
-        row = rows["regular", measure, units]
-        split, control = row["out_of_sample"]["median"], row["control"]["median"]
-        errors.append(f"by {measure}, {split:.1%} against {control:.1%}")
-    return (
-        "A factor above 1 need not be a failure to generalise. The regular split trains on `[]` "
-        "and `{}`, the commonest clauses and the easiest, so its sample is easier than the "
-        f"rest. With {units} units, these are the errors out of sample, against those of a model "
-        f"that trained on every bracket: {'; '.join(errors)}."
-    )
 
 
 def _budget_table(experiments: dict[str, Result]) -> str:
@@ -214,6 +203,14 @@ def _memory_grows_exponentially(sizes: Result, measure: str) -> Claim:
     better, worse = sorted(1 - r_squared for r_squared in fits.values())
     if worse < min_factor * better:
         return untested(claim, "The fits cannot be told apart; that needs longer sentences")
+    by_seed = [fit for fit in sizes.get(f"growth_by_seed_with_{measure}", []) if fit]
+    exponential = sum(fit["exponential"] > fit["power_law"] for fit in by_seed)
+    if 0 < exponential < len(by_seed):
+        doubt = (
+            f"The seeds disagree: the exponential fits better for {exponential} of {len(by_seed)}. "
+            "It needs ten seeds and all 25 of the paper's sizes: about four hours of one core"
+        )
+        return untested(claim, doubt)
     return claim
 
 
@@ -235,10 +232,10 @@ def _initialisation_claims(generalisation: Result) -> list[Claim]:
         return row[start]["high"] >= max(2 * best, best + 0.01)
 
     is_crucial = Claim(
-        "Without a start on short sentences, training can end in a bad minimum",
+        "The start on short sentences is crucial to avoid a bad minimum",
         paper="the initialisation is crucial; it gives no numbers, nor the other methods",
-        ours=f"from random weights, the error is {errors('long_only')}",
-        holds_if=f"at some size, only such a run has {_BAD_MINIMUM}",
+        ours=f"without it the error is {errors('long_only')}; with it, see the next claim",
+        holds_if=f"at some size, only a run without it has {_BAD_MINIMUM}",
         held=any(
             has_bad_run(row, "long_only") and not has_bad_run(row, "short_first") for row in rows
         ),
@@ -284,16 +281,15 @@ def _generalisation_claims(generalisation: Result) -> list[Claim]:
     rows = _by_split(generalisation)
     small = _nearest_to_the_papers(rows)
     large = max(_sizes(rows))
+    of_large = "by 8.1 to 14.3, with many units; it does not say how many, nor for which split"
     claims = []
     for measure, papers_factor in zip(MEASURES, ("5.4", "5.9"), strict=True):
         regular = rows["regular", measure, small]
         claims += [
             _errs_more_out_of_sample(regular, f"by {papers_factor}", min_factor=3),
-            _errs_more_out_of_sample(
-                rows["regular", measure, large], "by 8.1 to 14.3", min_factor=4
-            ),
-            _random_split_is_worse(rows["random", measure, small], regular),
-            _extrapolation_is_worse(rows["extrapolation", measure, small], regular),
+            _errs_more_out_of_sample(rows["regular", measure, large], of_large, min_factor=4),
+            _is_worse_than_regular(rows["random", measure, small], regular),
+            _is_worse_than_regular(rows["extrapolation", measure, small], regular),
             _generalises_best_near_10_units(rows, measure),
         ]
     regular_rows = [rows["regular", measure, small] for measure in MEASURES]
@@ -317,17 +313,19 @@ def _split_name(row: Result) -> str:
 
 def _errs_more_out_of_sample(row: Result, paper: str, min_factor: int) -> Claim:
     claim = Claim(
-        f"{_split_name(row)} multiplies the error out of sample",
+        f"{_split_name(row)} multiplies the error out of sample as much as in the paper",
         paper=paper,
-        ours=f"by {spread_text(row['ratio'], ',.1f')}",
+        ours=f"by {spread_text(row['ratio'], ',.1f')}. The error out of sample is "
+        f"{row['out_of_sample']['median']:.1%}, and a model that trained on those brackets too "
+        f"has {row['control']['median']:.1%}",
         holds_if=f"the factor is {min_factor} or more",
         held=row["ratio"]["median"] >= min_factor,
     )
     return untested(claim, _doubt_of_splits(row))
 
 
-def _random_split_is_worse(row: Result, regular: Result) -> Claim:
-    """Value by value, since a pooled error mostly tells whether the easiest values were drawn."""
+def _is_worse_than_regular(row: Result, regular: Result) -> Claim:
+    """Value by value, since a pooled error mostly tells whether the easiest values are held out."""
     errors = row["out_of_sample_curve"]
     regular_errors = regular["out_of_sample_curve"]
     shared = [value for value in errors if value in regular_errors]
@@ -348,18 +346,6 @@ def _random_split_is_worse(row: Result, regular: Result) -> Claim:
     return untested(claim, _doubt_of_splits(row, regular), no_values)
 
 
-def _extrapolation_is_worse(row: Result, regular: Result) -> Claim:
-    claim = Claim(
-        f"{_split_name(row)} generalises much worse than the regular one",
-        paper="much worse, or not at all",
-        ours=f"it multiplies the error by {spread_text(row['ratio'], ',.1f')}, "
-        f"and the regular split by {regular['ratio']['median']:,.1f}",
-        holds_if=f"the first factor is {_MUCH_WORSE} times the second or more",
-        held=row["ratio"]["median"] >= _MUCH_WORSE * regular["ratio"]["median"],
-    )
-    return untested(claim, _doubt_of_splits(row, regular))
-
-
 def _generalises_best_near_10_units(rows: _Rows, measure: str) -> Claim:
     min_units = 6
     max_units = 14
@@ -368,9 +354,10 @@ def _generalises_best_near_10_units(rows: _Rows, measure: str) -> Claim:
     best = min(sizes, key=lambda units: errors[units]["median"])
     claim = Claim(
         f"Generalisation by {measure} is best near 10 units",
-        paper="smaller models do not converge, and larger ones err far more out of sample",
+        paper="smaller models do not converge, and larger ones multiply the error far more",
         ours="the regular split's error out of sample is "
-        + ", ".join(f"{_percent(errors[units])} with {units} units" for units in sizes),
+        + ", ".join(f"{_percent(errors[units])} with {units} units" for units in sizes)
+        + ". The table has its ratio to the error in sample",
         holds_if=f"it is lowest with {min_units} to {max_units} units",
         held=min_units <= best <= max_units,
     )
@@ -384,9 +371,9 @@ def _seeds_agree(rows: list[Result]) -> Claim:
     max_factor = 2
     errors = {row["measure"]: row["out_of_sample"] for row in rows}
     return Claim(
-        "Generalisation hardly depends on the initial weights",
-        paper="100 runs are consistent",
-        ours=f"with {rows[0]['hidden']} units, the regular split's error out of sample is "
+        f"With {rows[0]['hidden']} units, generalisation hardly depends on the initial weights",
+        paper="100 runs are consistent; it does not say of which size",
+        ours="the regular split's error out of sample is "
         + " and ".join(f"{_percent(error)} by {measure}" for measure, error in errors.items()),
         holds_if=f"no seed has over {max_factor} times the error of another",
         held=all(error["high"] <= max_factor * error["low"] for error in errors.values()),

@@ -168,6 +168,7 @@ def dyck_results():
     for measure in ("distance", "depth"):
         sizes[f"units_by_{measure}"] = {str(i): seeds(n) for i, n in enumerate(units)}
         sizes[f"growth_with_{measure}"] = {"exponential": 0.99, "power_law": 0.875}
+        sizes[f"growth_by_seed_with_{measure}"] = [sizes[f"growth_with_{measure}"]] * 3
     decoders = {
         "hidden": 20,
         "error": seeds(0.008),
@@ -420,8 +421,12 @@ THRESHOLDS = {
     ("lstm", "random split by depth"): [
         (SPLITS, "rows 13 out_of_sample_curve", {"12": 0.45}, {"12": 0.449}),
     ],
-    ("lstm", "extrapolation split by distance"): [(SPLITS, "rows 7 ratio median", 12, 11.9)],
-    ("lstm", "extrapolation split by depth"): [(SPLITS, "rows 16 ratio median", 12, 11.9)],
+    ("lstm", "extrapolation split by distance"): [
+        (SPLITS, "rows 7 out_of_sample_curve 4", 0.188, 0.187)
+    ],
+    ("lstm", "extrapolation split by depth"): [
+        (SPLITS, "rows 16 out_of_sample_curve 4", 0.188, 0.187)
+    ],
     ("lstm", "distance is best"): [(SPLITS, "rows 0 out_of_sample median", 0.126, 0.124)],
     ("lstm", "depth is best"): [(SPLITS, "rows 11 out_of_sample median", 0.126, 0.124)],
     ("lstm", "initial weights"): [(SPLITS, "rows 10 out_of_sample high", 0.25, 0.251)],
@@ -575,6 +580,7 @@ def test_what_a_rule_leaves_out_does_not_decide_it(results, section, words, file
         ),
         ("lstm", "with depth", SIZES, "growth_with_depth exponential", 0.9375, 0.937),
         ("lstm", "with depth", SIZES, "growth_with_depth exponential", 0.75, 0.751),
+        ("lstm", "with depth", SIZES, "growth_by_seed_with_depth 1 exponential", 0.88, 0.87),
         ("lstm", "random split by depth", SPLITS, "rows 13 in_sample median", 0.099, 0.101),
         ("lstm", "consistently", SPLITS, "initialisation 2 short_first median", 0.005, 0.0051),
         ("lstm", "The best run", SPLITS, "seeds", [0, 1, 2], [0, 1]),
