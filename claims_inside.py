@@ -172,7 +172,13 @@ def _levels_arrive_in_order(when: str, result: Result, sweep: str, unit: str) ->
         held=None,
     )
     if len(result[sweep]) < 2:
-        return untested(claim, f"It needs --all_{sweep}, which fits a probe for each")
+        doubt = f"It needs --all_{sweep}, which fits a probe for each"
+        if sweep == "snapshots":
+            doubt += (
+                ". `reference` comes without its snapshots; to train it again and probe them takes "
+                "an estimated three hours on two cores"
+            )
+        return untested(claim, doubt)
 
     arrivals = {}  # from the lowest level up
     for level, guess in reversed(result["majority_ancestors"].items()):

@@ -151,7 +151,11 @@ def _beats(text: str, seeds: _Seeds, better: list[str], worse: list[str]) -> Cla
         loses_with_every_seed = kl[should_win]["low"] >= kl[should_lose]["high"]
         if loses_with_every_seed:
             return claim
-    return unless_in_doubt(claim, "The seeds overlap, so it needs a grammar that parts them")
+    doubt = (
+        "The seeds overlap, so it needs a harder grammar that parts them. On cfg3i, five types "
+        "with three seeds each need an estimated 15 hours of one core, or more"
+    )
+    return unless_in_doubt(claim, doubt)
 
 
 def _finite_training_set(folders: list[Path]) -> list[Part]:

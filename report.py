@@ -86,6 +86,10 @@ This page sets small models beside the claims of Allen-Zhu and Li's
 [*Physics of Language Models, Part 1*][a], and of Sennhauser and Berwick's
 [*Evaluating the Ability of LSTMs to Learn Context-Free Grammars*][b].
 `python reproduce.py --preset {preset}` wrote it."""
+_WHAT_WE_TRAIN = """\
+A GPT trains on a grammar's strings alone, and never sees their parse trees. An *NT* is a
+nonterminal, a node of such a tree, and an *NT end* is its last token. *KL* is how far the model's
+next token is from the grammar's, so lower is better."""
 _HOW_TO_READ = """\
 Each verdict is computed by a threshold. A section says so if one was changed after seeing results.
 
@@ -244,7 +248,7 @@ def _kept_text(old_page: str, preset: str, heading: str, command: str) -> str:
 
 def _summary(fresh: dict[str, list[Part]], out: Path) -> list[str]:
     """The headlines with their figures, and then each claim that differs."""
-    blocks = []
+    blocks = [_WHAT_WE_TRAIN]
     for name in _HEADLINES:
         claims = [part for part in fresh.get(name, []) if isinstance(part, Claim)]
         figures = [part for part in fresh.get(name, []) if isinstance(part, Path)]
@@ -252,18 +256,24 @@ def _summary(fresh: dict[str, list[Part]], out: Path) -> list[str]:
             blocks.append(f"{claims[0].text}. {_link(name)}")
             blocks += [_markdown(figure, out) for figure in figures[:1]]
 
-    differing = [
-        f"- {part.text}. {_link(name)}"
-        for name, parts in fresh.items()
-        for part in parts
-        if type(part) is Claim and part.held is False
-    ]
+    differing = [line for name, parts in fresh.items() for line in _differing(name, parts)]
     if differing:
         blocks += [
             "The papers make these claims, and our models do not bear them out:",
             "\n".join(differing),
         ]
     return blocks
+
+
+def _differing(name: str, parts: list[Part]) -> list[str]:
+    """A line for each of a section's claims that differs, or one for them all if they are many."""
+    most_listed = 3
+    claims = [part for part in parts if type(part) is Claim]
+    texts = [claim.text for claim in claims if claim.held is False]
+    if len(texts) > most_listed:
+        others = f"{len(texts) - 1} more of that section's {len(claims)} claims differ too"
+        return [f"- {texts[0]}. {_link(name)} {others}."]
+    return [f"- {text}. {_link(name)}" for text in texts]
 
 
 def _link(name: str) -> str:

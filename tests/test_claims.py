@@ -661,6 +661,14 @@ def section_of(page, heading):
     return text
 
 
+def test_the_opening_sums_up_a_section_in_which_many_claims_differ():
+    claims = [Claim(f"Claim {n}", "", "", "", held=n == 0) for n in range(5)]
+    assert len(report._differing("lstm", claims[:4])) == 3
+    (line,) = report._differing("lstm", claims)
+    assert line.startswith("- Claim 1. ")
+    assert line.endswith("3 more of that section's 5 claims differ too.")
+
+
 def test_the_page_counts_its_verdicts_and_a_cell_holds_one_number(results):
     results.set(GPT, "kl", 0.5)
     page = results.page()
