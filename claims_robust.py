@@ -225,6 +225,9 @@ def mode_switch(found: Folders, figures: Path) -> list[Part]:
         "learner may miss a threshold. Under the NT perturbations, many perturbed strings of cfg3b "
         "begin with 50 clean tokens. A model that matches its data must then make mistakes after "
         "some clean prompts, and more often than the paper's do.",
+        "One rule was changed after seeing the runs with seed 1, and has had no fresh seed. At "
+        'first the test of every γ could "differ" only if all the models that fall short had '
+        "learned their data. Now one is enough. The threshold is the same.",
     ]
 
 
@@ -262,7 +265,12 @@ def _clean_mode_holds_at_every_gamma(grid: _Grid) -> Claim:
         holds_if=f"that is {min_valid:.0%} or more",
         held=not short,
     )
-    return _with_doubts(claim, grid, rests_on=short)
+    # One model that has learned its data and falls short is enough to refute "each".
+    learned = [result for result in short if _has_learned(result)]
+    if learned and learned != short:
+        names = ", ".join(f"{_accuracy(r, 'clean', _HIGH):.0%} under {_name(r)}" for r in learned)
+        claim = claim._replace(ours=f"{claim.ours}. Of the models that have learned: {names}")
+    return _with_doubts(claim, grid, rests_on=learned or short)
 
 
 def _corrupted_prompt_gets_mistakes(grids: list[_Grid]) -> Claim:
@@ -356,6 +364,12 @@ def _robustness_ignores_gamma(grid: _Grid) -> Claim:
     )
     if len({result["gamma"] for result in grid.perturbed}) < 2:
         return untested(claim, "It needs runs at two values of γ")
+    if not claim.held and any(result["config"].init_from for result in grid.perturbed):
+        doubt = (
+            "In runs this short, a model with a low γ has seen few perturbed strings. To give each "
+            "as many as γ = 0.5 had needs an estimated eight more hours of one core"
+        )
+        return untested(claim, doubt)
     return _with_doubts(claim, grid, rests_on=grid.perturbed)
 
 

@@ -661,6 +661,21 @@ def section_of(page, heading):
     return text
 
 
+def test_one_model_that_has_learned_is_enough_to_refute_the_clean_mode(results):
+    results.set("robust/^demo-.*nt_.*0.5/robust", "accuracy clean 1", 0.7)
+    results.set("robust/^demo-.*nt_deterministic0.5/robust", "accuracy none 1", 0.4)
+    claim = results.claim("12", "clean mode")
+    assert claim.held is False
+    assert claim.ours.endswith("have learned: 70% under nt_random 0.5")
+
+
+def test_short_continued_runs_cannot_show_that_gamma_matters(results):
+    results.set("robust/^demo-.*-t_random0.1/robust", "accuracy corrupted 0.1", 0.6)
+    assert results.claim("13", "hardly depends").held is False
+    results.set("robust/^demo-.*-t_random0.1/config", "config init_from", "runs/clean")
+    assert results.claim("13", "hardly depends").held is None
+
+
 def test_the_opening_sums_up_a_section_in_which_many_claims_differ():
     claims = [Claim(f"Claim {n}", "", "", "", held=n == 0) for n in range(5)]
     assert len(report._differing("lstm", claims[:4])) == 3
