@@ -204,10 +204,10 @@ def _memory_grows_exponentially(sizes: Result, measure: str) -> Claim:
     if worse < min_factor * better:
         return untested(claim, "The fits cannot be told apart; that needs longer sentences")
     by_seed = [fit for fit in sizes.get(f"growth_by_seed_with_{measure}", []) if fit]
-    exponential = sum(fit["exponential"] > fit["power_law"] for fit in by_seed)
-    if 0 < exponential < len(by_seed):
+    in_favour = sum(fit["exponential"] > fit["power_law"] for fit in by_seed)
+    if 0 < in_favour < len(by_seed):
         doubt = (
-            f"The seeds disagree: the exponential fits better for {exponential} of {len(by_seed)}. "
+            f"The seeds disagree: the exponential fits better for {in_favour} of {len(by_seed)}. "
             "It needs ten seeds and all 25 of the paper's sizes: about four hours of one core"
         )
         return untested(claim, doubt)

@@ -41,6 +41,11 @@ class _Grid(NamedTuple):
     clean: Result
     perturbed: list[Result]
 
+    @property
+    def starts_from_clean(self) -> bool:
+        """Whether the perturbed runs began with the clean one's weights."""
+        return any(result["config"].init_from for result in self.perturbed)
+
 
 def _read_grids(folders: list[Path]) -> list[_Grid]:
     """A grid's folders begin with its clean run. The verdicts are on the first grid."""
@@ -154,7 +159,7 @@ def _perturbed_training_helps(grids: list[_Grid]) -> Claim:
 
 def _show_grid(grid: _Grid, figures: Path) -> list[Part]:
     about = f"With prompts of {grid.clean['cut']} tokens, and one seed: {model_text(grid.folder)}."
-    if any(result["config"].init_from for result in grid.perturbed):
+    if grid.starts_from_clean:
         steps = ", ".join(f"{r['config'].steps:,} for {_name(r)}" for r in grid.perturbed)
         about += (
             " That is the clean model. The others start from its weights, while the paper's start "
@@ -364,7 +369,7 @@ def _robustness_ignores_gamma(grid: _Grid) -> Claim:
     )
     if len({result["gamma"] for result in grid.perturbed}) < 2:
         return untested(claim, "It needs runs at two values of γ")
-    if not claim.held and any(result["config"].init_from for result in grid.perturbed):
+    if not claim.held and grid.starts_from_clean:
         doubt = (
             "In runs this short, a model with a low γ has seen few perturbed strings. To give each "
             "as many as γ = 0.5 had needs an estimated eight more hours of one core"

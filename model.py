@@ -641,12 +641,17 @@ class TwoWayAttention(RelativeAttention):
         qr = qr / (3 * D) ** 0.5
 
         def slide(x: Tensor, table: Tensor) -> Tensor:
-            """[m, n] is x_m . table[n - m + T - 1]."""
-            products = x @ F.pad(table, (0, 0, 0, 1)).mT  # with a spare column: (B, H, T, 2T)
-            flat = products.flatten(2)[:, :, T - 1 : -1]
-            return flat.unflatten(2, (T, 2 * T - 1))[:, :, :, :T]
+            """[m, n] is x_m . table[the row of distance n - m]."""
+            spare_row = (0, 0, 0, 1)  # for F.pad
+            products = x @ F.pad(table, spare_row).mT  # (B, H, T, 2T)
+            flat = products.flatten(2)[:, :, T - 1 : -1]  # it starts at distance 0
+            slid = flat.unflatten(2, (T, 2 * T - 1))  # in rows that are one place shorter
+            return slid[:, :, :, :T]
 
-        scores = q @ k.mT + slide(q, kr.flip(2)) + slide(k, qr).mT
+        content = q @ k.mT
+        query_to_position = slide(q, kr.flip(2))  # q_i . Kr[i - j]: the flip turns j - i to i - j
+        key_to_position = slide(k, qr).mT  # k_j . Qr[i - j], from [j, i] to [i, j]
+        scores = content + query_to_position + key_to_position
         return scores.softmax(dim=-1)
 
 

@@ -193,9 +193,7 @@ def lines(
                 _label_log_ticks(axes.yaxis)
             axes.grid(alpha=0.25)
         if share_legend:
-            # About 60 characters fit under a panel, and a line's sample takes the room of 8.
-            longest = max(map(len, names[0]), default=0)
-            columns = max(60 * across // (longest + 8), 1)
+            columns = _legend_columns(names[0], panels_across=across)
             below = "outside lower center"
             _add_legend(figure, all_axes[0].lines, names[0], loc=below, ncols=columns)
 
@@ -216,6 +214,14 @@ def _draw_curves(axes: Any, curves: Curves, paired: bool) -> None:
         )
     if all(float(x).is_integer() for xs, _ in curves.values() for x in xs):
         axes.xaxis.get_major_locator().set_params(integer=True)
+
+
+def _legend_columns(names: list[str], panels_across: int) -> int:
+    """How many entries fit side by side. The widths are in characters."""
+    panel_width = 60
+    sample_width = 8  # of the piece of line before a name
+    entry_width = sample_width + max(map(len, names), default=0)
+    return max(panels_across * panel_width // entry_width, 1)
 
 
 def _add_legend(owner: Any, drawn: Sequence[Any], names: list[str], **place: Any) -> None:

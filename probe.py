@@ -151,8 +151,8 @@ class _OneSidedProbe(nn.Module):
     def forward(self, states: Tensor, real: Tensor) -> Tensor:
         T = states.size(1)
         by_head = _attend(self.numerators[:, :T, :T], self.f(states), real, delta=math.inf)
-        summed = (self.gains[:, None, None, None] * by_head).sum(dim=0)  # (T, B, outputs)
-        return summed.transpose(0, 1)
+        # The sum over the heads h of gains[h] * by_head[h], turned to (B, T, outputs).
+        return torch.einsum("h,htbo->bto", self.gains, by_head)
 
 
 def _one_sided_scores(offset: Tensor, reach: Tensor) -> Tensor:

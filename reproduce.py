@@ -84,7 +84,7 @@ def commands(jobs: list[Job], s: Scale, root: Path, lstm: bool) -> _Chains:
         folder = root / job.name
         if conflict := _conflict(job, folder):
             raise InputError(f"{folder} holds a run with {conflict}; delete it to train it again")
-        if job.source and not (folder / "train.json").exists() and not runs.is_started(folder):
+        if job.source and not _holds_a_run(folder):
             _require_weights(root / job.source, needed_by=folder)
 
     # A run that starts from another's weights joins that one's chain, until they are there.
@@ -101,7 +101,8 @@ def commands(jobs: list[Job], s: Scale, root: Path, lstm: bool) -> _Chains:
         elif reason:
             if result.exists():
                 notice(f"{result} will be made again: {reason}")
-            chain = chains.setdefault(waits_for.get(result.parent, result.parent), [])
+            first_folder = waits_for.get(result.parent, result.parent)
+            chain = chains.setdefault(first_folder, [])
             if command not in chain:  # one command writes all of dyck.py's sweeps
                 chain.append(command)
     if unrecorded:
@@ -110,6 +111,11 @@ def commands(jobs: list[Job], s: Scale, root: Path, lstm: bool) -> _Chains:
             "as they are; delete one's JSON file to have it made again"
         )
     return chains
+
+
+def _holds_a_run(folder: Path) -> bool:
+    """Whether it has a run's weights, or at least the results of a finished run."""
+    return runs.is_started(folder) or (folder / "train.json").exists()
 
 
 def _require_weights(source: Path, needed_by: Path) -> None:
@@ -153,7 +159,7 @@ def _steps_of_job(job: Job, scale: Scale, folder: Path) -> list[_Step]:
 
 def _conflict(job: Job, folder: Path) -> str:
     """How the training that the folder holds differs from the job's; empty if it does not."""
-    if not runs.is_started(folder) and not (folder / "train.json").exists():
+    if not _holds_a_run(folder):
         return ""
     wanted = replace(job.config, init_from=job.source)
     saved = runs.read_config(folder)
