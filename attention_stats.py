@@ -32,13 +32,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
-import parse
-from generate import Setup, adapt, check_vocabulary
-from grammar import Derivation, Grammar, InputError
-from intervals import Interval
+from cfglab import parse
+from cfglab.generate import Setup, adapt, check_vocabulary
+from cfglab.grammar import Derivation, Grammar, InputError
+from cfglab.intervals import Interval
 
 if TYPE_CHECKING:
-    from plots import Grid
+    from cfglab.plots import Grid
 
 # The averages as section 5 defines them, for one head. Each walks over all pairs of tokens in a
 # pool of strings, and puts each pair's number into the cells whose condition the pair meets.
@@ -577,13 +577,13 @@ def _view_title(number: str, view: View) -> str:
 
 
 def _grid(view: View, table: np.ndarray) -> Grid:
-    from plots import Grid
+    from cfglab.plots import Grid
 
     return Grid(1000 * table, view.rows, view.columns)
 
 
 def _as_text(result: dict[str, Any], stats: Stats) -> str:
-    import plots
+    from cfglab import plots
 
     heading = (
         f"{result['run']}: {result['data']}, step {result['step']:,}, {result['samples']:,} strings"
@@ -616,7 +616,7 @@ def _as_text(result: dict[str, Any], stats: Stats) -> str:
 
 def _draw_distances(stats: Stats, layers: list[int], folder: Path) -> None:
     """The paper's Figure 8: a panel for each layer, with a line for each head."""
-    import plots
+    from cfglab import plots
 
     _, heads, longest = stats.beyond.shape
     distances = range(1, longest + 1)  # plus 1, since a log axis has no 0
@@ -635,7 +635,7 @@ def _draw_distances(stats: Stats, layers: list[int], folder: Path) -> None:
 
 def _draw_view(number: str, view: View, layers: list[int], folder: Path) -> None:
     """A part of the paper's Figure 9: over all heads, by layer, and by head."""
-    import plots
+    from cfglab import plots
 
     def draw(suffix: str, tables: dict[str, np.ndarray], across: int) -> None:
         cells = sum(table.size for table in tables.values())
@@ -666,8 +666,7 @@ def _draw_example(
     g: Grammar, d: Derivation, A: Tensor, stats: Stats, layers: list[int], folder: Path
 ) -> None:
     """One string's tree, over the attention of the head that most favours NT ends."""
-    import plots
-    import trees
+    from cfglab import plots, trees
 
     at_ends = stats.to_ends[..., OFFSETS.index(0)]  # (layers, heads, levels)
     by_head = np.nansum(at_ends, axis=-1)
@@ -679,10 +678,9 @@ def _draw_example(
 
 
 def main() -> None:
-    import machine
-    import runs
-    from cli import notice, read_flags
-    from evaluate import affordable, setup_for
+    from cfglab import machine, runs
+    from cfglab.cli import notice, read_flags
+    from cfglab.evaluate import affordable, setup_for
 
     config = AttentionStatsConfig(**read_flags(AttentionStatsConfig, __doc__))
     runs.require_causal(config.run, "attention_stats.py")
@@ -691,7 +689,7 @@ def main() -> None:
     analysis = runs.open_analysis("attention_stats", config.run, asdict(config), device)
     g = analysis.run.grammar
     model = analysis.run.model
-    if model.config.canon:
+    if analysis.run.config.canon:
         notice("Canon layers do much of this model's work, so it may differ from the paper's")
     setup = setup_for(model)
     samples = config.samples or affordable(model, most=1000)
@@ -727,6 +725,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    from cli import run_script
+    from cfglab.cli import run_script
 
     run_script(main)

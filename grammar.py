@@ -42,8 +42,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-import notation
-from notation import InputError, PlainRule, Symbol
+from cfglab.grammars import notation
+from cfglab.grammars.notation import InputError, PlainRule, Symbol
 
 _log = logging.getLogger("cfglab")
 
@@ -266,7 +266,7 @@ class Grammar:
         Each string's probability is multiplied by z^len(string), and all are normalised again.
         A z below 1 favours short strings. branching.py finds the z.
         """
-        import branching
+        from cfglab.grammars import branching
 
         rules = branching.with_mean_length(self.rules, self.start, len(self.symbols), length)
         g = self._with_rules(rules or self.rules)  # `rules` is None if no z could be used
@@ -283,7 +283,7 @@ class Grammar:
         """
         if np.isfinite(self.mean_counts).all():
             return self
-        import branching
+        from cfglab.grammars import branching
 
         for length in (20, 100, 500):  # a mean of 20 is out of reach if every string is longer
             with suppress(InputError):
@@ -409,7 +409,7 @@ def _uses(rules_of: list[list[Rule]]) -> list[list[int]]:
 
 # Loading. notation.py reads the files.
 
-_FOLDER = Path(__file__).parent / "grammars"
+_FOLDER = Path(notation.__file__).parent
 # The built-in grammars, each with its `cut`. These are files in _FOLDER ...
 _FILES = {
     "demo": 15,
@@ -444,7 +444,7 @@ def load(source: str | Path, min_count: int | None = None) -> Grammar:
         g = from_text(notation.read_text(_FOLDER / f"{source}.cfg"), source)
         return replace(g, cut=_FILES[source])
     if isinstance(source, str) and source in _DRAWN:
-        import families
+        from cfglab.grammars import families
 
         g = from_rules(families.draw(families.SHAPES[source]), source)
         return replace(g, cut=_DRAWN[source])
@@ -456,7 +456,7 @@ def load(source: str | Path, min_count: int | None = None) -> Grammar:
         )
     text = "" if path.is_dir() else notation.read_text(path)
     if path.is_dir() or notation.is_treebank(text):
-        import treebank
+        from cfglab.grammars import treebank
 
         g = from_rules(treebank.read(path, min_count), str(path))
         return replace(g, name=path.absolute().stem, cut=_TREEBANK_CUT)
@@ -837,7 +837,7 @@ _LABELLED_STRINGS = 1000  # with --labels, unless --samples is given
 
 
 def main() -> None:
-    from cli import notice, progress, read_flags
+    from cfglab.cli import notice, progress, read_flags
 
     given = read_flags(GrammarConfig, __doc__)
     config = GrammarConfig(**given)
@@ -850,7 +850,7 @@ def main() -> None:
     n = config.samples or _LABELLED_STRINGS
     batches = [min(_BATCH, n - done) for done in range(0, n, _BATCH)]
     if config.nanogpt:
-        from extras import nanogpt
+        from cfglab.grammars import nanogpt
 
         nanogpt.save(g, config.nanogpt, config.tokens, config.seed)
         notice(f"wrote train.bin, val.bin and meta.pkl to {config.nanogpt}")
@@ -866,7 +866,7 @@ def main() -> None:
 
 
 def _chosen_grammar(config: GrammarConfig, given: set[str]) -> Grammar:
-    import families
+    from cfglab.grammars import families
 
     if config.sizes:
         if unused := given & {"data", "min_count"}:
@@ -902,6 +902,6 @@ def _describe(g: Grammar, rng: np.random.Generator) -> None:
 
 
 if __name__ == "__main__":
-    from cli import run_script
+    from cfglab.cli import run_script
 
     run_script(main)

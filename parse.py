@@ -20,13 +20,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-import charts
-import grammar
-import notation
-from grammar import Grammar, InputError
+from cfglab import charts, grammar
+from cfglab.grammar import Grammar, InputError
+from cfglab.grammars import notation
 
 if TYPE_CHECKING:
-    from trees import Tree
+    from cfglab.trees import Tree
 
 _String = np.ndarray | Sequence[int]  # token ids
 Strings = Sequence[_String]
@@ -171,7 +170,7 @@ def _parser_for(g: Grammar) -> ModuleType:
     """
     if g.bottom_up is not None:
         return charts
-    import earley
+    from cfglab import earley
 
     return earley
 
@@ -219,7 +218,7 @@ def best_parse(g: Grammar, xs: Strings, *, auxiliary: bool = False) -> list["Tre
 
     The symbols that stand for a grammar file's operators are left out, unless `auxiliary`.
     """
-    import trees
+    from cfglab import trees
 
     xs = checked_strings(g, xs)
     return [
@@ -253,7 +252,7 @@ def count_parses(g: Grammar, xs: Strings, exact: bool = True) -> list[int | floa
 
 
 def _exact_counts(g: Grammar, xs: list[np.ndarray]) -> Iterator[int | float]:
-    import trees
+    from cfglab import trees
 
     for x, (spans, tails) in zip(xs, _spans_and_tails(g, xs), strict=True):
         yield trees.count(g, spans, len(x), tails=tails)
@@ -261,7 +260,7 @@ def _exact_counts(g: Grammar, xs: list[np.ndarray]) -> Iterator[int | float]:
 
 def distance(g: Grammar, xs: Strings) -> list[int | None]:
     """The fewest substitutions that make each string valid; None if no valid one has its length."""
-    import trees
+    from cfglab import trees
 
     return [trees.distance(g, x) for x in checked_strings(g, xs)]
 
@@ -403,7 +402,7 @@ def _answers_until_refused(
 
 def _as_json(g: Grammar, verdict: dict[str, Any], tree: "Tree | None", config: ParseConfig) -> str:
     if config.tree:
-        import trees
+        from cfglab import trees
 
         verdict = verdict | {"tree": trees.named(g, tree) if tree else None}
     return json.dumps(verdict, ensure_ascii=False)
@@ -424,14 +423,14 @@ def _as_text(g: Grammar, verdict: dict[str, Any], tree: "Tree | None") -> str:
         options = [f"{word}: {row[t]:.4f}" for word, t in zip(words, possible, strict=True)]
         lines.append("    " + "  ".join(options))
     if tree:
-        import trees
+        from cfglab import trees
 
         lines.append(trees.to_text(g, tree))
     return "\n".join(lines)
 
 
 def _draw_tree(g: Grammar, line: str, number: int, config: ParseConfig, path: Path) -> None:
-    import plots
+    from cfglab import plots
 
     _, tree = next(_answers_until_refused(g, [line], replace(config, tree=True), number))
     assert tree is not None
@@ -453,8 +452,8 @@ def _answered_lines(g: Grammar, config: ParseConfig) -> Iterator[tuple[str, _Ans
 
 
 def main() -> None:
-    import plots
-    from cli import progress, read_flags
+    from cfglab import plots
+    from cfglab.cli import progress, read_flags
 
     config = ParseConfig(**read_flags(ParseConfig, __doc__))
     if config.file == "-":
@@ -480,6 +479,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    from cli import run_script
+    from cfglab.cli import run_script
 
     run_script(main)

@@ -31,13 +31,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from tqdm import tqdm
 
-import parse
-from generate import Setup, adapt, check_vocabulary
-from grammar import Derivation, Grammar, InputError
-from intervals import Interval, wilson
+from cfglab import parse
+from cfglab.generate import Setup, adapt, check_vocabulary
+from cfglab.grammar import Derivation, Grammar, InputError
+from cfglab.intervals import Interval, wilson
 
 if TYPE_CHECKING:
-    from model import GPT
+    from cfglab.model import GPT
 
 # Shapes: B strings, T tokens, H heads of the probe.
 
@@ -371,7 +371,7 @@ def _fit(
     progress = None
     first_step = 0
     if keep is not None:
-        from linear_probe import _ProgressFile
+        from cfglab.linear_probe import _ProgressFile
 
         progress = _ProgressFile(keep, probes, optimizer, g, settings, setup)
         first_step = progress.resume()
@@ -584,11 +584,10 @@ def ideal(g: Grammar) -> Hidden:
 
 def untrained(model: GPT, seed: int = 0) -> GPT:
     """The same architecture with random weights, to be probed as a control."""
-    from model import GPT
 
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        control = GPT(model.config)
+        control = type(model)(model.config)
         for weights in control.parameters():
             # The modern block's output matrices start at 0, which would hide all other tokens.
             if weights.dim() == 2 and not weights.any():
@@ -815,10 +814,8 @@ class ProbeConfig:
 
 
 def main() -> None:
-    import linear_probe
-    import machine
-    import runs
-    from cli import read_flags
+    from cfglab import linear_probe, machine, runs
+    from cfglab.cli import read_flags
 
     config = ProbeConfig(**read_flags(ProbeConfig, __doc__))
     machine.tune_cpu()
@@ -828,6 +825,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    from cli import run_script
+    from cfglab.cli import run_script
 
     run_script(main)

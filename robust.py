@@ -22,14 +22,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-import parse
-from generate import Model, Setup, adapt
-from grammar import Derivation, Grammar, InputError, Rule
-from intervals import percent_text, wilson
+from cfglab import parse
+from cfglab.generate import Model, Setup, adapt
+from cfglab.grammar import Derivation, Grammar, InputError, Rule
+from cfglab.intervals import percent_text, wilson
 
 if TYPE_CHECKING:
-    from plots import Grid
-    from runs import Run
+    from cfglab.plots import Grid
+    from cfglab.runs import Run
 
 # The chance that a perturbation acts on one symbol. "t" acts on terminals, "nt" on nonterminals.
 RATES = {"t_random": 0.15, "nt_random": 0.10, "nt_deterministic": 0.05}
@@ -258,7 +258,7 @@ def _score_rows(
     seed: int,
     setup: Setup,
 ) -> dict[str, Any]:
-    from evaluate import checked_cut, sample_prompts
+    from cfglab.evaluate import checked_cut, sample_prompts
 
     prompt_rng = np.random.default_rng([seed, _STREAM, 0])
     noise_rng = np.random.default_rng([seed, _STREAM, 1])
@@ -300,7 +300,7 @@ def _complete_with_model(
     rng: np.random.Generator,
     temperature: float,
 ) -> _Attempts:
-    from evaluate import complete
+    from cfglab.evaluate import complete
 
     done = complete(model, g, prompts, rng, temperature, setup)
     strings = [x if ended else None for x, ended in zip(done.strings, done.ended, strict=True)]
@@ -312,7 +312,7 @@ def _complete_with_parser(
     data: Grammar, setup: Setup, prompts: np.ndarray, rng: np.random.Generator, temperature: float
 ) -> _Attempts:
     """The perfect learner: draw each token from the grammar's own next-token distribution."""
-    import earley
+    from cfglab import earley
 
     strings: list[np.ndarray | None] = []
     impossible = 0
@@ -398,10 +398,8 @@ class RobustConfig:
 
 
 def main() -> None:
-    import machine
-    import plots
-    import runs
-    from cli import notice, read_flags
+    from cfglab import machine, plots, runs
+    from cfglab.cli import notice, read_flags
 
     config = RobustConfig(**read_flags(RobustConfig, __doc__))
     if config.rho > 1:
@@ -446,7 +444,7 @@ def main() -> None:
 
 def _score_run(run: "Run", name: str, config: RobustConfig) -> dict[str, Any]:
     """The contents of robust.json."""
-    import evaluate
+    from cfglab import evaluate
 
     g = run.grammar
     kind = run.config.perturb
@@ -481,7 +479,7 @@ def _require_same_rules(digests: dict[str, str]) -> None:
 
 def grids(results: list[dict[str, Any]]) -> dict[str, "Grid"]:
     """Figure 12, with a column for each run: the models' grid, and the perfect learners'."""
-    from plots import Grid
+    from cfglab.plots import Grid
 
     # A saved result has a "record" of what it came from, with the hash of the grammar's rules.
     _require_same_rules({r["run"]: r["record"]["grammar"] for r in results if "record" in r})
@@ -519,7 +517,7 @@ def _left_out(scores: dict[str, Any]) -> int:
 
 def report(results: list[dict[str, Any]], path: Path) -> str:
     """Draw the grids, and return them as text."""
-    import plots
+    from cfglab import plots
 
     panels = {}
     for name, grid in grids(results).items():
@@ -543,7 +541,7 @@ def report(results: list[dict[str, Any]], path: Path) -> str:
 
 
 def _text(results: list[dict[str, Any]]) -> str:
-    import plots
+    from cfglab import plots
 
     tables = [plots.table(name, grid) for name, grid in grids(results).items()]
     notes = ["± covers the 95% interval. Valid means: under the clean grammar."]
@@ -585,6 +583,6 @@ def _narrow(label: str) -> str:
 
 
 if __name__ == "__main__":
-    from cli import run_script
+    from cfglab.cli import run_script
 
     run_script(main)

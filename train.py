@@ -25,14 +25,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-import evaluate
-import optim
-import parse
-import plots
-import runs
-from batches import Batch, batches
-from cli import InputError, notice, progress, read_flags, run_script
-from config import (
+from cfglab import evaluate, optim, own_layer, parse, plots, runs, samples
+from cfglab.batches import Batch, batches
+from cfglab.cli import InputError, notice, progress, read_flags, run_script
+from cfglab.config import (
     Stream,
     TrainConfig,
     clean_grammar,
@@ -42,10 +38,9 @@ from config import (
     train_config,
     training_grammar,
 )
-from extras import own_layer, samples
-from grammar import Grammar
-from machine import Machine, start, stop_signals
-from model import GPT
+from cfglab.grammar import Grammar
+from cfglab.machine import Machine, start, stop_signals
+from cfglab.model import GPT
 
 
 def plain_loop(model: GPT, g: Grammar, config: TrainConfig) -> None:
@@ -273,7 +268,7 @@ def _score(model: GPT, config: TrainConfig, held_out: _HeldOut) -> dict[str, Any
     setup = evaluate.setup_for(model)
     scores: dict[str, Any]
     model.eval()
-    if model.config.causal:
+    if config.objective == "causal":
         found = evaluate.divergence(model, g, held_out.strings, setup, tables=held_out.tables)
         kl = None if config.lengths else float(found.kl.mean())
         scores = {"loss": float(found.loss.mean()), "kl": kl}
@@ -300,7 +295,7 @@ def main() -> None:
     g = clean_grammar(config)
     train_g = training_grammar(g, config)
     # What cannot be built or sampled is refused before any work.
-    shape = runs.model_config(config, g, layer_file=flags.get("layer"))
+    shape: Any = runs.new_model(config, g, layer_file=flags.get("layer")).config
     sample_strings(train_g, config, 1, np.random.default_rng(0))
     folder = Path(config.out) if config.out else runs.default_folder(config, train_g)
 
@@ -314,8 +309,7 @@ def main() -> None:
             # A run that is already in the folder has a say in the settings.
             config = machine.on_first(lambda: runs.config_for(folder, flags))
             torch.manual_seed(config.seed)
-            shape = runs.model_config(config, g, layer_file=flags.get("layer"))
-            model = GPT(shape).to(machine.device)
+            model = runs.new_model(config, g, layer_file=flags.get("layer")).to(machine.device)
             how_many = evaluate.affordable(model, most=200, operations=2e11)
             config = machine.on_first(lambda: runs.begin(folder, config, g, held_out=how_many))
             machine.on_first(lambda: _print_plan(config, g, folder, model, machine))

@@ -11,7 +11,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from types import ModuleType
 
-import cfglab
+from cfglab import cli, evaluate, train
 
 LAYERS = Path(__file__).with_name("layers.py")
 CONTENDERS = {
@@ -24,7 +24,7 @@ CONTENDERS = {
 def run(script: ModuleType, *flags: object) -> None:
     """What `cfglab SCRIPT flags` does, without starting Python again."""
     sys.argv = [script.__name__, *map(str, flags)]
-    cfglab.cli.run_script(script.main)
+    cli.run_script(script.main)
 
 
 parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
@@ -39,7 +39,7 @@ for name, layer_flags in CONTENDERS.items():
         folder = args.out / f"{name}-seed{seed}"
         flags = ["--preset", "demo", "--samples", 2, "--seed", seed, "--out", folder]
         with redirect_stdout(sys.stderr):  # so that the table is all that is printed
-            run(cfglab.train, *flags, *layer_flags, *training_flags)
+            run(train, *flags, *layer_flags, *training_flags)
         folders.append(folder)
 
-run(cfglab.evaluate, *folders, "--layer_file", LAYERS, "--samples", args.samples, "--no-diversity")
+run(evaluate, *folders, "--layer_file", LAYERS, "--samples", args.samples, "--no-diversity")

@@ -3,8 +3,8 @@ import math
 import os
 import subprocess
 import sys
-import tempfile
 from collections import defaultdict
+from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +12,9 @@ import pytest
 import torch
 from hypothesis import settings
 
-import grammar
-from model import GPT, ModelConfig
+from cfglab import grammar
+from cfglab.model import GPT, ModelConfig
+from cfglab.modern import VariantConfig, VariantGPT
 
 ROOT = Path(__file__).parent.parent
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -27,29 +28,17 @@ torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
-# `import cfglab` must find the working tree, whatever its folder is called, not an installed copy.
-_LINKS = tempfile.TemporaryDirectory()
-Path(_LINKS.name, "cfglab").symlink_to(ROOT.resolve())
-sys.path.insert(0, _LINKS.name)
-WITH_PACKAGE = os.environ | {"PYTHONPATH": _LINKS.name}  # the same for a subprocess
-
-
-class _NoPackages:
-    """pytest would import the root's __init__.py under the name of the clone's folder."""
-
-    def pytest_collect_directory(self, path, parent):
-        return pytest.Dir.from_parent(parent, path=path)
-
-
-def pytest_configure(config):
-    config.pluginmanager.register(_NoPackages())
-    config.add_cleanup(_LINKS.cleanup)
+# A subprocess must find the working tree's cfglab, from any folder, and not an installed copy.
+os.environ["PYTHONPATH"] = str(ROOT)
 
 
 def command(name, *args, processes=1):
+    """One of the seven files or an example is run by its path, and any other script by its name."""
     launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={processes}"]
+    file = ROOT / f"{name}.py"
+    program = [str(file)] if file.exists() else ["-m", "cfglab", name]
     words = [w for a in args for w in (a.split() if isinstance(a, str) else [str(a)])]
-    return [sys.executable, *launcher * (processes > 1), str(ROOT / f"{name}.py"), *words]
+    return [sys.executable, *launcher * (processes > 1), *program, *words]
 
 
 def script(name, *args, processes=1, code=0, **options):
@@ -62,7 +51,7 @@ def script(name, *args, processes=1, code=0, **options):
 
 def example(name, *args, **options):
     """Run examples/NAME.py against the working tree. Give `cwd` if it writes files."""
-    return script(f"examples/{name}", *args, env=WITH_PACKAGE, **options)
+    return script(f"examples/{name}", *args, **options)
 
 
 def refusal(name, *args, **options):
@@ -76,7 +65,10 @@ def random_model(**settings):
     """A model with no zeros or ones left in its weights, so that no term can hide."""
     torch.manual_seed(0)
     defaults = {"vocab_size": 6, "layers": 2, "heads": 4, "dim": 64, "context": 24}
-    model = GPT(ModelConfig(**defaults | settings))
+    if settings.keys() <= {field.name for field in fields(ModelConfig)}:
+        model = GPT(ModelConfig(**defaults | settings))
+    else:
+        model = VariantGPT(VariantConfig(**defaults | settings))
     for p in model.parameters():
         torch.nn.init.normal_(p, std=0.2)
     return model.to(DEVICE).eval()

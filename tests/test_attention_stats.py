@@ -9,13 +9,10 @@ import pytest
 import torch
 from conftest import DEVICE, random_model, script
 
-import attention_stats
-import grammar
-import plots
-import runs
-from generate import Setup
-from grammar import InputError
-from model import ATTENTION, GPT
+from cfglab import attention_stats, grammar, plots, runs
+from cfglab.generate import Setup
+from cfglab.grammar import InputError
+from cfglab.model import ATTENTION, GPT
 
 G = grammar.from_text("""
     S -> A B | B A A
@@ -177,7 +174,7 @@ def run_folder(tiny_run, tmp_path, monkeypatch):
     """A run on which attention_stats.main() works in this process, without drawing."""
     folder = shutil.copytree(tiny_run[0], tmp_path / "run")
     monkeypatch.setattr(sys, "argv", ["attention_stats.py", str(folder), "--samples", "3"])
-    monkeypatch.setattr("machine.tune_cpu", lambda: None)
+    monkeypatch.setattr("cfglab.machine.tune_cpu", lambda: None)
     for name in ("lines", "heat_maps", "tree"):
         monkeypatch.setattr(plots, name, lambda *args, **options: None)
     return folder
@@ -202,7 +199,7 @@ def test_a_tie_is_no_peak():
 
 
 def test_the_script_reports_strings_cut_short(run_folder, monkeypatch, capsys):
-    monkeypatch.setattr("evaluate.setup_for", lambda model: Setup(8, device=DEVICE))
+    monkeypatch.setattr("cfglab.evaluate.setup_for", lambda model: Setup(8, device=DEVICE))
     attention_stats.main()
     assert "3 strings overran the context" in capsys.readouterr().out
     assert runs.read_json(run_folder / "attention_stats.json")["truncated"] == 3

@@ -8,12 +8,10 @@ import numpy as np
 import pytest
 import torch
 
-import grammar
-import parse
-import robust
-from batches import IGNORE, batches
-from cli import InputError, run_script
-from config import TrainConfig, training_grammar
+from cfglab import grammar, parse, robust
+from cfglab.batches import IGNORE, batches
+from cfglab.cli import InputError, run_script
+from cfglab.config import TrainConfig, training_grammar
 
 G = grammar.load("demo")
 

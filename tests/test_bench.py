@@ -5,6 +5,7 @@ import signal
 import time
 from functools import partial
 
+import ingredients
 import numpy as np
 import pytest
 import torch
@@ -12,14 +13,13 @@ from conftest import refusal, script
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-import bench
-import grammar
-import ingredients
-from cli import InputError
-from config import MAY_CHANGE, TrainConfig, train_config
-from extras import gpu_check, parser_limits
-from generate import generate
-from model import ATTENTION, GPT, Cache, ModelConfig
+from cfglab import grammar
+from cfglab.bench import command as bench
+from cfglab.bench import gpu_check, parser_limits
+from cfglab.cli import InputError
+from cfglab.config import MAY_CHANGE, TrainConfig, train_config
+from cfglab.generate import generate
+from cfglab.model import ATTENTION, GPT, Cache, ModelConfig
 
 SMALL = bench.BenchConfig(layers=2, dim=64)
 
@@ -96,7 +96,7 @@ def test_both_sides_strings_end_at_the_lengths_asked_for():
 
 def test_the_count_of_arithmetic_is_torchs_less_the_masked_half():
     layers, dim, context = 2, 32, 16
-    model = GPT(ModelConfig(6, "abs", layers=layers, heads=2, dim=dim, context=context))
+    model = GPT(ModelConfig(6, pos="abs", layers=layers, heads=2, dim=dim, context=context))
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         model(torch.zeros(1, context, dtype=torch.long)).sum().backward()
     masked = layers * 2 * 6 * dim * context / 2  # two products, for half of the keys

@@ -11,12 +11,10 @@ import torch
 from conftest import random_model
 from release import pins
 
-import evaluate
-import grammar
-import parse
-from extras import beliefs, errors, patching
-from generate import Setup
-from grammar import InputError
+from cfglab import evaluate, grammar, parse
+from cfglab.extras import beliefs, errors, patching
+from cfglab.generate import Setup
+from cfglab.grammar import InputError
 
 MINI = grammar.load("mini")
 

@@ -5,9 +5,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
-import brackets
-from brackets import encode
-from notation import InputError
+from cfglab import brackets
+from cfglab.brackets import encode
+from cfglab.grammars.notation import InputError
 
 
 def text_of(ids):

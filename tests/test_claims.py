@@ -12,13 +12,10 @@ import numpy as np
 import pytest
 from conftest import script
 
-import experiments
-import grammar
-import plots
-import report
-import runs
-from claims import Claim
-from cli import InputError
+from cfglab import grammar, plots, runs
+from cfglab.cli import InputError
+from cfglab.reproduce import experiments, report
+from cfglab.reproduce.claims import Claim
 
 # Made-up results, in which every claim holds
 

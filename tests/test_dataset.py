@@ -9,10 +9,9 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-import grammar
-import parse
-from batches import GrammarDataset
-from cli import InputError
+from cfglab import grammar, parse
+from cfglab.batches import GrammarDataset
+from cfglab.cli import InputError
 
 G = grammar.load("demo")
 

@@ -11,10 +11,10 @@ from conftest import random_model
 from pretend_gpu import DeviceError, pretend_gpu
 from release import pins
 
-import bracket_models
-import brackets
-from generate import generate
-from model import ATTENTION
+from cfglab import brackets
+from cfglab.brackets import models as bracket_models
+from cfglab.generate import generate
+from cfglab.model import ATTENTION
 
 
 @pytest.fixture(autouse=True)

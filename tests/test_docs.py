@@ -11,11 +11,10 @@ from unittest.mock import patch
 import pytest
 from conftest import ROOT
 
-import grammar
-import runs
-from cli import read_flags
-from config import train_config
-from model import ATTENTION
+from cfglab import grammar, runs
+from cfglab.cli import read_flags
+from cfglab.config import train_config
+from cfglab.model import ATTENTION
 
 TOUR = ROOT / "docs/tour.md"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

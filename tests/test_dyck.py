@@ -10,16 +10,14 @@ import torch
 from conftest import refusal, script
 from release.pins import call
 
-import bracket_models
-import bracket_results
-import brackets
-import claims_brackets
-import dyck
-import experiments
-import plots
-from claims import Claim
-from cli import read_flags
-from notation import InputError
+from cfglab import brackets, plots
+from cfglab.brackets import dyck
+from cfglab.brackets import models as bracket_models
+from cfglab.brackets import results as bracket_results
+from cfglab.cli import read_flags
+from cfglab.grammars.notation import InputError
+from cfglab.reproduce import claims_brackets, experiments
+from cfglab.reproduce.claims import Claim
 
 RNG = np.random.default_rng(0)
 SHORT, CORPUS = (brackets.label(brackets.sample(400, n, RNG)) for n in (16, 32))

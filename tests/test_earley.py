@@ -12,12 +12,8 @@ from conftest import language, random_grammar, script
 from hypothesis import given
 from hypothesis import strategies as st
 
-import charts
-import earley
-import grammar
-import parse
-import trees
-from cli import InputError
+from cfglab import charts, earley, grammar, parse, trees
+from cfglab.cli import InputError
 
 RNG = np.random.default_rng
 

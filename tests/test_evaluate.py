@@ -8,15 +8,10 @@ import torch
 from conftest import DEVICE, TINY, random_model, refusal, script
 from release import pins
 
-import diversity
-import evaluate
-import generate
-import grammar
-import parse
-import runs
-from cli import InputError
-from evaluate import Setup
-from intervals import wilson
+from cfglab import diversity, evaluate, files, generate, grammar, parse, runs
+from cfglab.cli import InputError
+from cfglab.evaluate import Setup
+from cfglab.intervals import wilson
 
 DEMO = grammar.load("demo")
 RNG = np.random.default_rng
@@ -220,7 +215,7 @@ def test_runs_on_other_rules_under_one_name_are_kept_apart(tiny_run, tmp_path):
     saved = runs.read_json(b / "grammar.json")
     saved["rules"][0][2] += 0.125
     saved["rules"][1][2] -= 0.125
-    runs.write_json(b / "grammar.json", saved)
+    files.write_json(b / "grammar.json", saved)
     table = pins.call("evaluate", f"{a} {b} --samples 4 --checkpoint last --out {tmp_path}/out")
     assert table.count("demo, rules ") == 2 and "seeds" not in table
     assert runs.read_json(tmp_path / "out/b/evaluate.json")["record"]["checkpoint"] == "last"

@@ -8,10 +8,9 @@ from conftest import random_model
 from release import pins
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-import grammar
-import runs
-from extras import export
-from grammar import InputError
+from cfglab import grammar, runs
+from cfglab.extras import export
+from cfglab.grammar import InputError
 
 MINI = grammar.load("mini")
 

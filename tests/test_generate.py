@@ -8,10 +8,8 @@ import torch
 from conftest import language, script
 from release import pins
 
-import grammar
-import runs
-from extras import samples
-from grammar import InputError
+from cfglab import grammar, runs, samples
+from cfglab.grammar import InputError
 
 TRAINED = pins.FOLDERS / "finished"
 G = grammar.from_text("S -> a b [3] | a b c [1] | c [4]")

@@ -9,12 +9,9 @@ import pytest
 from conftest import language, random_grammar, refusal, script
 from release import pins
 
-import branching
-import families
-import grammar
-import parse
-from extras import nanogpt
-from grammar import Grammar, InputError, Rule
+from cfglab import grammar, parse
+from cfglab.grammar import Grammar, InputError, Rule
+from cfglab.grammars import branching, families, nanogpt
 
 
 # Appendix A.1's percentiles (25, 50, 75, 95) and Figure 4's entropies.

@@ -7,10 +7,8 @@ import pytest
 import torch
 from release.pins import call
 
-import optim
-import runs
-import train
-from cli import InputError
+from cfglab import optim, runs, train
+from cfglab.cli import InputError
 
 SHORT = "--steps 2 --eval_every 1 --samples 2"
 

@@ -94,7 +94,11 @@ def test_the_command_trains_beside_the_users_files(site, project, with_wheel):
 
 
 TRAINER = """
-import sys, torch, cfglab, config, model
+import sys
+import torch
+import cfglab
+from cfglab import config
+from cfglab import model
 from cfglab import evaluate, grammar, parse
 
 def truth(grammars):  # runs in the worker
@@ -124,7 +128,7 @@ FLAT_SCRIPT = """
 import multiprocessing, sys
 from importlib.util import find_spec
 import cfglab, grammar, model, notation, parse, trees.mine
-from extras import nanogpt
+from cfglab.grammars import nanogpt
 
 def cut(name):  # runs in the worker, which imports this file again
     return grammar.load(name).cut

@@ -12,13 +12,10 @@ import torch
 from conftest import TINY, language, random_grammar
 from release.pins import call
 
-import grammar
-import parse
-import runs
-from batches import batches
-from cli import InputError
-from config import Stream, TrainConfig, train_config
-from extras import limits
+from cfglab import grammar, limits, parse, runs
+from cfglab.batches import batches
+from cfglab.cli import InputError
+from cfglab.config import Stream, TrainConfig, train_config
 
 NESTED = grammar.from_text("S -> '(' S ')' [0.3] | S S [0.2] | 'x' [0.4] | '' [0.1]")
 

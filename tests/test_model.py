@@ -10,16 +10,15 @@ from transformers import DebertaConfig, GPT2Config, GPT2LMHeadModel, GPTNeoXConf
 from transformers.models.deberta.modeling_deberta import DisentangledSelfAttention
 from transformers.models.gpt_neox.modeling_gpt_neox import GPTNeoXAttention, GPTNeoXRotaryEmbedding
 
-from generate import generate
-from model import (
+from cfglab.generate import generate
+from cfglab.model import (
     ATTENTION,
     GPT,
     Cache,
     ModelConfig,
-    ModernAttention,
-    ModernRelativeAttention,
     RotaryAttention,
 )
+from cfglab.modern import ModernAttention, ModernRelativeAttention
 
 B, T, H, C = 3, 20, 4, 64
 CLOSE = {"atol": 2e-4, "rtol": 2e-4}
@@ -222,7 +221,7 @@ def test_canon_is_a_causal_convolution(compiling, monkeypatch):
 def test_the_papers_sizes(pos, heads, dim, millions):
     with torch.device("meta"):
         assert (
-            round(GPT(ModelConfig(6, pos, heads=heads, dim=dim)).parameter_count / 1e6, 1)
+            round(GPT(ModelConfig(6, pos=pos, heads=heads, dim=dim)).parameter_count / 1e6, 1)
             == millions
         )
 

@@ -10,10 +10,9 @@ from conftest import language, refusal, script
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import grammar
-import notation
-import parse
-from notation import InputError, PlainRule, Symbol
+from cfglab import grammar, parse
+from cfglab.grammars import notation
+from cfglab.grammars.notation import InputError, PlainRule, Symbol
 
 MEANING = {"café runs": 0.25, "the dog runs": 0.75}
 NOTATIONS = {

@@ -4,9 +4,9 @@ import pytest
 import torch
 from conftest import random_model
 
-import optim
-from config import TrainConfig
-from train import summed_loss
+from cfglab import optim
+from cfglab.config import TrainConfig
+from cfglab.train import summed_loss
 
 
 def test_the_default_is_the_papers_recipe():

@@ -13,12 +13,9 @@ from conftest import ROOT, TINY, example, script
 from release.pins import call
 from torch import nn
 
-import optim
-import probe
-import runs
-from cli import InputError
-from extras import own_layer
-from model import GPT, ModelConfig
+from cfglab import optim, own_layer, probe, runs
+from cfglab.cli import InputError
+from cfglab.model import GPT, ModelConfig
 
 EXAMPLES = runpy.run_path(str(ROOT / "examples/layers.py"))
 FLAGS = f"--preset demo {TINY} --steps 4 --save_every 2 --device cpu"

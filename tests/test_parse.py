@@ -12,10 +12,8 @@ from conftest import command, language, random_grammar, refusal, script
 from hypothesis import given
 from hypothesis import strategies as st
 
-import charts
-import grammar
-import parse
-from cli import InputError
+from cfglab import charts, grammar, parse
+from cfglab.cli import InputError
 
 
 def slow_next_token(strings, x, columns):

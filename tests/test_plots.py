@@ -4,9 +4,9 @@ import matplotlib
 import numpy as np
 import pytest
 
-import plots
-from cli import InputError
-from plots import Grid
+from cfglab import plots
+from cfglab.cli import InputError
+from cfglab.plots import Grid
 
 LINE = {"": {"loss": ([1, 2], [3, 4])}}
 

@@ -12,16 +12,11 @@ import pytest
 import torch
 from conftest import DEVICE, TINY, random_model, refusal, script
 
-import grammar
-import linear_probe
-import parse
-import probe
-import runs
-import trees
-from generate import Setup
-from grammar import InputError
-from model import ATTENTION, GPT, ModelConfig
-from probe import MASKS, Probe, Settings
+from cfglab import files, grammar, linear_probe, parse, probe, runs, trees
+from cfglab.generate import Setup
+from cfglab.grammar import InputError
+from cfglab.model import ATTENTION, GPT, ModelConfig
+from cfglab.probe import MASKS, Probe, Settings
 
 G = grammar.from_text("""
     S -> A B A | B B | B A
@@ -324,7 +319,9 @@ def test_the_script_on_a_masked_lm_with_snapshots(tmp_path):
     assert runs.snapshots(tmp_path) == [2, 4]
     assert runs.read_log(tmp_path)[0]["kl"] is None
     name = r"$\oops{ and $"  # matplotlib could not read this as a formula
-    runs.write_json(tmp_path / "grammar.json", asdict(runs.read_grammar(tmp_path)) | {"name": name})
+    files.write_json(
+        tmp_path / "grammar.json", asdict(runs.read_grammar(tmp_path)) | {"name": name}
+    )
 
     text = script("probe", tmp_path, "--steps 3 --samples 20 --layer 0").stdout
     for words in ("untrained, diagonal", "majority guess", "ceiling", "boundary recall", "step 4"):
@@ -357,8 +354,8 @@ def folder(tiny_run, tmp_path):
 @pytest.fixture
 def main(folder, monkeypatch):
     """Runs probe.main() on `folder` in this process. Its figures are empty files."""
-    monkeypatch.setattr("machine.tune_cpu", lambda: None)
-    monkeypatch.setattr("plots.heat_maps", lambda path, *args, **options: path.touch())
+    monkeypatch.setattr("cfglab.machine.tune_cpu", lambda: None)
+    monkeypatch.setattr("cfglab.plots.heat_maps", lambda path, *args, **options: path.touch())
 
     def run(*flags):
         arguments = [folder, "--steps", 1, "--samples", 3, *flags]
@@ -392,7 +389,7 @@ def test_a_result_records_its_source_and_takes_its_old_figures_with_it(main, fol
 
 
 def test_another_checkpoint_into_another_folder(main, folder, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("evaluate.setup_for", lambda model: Setup(8, device=DEVICE))
+    monkeypatch.setattr("cfglab.evaluate.setup_for", lambda model: Setup(8, device=DEVICE))
     before = set(folder.iterdir())
     main("--checkpoint", "last", "--out", tmp_path / "new" / "out")
     assert set(folder.iterdir()) == before
@@ -426,7 +423,7 @@ def test_what_the_script_refuses(main, folder):
     with pytest.raises(InputError, match="step1.pt is damaged.*--no-all_snapshots"):
         main()
     flat = grammar.from_text("S -> A c | b\nA -> a")
-    runs.write_json(folder / "grammar.json", asdict(flat))
+    files.write_json(folder / "grammar.json", asdict(flat))
     with pytest.raises(InputError, match="is not layered"):
         main()
 

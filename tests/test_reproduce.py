@@ -7,19 +7,16 @@ from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
+import extras
 import pytest
 from conftest import refusal, script
 
-import dyck
-import experiments
-import extras
-import grammar
-import plots
-import report
-import reproduce
-import runs
-from cli import InputError, read_flags
-from config import MAY_CHANGE
+from cfglab import grammar, plots, runs
+from cfglab.brackets import dyck
+from cfglab.cli import InputError, read_flags
+from cfglab.config import MAY_CHANGE
+from cfglab.reproduce import command as reproduce
+from cfglab.reproduce import experiments, report
 
 SMOKE = experiments.SCALES["smoke"]
 ABS, UNI = (job for job in experiments.jobs(SMOKE) if job.group == "uniform")

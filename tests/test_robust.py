@@ -12,13 +12,9 @@ import pytest
 from conftest import TINY, language, refusal, script
 from test_evaluate import oracle
 
-import grammar
-import implicit
-import parse
-import robust
-import runs
-from generate import Setup
-from grammar import InputError
+from cfglab import grammar, implicit, parse, robust, runs
+from cfglab.generate import Setup
+from cfglab.grammar import InputError
 
 # One string, "a x b y", whose level L - 1 is A B. C only makes that level larger.
 G = grammar.from_text("S -> A B [1] | C C [1e-30]\nA -> a x\nB -> b y\nC -> c c")
@@ -142,7 +138,7 @@ def test_a_learner_has_no_score_if_every_prompt_is_impossible():
 
 
 def test_the_script_draws_the_grid(tiny_run, tmp_path, monkeypatch):
-    monkeypatch.setattr("machine.tune_cpu", lambda: None)
+    monkeypatch.setattr("cfglab.machine.tune_cpu", lambda: None)
     clean, noisy = shutil.copytree(tiny_run[0], tmp_path / "clean"), tmp_path / "noisy"
     done = script(
         "train", "--preset demo", TINY, "--steps 3 --perturb nt_random --gamma 0.5 --out", noisy

@@ -8,9 +8,8 @@ import pytest
 import torch
 from release import pins
 
-import grammar
-import runs
-from cli import InputError
+from cfglab import files, grammar, runs
+from cfglab.cli import InputError
 
 FLAGS = {"samples": 5, "temperature": (0.5,), "device": "cpu", "json": False}
 
@@ -108,9 +107,9 @@ def test_an_unfinished_run_is_named_and_scored_again_at_its_end(folder, tiny_run
 
 def test_a_result_without_a_record(folder):
     step = runs.load(folder).step
-    runs.write_json(folder / "evaluate.json", {"step": step})
+    files.write_json(folder / "evaluate.json", {"step": step})
     assert runs.out_of_date(folder, "evaluate") == runs.NO_RECORD
-    runs.write_json(folder / "evaluate.json", {"step": 2})
+    files.write_json(folder / "evaluate.json", {"step": 2})
     assert runs.out_of_date(folder, "evaluate").startswith("it is from step 2,")
     (folder / "diversity.png").write_text("old")
     save(runs.open_analysis("evaluate", folder, {}))
@@ -164,7 +163,7 @@ def test_overwriting_deletes_every_result_and_none_of_the_users_files(folder, tm
     analyse(folder, "a.png", checkpoint="last")
     (tmp_path / "outside.txt").write_text("mine")
     result["record"]["files"].append("../outside.txt")
-    runs.write_json(folder / "new.json", result)
+    files.write_json(folder / "new.json", result)
     mine = {"notes.json": "[1]", "new_copy.json": json.dumps(result), "b.png": "", "bad.json": "{"}
     for name, text in mine.items():
         (folder / name).write_text(text)

@@ -18,13 +18,10 @@ from conftest import DEVICE, TINY, command, refusal, script
 from release.pins import call
 from torch.distributed.run import get_args_parser
 
-import grammar
-import machine
-import runs
-import train
-from cli import InputError, read_flags, run_script
-from config import TrainConfig, train_config
-from model import ATTENTION, GPT
+from cfglab import grammar, machine, runs, train
+from cfglab.cli import InputError, read_flags, run_script
+from cfglab.config import TrainConfig, train_config
+from cfglab.model import ATTENTION
 
 # Every part that has state or draws random numbers. On a CPU, runs repeat bit for bit.
 LONG = f"--preset demo {TINY} --steps 120 --dropout 0.1 --device cpu"
@@ -71,7 +68,7 @@ def test_the_full_loop_takes_the_steps_of_the_plain_one(tmp_path):
     call("train", flags)
     config, g = runs.read_config(tmp_path), grammar.load("demo")
     torch.manual_seed(config.seed)
-    model = GPT(runs.model_config(config, g))
+    model = runs.new_model(config, g)
     train.plain_loop(model, g, config)
     torch.testing.assert_close(dict(weights(tmp_path)), dict(model.state_dict()), rtol=0, atol=1e-3)
 

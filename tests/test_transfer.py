@@ -11,14 +11,10 @@ import torch
 from conftest import DEVICE, random_model
 from release import pins
 
-import evaluate
-import grammar
-import parse
-import plots
-import runs
-from extras import curves, transfer
-from generate import Setup
-from grammar import InputError
+from cfglab import evaluate, files, grammar, parse, plots, runs, transfer
+from cfglab.generate import Setup
+from cfglab.grammar import InputError
+from cfglab.reports import curves
 
 NESTED = grammar.from_text("S -> a S b | c")  # at depth d, the one string has 2d - 1 tokens
 
@@ -116,7 +112,7 @@ def test_a_result_from_before_these_flags_is_not_out_of_date(run):
     older = ("samples", "cut", "diversity", "temperature", "seed")
     saved["record"]["settings"] = {name: saved["record"]["settings"][name] for name in older}
     del saved["record"]["scored_grammar"]
-    runs.write_json(run / "evaluate.json", saved)
+    files.write_json(run / "evaluate.json", saved)
     assert runs.out_of_date(run, "evaluate", flags) is None
 
 
@@ -151,7 +147,7 @@ def variant(folder, **settings):
     shutil.copytree(pins.FOLDERS / "rot", folder)
     saved = runs.read_json(folder / "config.json")
     saved["config"] |= settings
-    runs.write_json(folder / "config.json", saved)
+    files.write_json(folder / "config.json", saved)
     return str(folder)
 
 

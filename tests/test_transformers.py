@@ -8,14 +8,9 @@ import pytest
 import torch
 from conftest import example, random_model
 
-import attention_stats
-import evaluate
-import generate
-import grammar
-import probe
-import robust
-from generate import Setup
-from grammar import InputError
+from cfglab import attention_stats, evaluate, generate, grammar, probe, robust
+from cfglab.generate import Setup
+from cfglab.grammar import InputError
 
 transformers = pytest.importorskip("transformers")
 

@@ -9,10 +9,7 @@ import numpy as np
 import pytest
 from conftest import random_grammar, refusal, script
 
-import diversity
-import grammar
-import parse
-import trees
+from cfglab import diversity, grammar, parse, trees
 
 AMBIGUOUS = grammar.from_text("""
     S -> A B | B A A

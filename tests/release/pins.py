@@ -1,63 +1,37 @@
-"""Record what release 0.1.0 does, for test_release.py to compare with.
+"""What earlier releases saved and printed, for test_release.py to compare with.
 
-The code that is recorded is that of the current directory. The pins are written beside this file.
+    formatN/             run folders that a release saved in format N, without their figures
+    formatN/pins.json    each one's flags and logits, and what it reaches when it is continued
+    keys.json            the JSON keys that the scripts write or print
+    losses.json          the first losses of each preset
 
-    python tests/release/pins.py losses     renew losses.json, after a deliberate change of batches
-    python PATH/TO/THIS/pins.py release     all the others; only from a checkout of commit 24034c3
-
-    folders/        run folders that the release saved, without their figures
-    folders.json    each one's logits, and the log and logits that it reaches when it is continued
-    names.json      the public names, with their signatures
-    flags.json      each script's flags, with their choices
-    keys.json       the JSON keys that the scripts write or print
-    losses.json     the first losses of each preset
-
-losses_revision_1.json has those of the release itself, which `--revision 1` must still give.
+Only the last may change, after a deliberate change to a preset: python -m tests.release.pins
 """
 
-import ast
 import importlib
-import inspect
 import io
 import json
 import os
 import re
 import shutil
-import signal
-import sys
 import tempfile
-from contextlib import redirect_stdout, suppress
+from contextlib import redirect_stdout
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import torch
 
-HERE = Path(__file__).resolve().parent
-FOLDERS = HERE / "folders"
+from cfglab import grammar, runs
+from cfglab.__main__ import SCRIPTS
+from cfglab.config import PRESETS
 
-STOPPED_AT = 3
+HERE = Path(__file__).resolve().parent
+FOLDERS = HERE / "format1"
+
 TINY = (
     "--data mini --layers 1 --heads 2 --dim 8 --context 32 --batch_size 4 --steps 7 --lr 0.02 "
     "--warmup 1 --eval_every 1 --held_out 4 --samples 4 --device cpu"
-)
-# The release makes 100,000 tokens of batches at once. With so many rows, a run needs two such lots.
-MANY_ROWS = "--batch_size 640"
-STOPPED = {
-    "abs": f"{TINY} --pos abs {MANY_ROWS}",
-    "rel": f"{TINY} --pos rel --layers 2",
-    "rot": f"{TINY} --pos rot --dim 16 --targets exact",
-    "pos": f"{TINY} --pos pos --windows aligned --canon",
-    "uni": f"{TINY} --pos uni --seed 1",
-    "modern_rot": f"--preset demo {TINY} --pos rot --dim 16 --invalid_penalty 3",
-    "modern_rel": f"--preset demo {TINY} --pos rel {MANY_ROWS}",
-    "masked": f"{TINY} --objective masked",
-    "implicit": f"{TINY} --pos abs --implicit 12 --overlapping --nonuniform",
-    "perturbed": f"{TINY} --pos abs --perturb nt_random --gamma 0.5",
-    "finite": f"{TINY} --pos abs --train_tokens 2000",
-}
-FINISHED = (
-    f"{TINY} --pos pos --dim 16 --block modern --canon --windows aligned --targets exact "
-    "--batch_size 16 --lr 0.01 --steps 500 --eval_every 250 --snapshots 100"
 )
 ANALYSES = {
     "evaluate": "--samples 60 --temperature 0.5",
@@ -66,7 +40,6 @@ ANALYSES = {
     "robust": "--samples 8",
 }
 DYCK = "--sentences 60 --steps 2 --hidden 2 --seeds 1"
-SCRIPTS = ("grammar", "parse", "train", "dyck", "reproduce", "bench", "ingredients", *ANALYSES)
 
 
 def read(name):
@@ -81,7 +54,7 @@ def call(script, flags):
         redirect_stdout(io.StringIO()) as printed,
     ):
         try:
-            importlib.import_module(script).main()
+            importlib.import_module(f"cfglab.{SCRIPTS[script][0]}").main()
         except SystemExit as end:
             if end.code:
                 raise
@@ -92,9 +65,7 @@ def call(script, flags):
 
 def logits(folder, checkpoint):
     """A checkpoint's step, and its logits at a few places of a fixed row."""
-    import runs
-
-    run = runs.load(folder, checkpoint=checkpoint)
+    run = runs.load(folder, checkpoint=checkpoint, layer_file=HERE / "format3/layers.py")
     row = [run.grammar.bos] + [(i * i + i // 3) % 3 for i in range(31)]
     with torch.no_grad():
         values = run.model(torch.tensor([row]))[0, [0, 9, 31]].flatten()
@@ -105,7 +76,7 @@ def log(folder):
     return [json.loads(line) for line in Path(folder, "log.jsonl").read_text().splitlines()]
 
 
-def first_losses(preset, more_flags=""):
+def first_losses(preset):
     """The training and held-out losses of three steps. The run goes in the current directory."""
     flags = f"--preset {preset} --steps 3 --eval_every 1 --held_out 2 --samples 1 --no-compile"
     if preset == "paper":
@@ -114,29 +85,8 @@ def first_losses(preset, more_flags=""):
         flags += " --pos rel"
     if preset in ("hard", "reference"):  # which would choose their precision by the CPU
         flags += " --precision float32"
-    call("train", f"{flags} {more_flags} --device cpu --out first-{preset}")
+    call("train", f"{flags} --device cpu --out first-{preset}")
     return {key: [line[key] for line in log(f"first-{preset}")] for key in ("train_loss", "loss")}
-
-
-def parameters(function):
-    """Each parameter as [name, kind] or [name, kind, default]. An object stands as its class."""
-    found = []
-    for p in inspect.signature(function).parameters.values():
-        found.append([p.name, p.kind.name.lower()])
-        if p.default is not p.empty:
-            plain = p.default is None or type(p.default) in (bool, int, float, str, tuple)
-            found[-1].append(repr(p.default) if plain else type(p.default).__name__)
-    return found
-
-
-def flags_of(script):
-    """Each flag in a script's help, with its choices if it has any."""
-    found = {}
-    for line in re.findall(r"^  (--.*?)(?:  |$)", call(script, "--help"), re.MULTILINE):
-        choices = re.search(r"\{(.*?)\}", line)
-        for flag in re.findall(r"--[\w-]+", line):
-            found[flag] = choices[1].split(",") if choices else []
-    return found
 
 
 def key_paths(value, path=""):
@@ -183,115 +133,14 @@ def _json_files(folder):
 
 
 def _valid_string():
-    import numpy as np
-
-    import grammar
-
     g = grammar.load("mini")
     return g.decode(g.sample(1, np.random.default_rng(0))[0])
 
 
-# What follows only records.
-
-
-def _defined(body):
-    """The public names that these statements define, each with its statement."""
-    for node in body:
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            names = [node.name]
-        elif isinstance(node, ast.Assign | ast.AnnAssign):
-            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-            names = [n.id for target in targets for n in ast.walk(target) if hasattr(n, "id")]
-        else:
-            names = []
-        yield from ((name, node) for name in names if not name.startswith("_"))
-
-
-def _describe(owner, name, node):
-    value = getattr(owner, name, None)
-    if isinstance(node, ast.ClassDef) and issubclass(value, Exception):
-        return {"kind": "exception"}
-    if isinstance(node, ast.FunctionDef | ast.ClassDef) and callable(value):
-        return {"kind": "callable", "parameters": parameters(value)}
-    if isinstance(value, dict):
-        return {"kind": "dict", "keys": [key for key in value if isinstance(key, str)]}
-    return {"kind": "value"}
-
-
-def _names(root):
-    found = {}
-    for path in sorted(root.glob("[a-z]*.py")):
-        module = importlib.import_module(path.stem)
-        for name, node in _defined(ast.parse(path.read_text()).body):
-            found[f"{path.stem}.{name}"] = _describe(module, name, node)
-            for member, inner in _defined(node.body if isinstance(node, ast.ClassDef) else []):
-                described = _describe(getattr(module, name), member, inner)
-                found[f"{path.stem}.{name}.{member}"] = described
-    return found
-
-
-def _train_until_stopped(name):
-    import optim
-
-    def step_and_stop(optimizers, config, step, take_step=optim.step):
-        take_step(optimizers, config, step)
-        if step + 1 == STOPPED_AT:
-            signal.raise_signal(signal.SIGTERM)
-
-    with patch("optim.step", step_and_stop), suppress(SystemExit):
-        call("train", f"{STOPPED[name]} --out {name}")
-
-
-def _folders():
-    shutil.rmtree(FOLDERS, ignore_errors=True)
-    found = {}
-    for name in STOPPED:
-        _train_until_stopped(name)
-        shutil.copytree(name, FOLDERS / name)
-        found[name] = {checkpoint: logits(name, checkpoint) for checkpoint in ("best", "last")}
-        call("train", f"{STOPPED[name]} --out {name}")
-        found[name] |= {"log": log(name), "end": logits(name, "last")}
-    call("train", f"{FINISHED} --out finished")
-    for script, flags in ANALYSES.items():
-        call(script, f"finished {flags} --device cpu")
-    found["finished"] = {name: logits("finished", name) for name in ("best", "last", "step100")}
-    call("dyck", f"{DYCK} --steps 20 --out dyck")
-    for name in ("finished", "dyck"):
-        shutil.copytree(name, FOLDERS / name)
-    return found
-
-
-def _keys():
-    found = {}
-    for script in ("train", "parse", "bench", "dyck", *ANALYSES):
-        os.chdir(tempfile.mkdtemp(dir="."))
-        found[script] = sorted(key_paths(outputs(script)))
-    return found
-
-
-def _write(name, pins):
-    lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in pins.items()]
-    (HERE / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
-
-
-def main():
-    root = Path.cwd()
-    sys.path.insert(0, str(root))
+if __name__ == "__main__":
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
-        if sys.argv[1:] == ["losses"]:
-            presets = importlib.import_module("config").PRESETS
-            _write("losses", {preset: first_losses(preset) for preset in presets})
-        elif sys.argv[1:] == ["release"]:
-            _write("names", _names(root))
-            _write("flags", {script: flags_of(script) for script in SCRIPTS})
-            _write("folders", _folders())
-            _write("keys", _keys())
-        else:
-            sys.exit(__doc__)
-        os.chdir(root)
-
-
-if __name__ == "__main__":
-    main()
+        lines = [f'"{preset}": {json.dumps(first_losses(preset))}' for preset in PRESETS]
+        (HERE / "losses.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+        os.chdir(HERE)

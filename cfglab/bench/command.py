@@ -1,0 +1,550 @@
+"""How fast cfglab is: beside its peers, at its limits, and on a GPU. Run it on an idle machine.
+
+    parser     next-token tables, beside genlm-grammar
+    belief     the symbols above the next token, beside the next-token table
+    verdicts   valid or not, beside NLTK
+    data       making a batch with exact targets, beside training on it
+    step       a training step, beside transformers
+    generate   sampling from a model, beside transformers
+    supply     exact targets for cfg3f, in tokens per second, with more and more processes
+    limits     the parser's time and memory on long strings and large grammars
+    peak       the paper's training step on a GPU, beside the GPU's peak arithmetic
+    gpu        an unattended check of a GPU, in under nine minutes (docs/gpu.md)
+
+The peers are installed by: pip install ".[bench]"
+
+    python -m cfglab bench
+    python -m cfglab bench --only step generate --device cuda
+    python -m cfglab bench --only supply limits
+    python -m cfglab bench --only gpu
+"""
+
+import json
+import multiprocessing
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib.util import find_spec
+from itertools import islice
+from pathlib import Path
+from threading import Barrier
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from cfglab import grammar, machine, optim, parse, runs, train
+from cfglab.batches import Batch, batches
+from cfglab.bench import gpu_check, parser_limits
+from cfglab.cli import InputError, flag, notice, progress, read_flags, run_script
+from cfglab.config import TrainConfig, train_config
+from cfglab.generate import generate
+from cfglab.grammar import Grammar
+from cfglab.grammars import notation
+from cfglab.machine import Machine
+from cfglab.model import GPT, ModelConfig
+
+
+@dataclass(frozen=True)
+class BenchConfig:
+    only: tuple[str, ...] = flag((), "some of the above (default: parser data step generate)")
+    data: str = flag("cfg3f", "the grammar, for `parser`, `belief`, `verdicts` and `supply`")
+    samples: int = flag(2000, "how many of its strings the first three of those take", least=1)
+    strings: str | None = flag(None, "a file of strings to take in place of samples")
+    layers: int = flag(2, "blocks in the compared models; the paper has 12", least=1)
+    dim: int = flag(768, "their width, in heads of 64", least=64)
+    batch_size: int = flag(4, "rows of 512 tokens in a training step", least=1)
+    repeats: int = flag(5, "timings of each side, of which the median counts", least=1)
+    tflops: float = flag(989.0, "the GPU's peak, for `peak` and `gpu`; this is an H100's", least=1)
+    device: str = flag("auto", "cpu, cuda, cuda:N or mps")
+    json: bool = flag(False, "print a JSON object for each row")
+    stages: tuple[str, ...] = flag(gpu_check.STAGES, "the stages of `gpu` to run")
+    out: str = flag("runs/gpu_check", "the folder for the results, logs and runs of `gpu`")
+
+
+_Row = dict[str, Any]  # a line of a table; _COLUMNS, below, says how each key is shown
+
+_CONTEXT = 512  # the paper's
+_HEAD_SIZE = 64
+_SUPPLY_STEPS = 200  # for each repeat; batches are made dozens at once, so many must be timed
+
+
+def _median_ms(repeats: int, *sides: Callable[[], object]) -> list[float]:
+    """Each side's median milliseconds. They take turns, so a busy moment hurts all alike."""
+    seconds = np.zeros((1 + repeats, len(sides)))  # the first turn only warms up
+    for turn in progress(range(1 + repeats)):
+        for i, side in enumerate(sides):
+            began = time.perf_counter()
+            side()
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+            seconds[turn, i] = time.perf_counter() - began
+    return (1000 * np.median(seconds[1:], axis=0)).tolist()
+
+
+def _comparison(task: str, ms: float, against: str, against_ms: float) -> _Row:
+    ratio = against_ms / ms
+    return {"task": task, "ms": ms, "against": against, "against_ms": against_ms, "ratio": ratio}
+
+
+# The parser
+
+
+def _parser(config: BenchConfig, hardware: Machine) -> Iterator[_Row]:
+    """Whole next-token tables. The peer is so slow that it gets ten strings, and we get all."""
+    from genlm.grammar import CFG, EOS, EarleyLM, Float
+
+    g, strings = _grammar_and_strings(config)
+    symbols = [*g.terminals, *(f"<{name}>" for name in g.nonterminals)]
+    rules = CFG(Float, symbols[g.start], set(g.terminals))
+    for lhs, rhs, prob in g.rules:
+        rules.add(prob, symbols[lhs], *(symbols[symbol] for symbol in rhs))
+    peer = EarleyLM(rules)
+
+    def peer_table(string: np.ndarray) -> list[list[float]]:
+        peer.clear_cache()
+        words = tuple(symbols[token] for token in string)
+        rows = (peer.p_next(words[:length]) for length in range(len(words) + 1))
+        return [[row[word] for word in (*g.terminals, EOS)] for row in rows]
+
+    prefix = strings[0][:10]
+    (our_table,) = parse.next_token(g, [prefix])
+    gap = np.abs(our_table - peer_table(prefix)).max()
+    if gap > 1e-7:
+        notice(f"warning: genlm-grammar's table differs from ours, by up to {gap:.2g}")
+
+    few = strings[:10]
+    ours, theirs = _median_ms(
+        config.repeats,
+        lambda: parse.next_token(g, strings),
+        lambda: [peer_table(string) for string in few],
+    )
+    share_of_tokens = sum(len(x) + 1 for x in few) / sum(len(x) + 1 for x in strings)
+    theirs_for_all = theirs / share_of_tokens
+    task = f"next-token table, a string of {g.name}"
+    yield _comparison(task, ours / len(strings), "genlm-grammar", theirs_for_all / len(strings))
+
+
+def _belief(config: BenchConfig, hardware: Machine) -> Iterator[_Row]:
+    """The symbols above the next token, beside the next token alone."""
+    g, strings = _grammar_and_strings(config)
+    above, next_token = _median_ms(
+        config.repeats,
+        lambda: parse.symbols_above(g, strings),
+        lambda: parse.next_token(g, strings),
+    )
+    task = f"symbols above, a string of {g.name}"
+    yield _comparison(task, above / len(strings), "its next-token table", next_token / len(strings))
+
+
+def _verdicts(config: BenchConfig, hardware: Machine) -> Iterator[_Row]:
+    """Valid or not, for up to 100 strings. NLTK fills its chart, and is not asked for trees."""
+    import nltk
+
+    g, strings = _grammar_and_strings(config)
+    strings = strings[:100]
+    symbols = [*g.terminals, *(nltk.Nonterminal(name) for name in g.nonterminals)]
+    rules = [
+        nltk.Production(symbols[lhs], [symbols[symbol] for symbol in rhs])
+        for lhs, rhs, _ in g.rules
+    ]
+    root = symbols[g.start]
+    peer = nltk.LeftCornerChartParser(nltk.CFG(root, rules))
+
+    def peer_accepts(string: np.ndarray) -> bool:
+        if (string < 0).any():  # a word that the grammar lacks, at which NLTK would raise
+            return False
+        chart = peer.chart_parse([symbols[token] for token in string])
+        whole_parses = chart.select(start=0, end=len(string), lhs=root, is_complete=True)
+        return next(whole_parses, None) is not None
+
+    if [peer_accepts(string) for string in strings[:5]] != list(parse.accepts(g, strings[:5])):
+        notice("warning: NLTK's verdicts differ from ours")
+
+    ours, theirs = _median_ms(
+        config.repeats,
+        lambda: parse.accepts(g, strings),
+        lambda: [peer_accepts(string) for string in strings],
+    )
+    task = f"verdict, a string of {g.name}"
+    yield _comparison(task, ours / len(strings), "NLTK's left-corner parser", theirs / len(strings))
+
+
+def _grammar_and_strings(config: BenchConfig) -> tuple[Grammar, list[np.ndarray]]:
+    g = grammar.load(config.data)
+    if config.strings is None:
+        return g, g.sample(config.samples, np.random.default_rng(0))
+    lines = notation.read_text(Path(config.strings)).splitlines()
+    if not lines:
+        raise InputError(f"{config.strings} is empty; give a file with one string on each line")
+    return g, [g.encode(line) for line in lines]
+
+
+def _limits(config: BenchConfig, hardware: Machine) -> Iterator[_Row]:
+    """Each case at its size and at ten times that."""
+    nothing = dict.fromkeys(["read_seconds", "parse_seconds", "peak_mb", "fault"])
+    for case, size in parser_limits.SIZES.items():
+        for scaled in (size, 10 * size):
+            yield {"case": case, "size": scaled} | nothing | parser_limits.measure(case, scaled)
+
+
+# Training data
+
+
+def _data(config: BenchConfig, hardware: Machine) -> Iterator[_Row]:
+    """Making batches with exact targets, beside training on them, for two quick presets."""
+    trained, made = 20, 768  # batches are made in chunks of up to 256, so time whole chunks
+    for preset in ("demo", "laptop"):
+        settings = train_config({"preset": preset})
+        g = grammar.load(settings.data)
+        model = runs.new_model(settings, g).to(hardware.device)
+        optimizers = optim.create(model, settings)
+        with closing(batches(g, settings)) as data:
+            steps = partial(_train_on, _take(data, trained), model, optimizers, settings, hardware)
+            (training,) = _median_ms(config.repeats, steps)
+            (making,) = _median_ms(config.repeats, partial(_take, data, made))
+        task = f"a batch with exact targets, {preset}"
+        yield _comparison(task, making / made, "its training step", training / trained)
+
+
+def _supply(config: BenchConfig, hardware: Machine) -> Iterator[_Row]:
+    """The paper's batches with exact targets, when each process makes its own rows of them."""
+    settings = TrainConfig(data=config.data, targets="exact")
+    grammar.load(config.data)  # a bad grammar is refused before any process starts
+    cores = os.cpu_count() or 1
+    counts = [n for n in range(1, cores + 1) if settings.batch_size % n == 0]
+    steps = _SUPPLY_STEPS * config.repeats
+
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(max(counts), context) as pool:
+        for processes in counts:
+            barrier = manager.Barrier(processes)
+            make_rows = partial(_tokens_and_seconds, settings, steps, barrier, processes)
+            tokens, seconds = zip(*pool.map(make_rows, range(processes)), strict=True)
+            in_total = sum(tokens) / max(seconds)  # a step waits for the slowest process
+            yield {
+                "processes": processes,
+                "tokens_per_second_per_process": in_total / processes,
+                "tokens_per_second": in_total,
+                "tokens": sum(tokens),
+            }
+
+
+def _tokens_and_seconds(
+    settings: TrainConfig, steps: int, barrier: Barrier, processes: int, rank: int
+) -> tuple[int, float]:
+    """One process's part of the supply. No batch is asked for, or made, before all are ready."""
+    torch.set_num_threads(1)  # as under torchrun
+    machine.tune_cpu()
+    g = grammar.load(settings.data).finite
+    barrier.wait()
+    began = time.perf_counter()
+    with closing(batches(g, settings, rank=rank, processes=processes)) as data:
+        tokens = sum(batch.inputs.numel() for batch in islice(data, steps))
+        return tokens, time.perf_counter() - began
+
+
+def _take(data: Iterator[Batch], count: int) -> list[Batch]:
+    return list(islice(data, count))
+
+
+# The model
+
+
+def _step(config: BenchConfig, hardware: Machine) -> Iterator[_Row]:
+    """Forward, backward and the same fused AdamW, uncompiled, on rows of 512 tokens."""
+    settings = TrainConfig(batch_size=config.batch_size)
+    with closing(batches(grammar.load("cfg3f"), settings)) as data:
+        batch = next(data)
+
+    def step_of(network: nn.Module) -> Callable[[], None]:
+        network.to(hardware.device).train()
+        for name, p in network.named_parameters():
+            # In float32, these two biases make DeBERTa's mask overflow under autocast.
+            if hardware.bfloat16 and name.endswith(("q_bias", "v_bias")):
+                p.data = p.data.bfloat16()
+        adamw = torch.optim.AdamW(network.parameters(), fused=True)
+        return partial(_train_on, [batch], network, [adamw], settings, hardware)
+
+    for pos, peer_name in {"abs": "GPT-2", "rot": "GPT-NeoX", "rel": "DeBERTa"}.items():
+        our_step = step_of(_our_model(pos, config))
+        their_step = step_of(_PeerModel(pos, config))
+        ours, theirs = _median_ms(config.repeats, our_step, their_step)
+        yield _comparison(f"training step, {pos}", ours, f"transformers' {peer_name}", theirs)
+
+    # Uniform attention should cost the same for a token, however long its row is.
+    model = _our_model("uni", config, context=4096).to(hardware.device)
+    attention = model.get_submodule("blocks.0.attention")
+    one_long_row = torch.randn(1, 4096, config.dim, device=hardware.device)
+    short_rows = torch.randn(8, 512, config.dim, device=hardware.device)
+    long, short = _median_ms(
+        config.repeats,
+        lambda: attention(one_long_row).sum().backward(),
+        lambda: attention(short_rows).sum().backward(),
+    )
+    yield _comparison("uni attention, 1 row of 4,096", long, "8 rows of 512", short)
+
+
+def _peak(config: BenchConfig, hardware: Machine) -> Iterator[_Row]:
+    """The paper's training step, compiled, beside the time its arithmetic takes at the peak."""
+    g = grammar.load("cfg3f")
+    steps = 10
+    for pos in ("abs", "rot", "rel", "pos", "uni"):
+        settings = train_config({"pos": pos})
+        model = runs.new_model(settings, g).to(hardware.device)
+        settings = replace(settings, micro_batch=hardware.rows_that_fit(model.config))
+        torch.compiler.reset()
+        network = hardware.prepare(model, compile=True)
+        optimizers = optim.create(model, settings)
+        with closing(batches(g, settings)) as data:
+            some = _take(data, steps)
+        take_steps = partial(_train_on, some, network, optimizers, settings, hardware)
+        (all_ms,) = _median_ms(config.repeats, take_steps)
+
+        ms = all_ms / steps
+        tokens = settings.batch_size * settings.context
+        ms_at_peak = 1000 * tokens * gpu_check.flops_per_token(model) / (config.tflops * 1e12)
+        task = f"the paper's step, {pos}: {1000 * tokens / ms:,.0f} tokens per second"
+        yield _comparison(task, ms, "its arithmetic at the peak", ms_at_peak)
+
+
+def _train_on(
+    some: list[Batch],
+    network: nn.Module,
+    optimizers: list[torch.optim.Optimizer],
+    settings: TrainConfig,
+    hardware: Machine,
+) -> None:
+    for batch in some:
+        train.accumulate_gradients(network, batch, settings, hardware)
+        optim.step(optimizers, settings, step=0)
+
+
+def _generate(config: BenchConfig, hardware: Machine) -> Iterator[_Row]:
+    """64 strings that end as cfg3f's do; then 64 of one length, where none can be dropped early."""
+    g = grammar.load("cfg3f")
+    prompts = torch.full((64, 1), g.bos, device=hardware.device)
+    model = _our_model("rot", config).to(hardware.device).eval()
+    peer = _PeerModel("rot", config).to(hardware.device).eval().model
+
+    def our_strings(lengths: list[int]) -> None:
+        with _ending_at(lengths, g, model):
+            generate(model, prompts, g.eos, _CONTEXT)
+
+    def their_strings(lengths: list[int]) -> None:
+        with _ending_at(lengths, g, peer):
+            peer.generate(
+                prompts,
+                attention_mask=torch.ones_like(prompts),
+                do_sample=True,
+                top_k=0,
+                max_new_tokens=_CONTEXT - 1,
+                pad_token_id=g.eos,
+            )
+
+    true_lengths = [len(string) for string in g.sample(20_000, np.random.default_rng(0))]
+    for name, lengths in {"cfg3f's lengths": true_lengths, "250 tokens": [250]}.items():
+        ours, theirs = _median_ms(
+            config.repeats, partial(our_strings, lengths), partial(their_strings, lengths)
+        )
+        task = f"generating 64 strings of {name}, rot"
+        yield _comparison(task, ours, "transformers' generate", theirs)
+
+
+def _ending_at(lengths: list[int], g: Grammar, model: nn.Module) -> RemovableHandle:
+    """Overwrite an untrained model's logits, so that its strings end at these lengths."""
+    of_this_length = np.bincount(lengths)
+    at_least_this_long = of_this_length[::-1].cumsum()[::-1]
+    chance_to_end = np.ones(_CONTEXT)  # after so many tokens
+    chance_to_end[: len(of_this_length)] = of_this_length / at_least_this_long
+
+    probs = np.full((_CONTEXT, g.vocab_size), 1e-30)
+    probs[:, 0] += 1 - chance_to_end
+    probs[:, g.eos] += chance_to_end
+    table = torch.from_numpy(np.log(probs)).to(next(model.parameters()))  # its device and type
+
+    def overwrite(model: nn.Module, inputs: tuple, output: Any) -> None:
+        if isinstance(model, GPT):
+            logits = output
+            has_caches = len(inputs) == 2
+            tokens_read = inputs[1][0].length if has_caches else logits.size(1)
+        else:
+            logits = output.logits
+            tokens_read = output.past_key_values.get_seq_length()
+        logits[:] = table[tokens_read - logits.size(1) : tokens_read]
+
+    return model.register_forward_hook(overwrite)
+
+
+def _our_model(pos: str, config: BenchConfig, context: int = _CONTEXT) -> GPT:
+    heads = 8 if pos == "uni" else config.dim // _HEAD_SIZE
+    vocab_size = grammar.load("cfg3f").vocab_size
+    return GPT(
+        ModelConfig(
+            vocab_size, pos=pos, layers=config.layers, heads=heads, dim=config.dim, context=context
+        )
+    )
+
+
+class _PeerModel(nn.Module):
+    """transformers' model for an attention type, at our size, without dropout: ids to logits."""
+
+    model: Any
+
+    def __init__(self, pos: str, config: BenchConfig) -> None:
+        import transformers as hf
+
+        super().__init__()
+        g = grammar.load("cfg3f")
+        size = {
+            "vocab_size": g.vocab_size,
+            "bos_token_id": g.bos,
+            "eos_token_id": g.eos,
+            "num_hidden_layers": config.layers,
+            "num_attention_heads": config.dim // _HEAD_SIZE,
+            "hidden_size": config.dim,
+            "max_position_embeddings": _CONTEXT,
+        }
+        self.head = None  # only DeBERTa comes without one
+        if pos == "abs":
+            gpt2 = hf.GPT2Config(**size, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
+            self.model = hf.GPT2LMHeadModel(gpt2)
+        elif pos == "rot":
+            neox = hf.GPTNeoXConfig(**size, intermediate_size=4 * config.dim)
+            self.model = hf.GPTNeoXForCausalLM(neox)
+        else:
+            deberta = hf.DebertaConfig(
+                **size,
+                intermediate_size=4 * config.dim,
+                relative_attention=True,
+                pos_att_type=["c2p", "p2c"],
+                position_biased_input=False,
+                hidden_dropout_prob=0.0,
+                attention_probs_dropout_prob=0.0,
+            )
+            self.model = hf.DebertaModel(deberta)
+            self.head = nn.Linear(config.dim, g.vocab_size)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        if self.head is None:
+            return self.model(ids, use_cache=False).logits
+        rows, length = ids.shape
+        causal_mask = ids.new_ones(rows, length, length).tril()
+        encoded = self.model.encoder(self.model.embeddings(ids), causal_mask)
+        return self.head(encoded.last_hidden_state)
+
+
+# The command line
+
+_BENCHMARKS = {
+    "parser": _parser,
+    "belief": _belief,
+    "verdicts": _verdicts,
+    "data": _data,
+    "step": _step,
+    "generate": _generate,
+    "supply": _supply,
+    "limits": _limits,
+    "peak": _peak,
+}
+_BY_DEFAULT = ("parser", "data", "step", "generate")
+_PEERS = {"parser": "genlm", "verdicts": "nltk", "step": "transformers", "generate": "transformers"}
+
+# The keys that tables show, each with its heading and, if it is a number, its format.
+_COLUMNS = {
+    "task": ("task", ""),
+    "ms": ("cfglab, ms", ".4g"),
+    "against": ("against", ""),
+    "against_ms": ("its ms", ".5g"),
+    "ratio": ("ratio", ",.2f"),
+    "processes": ("processes", "d"),
+    "tokens_per_second_per_process": ("tokens per second per process", ",.0f"),
+    "tokens_per_second": ("tokens per second in total", ",.0f"),
+    "case": ("case", ""),
+    "size": ("size", ",d"),
+    "read_seconds": ("reading, s", ".3f"),
+    "parse_seconds": ("parsing, s", ".3f"),
+    "peak_mb": ("peak memory, MB", ",.0f"),
+    "fault": ("fault", ""),
+    "stage": ("stage", ""),
+    "status": ("status", ""),
+    "seconds": ("seconds", ".0f"),
+}
+
+
+def _print_rows(rows: Iterable[_Row], as_json: bool) -> list[_Row]:
+    """Print each row as it comes, in Markdown tables or as JSON. Returns all of them."""
+    printed = []
+    last_keys: list[str] = []
+    for row in rows:
+        printed.append(row)
+        if as_json:
+            print(json.dumps(row), flush=True)
+            continue
+        keys = [key for key in _COLUMNS if key in row]
+        if keys != last_keys:  # a new table begins
+            if last_keys:
+                print()
+            print("| " + " | ".join(_COLUMNS[key][0] for key in keys) + " |")
+            print("|" + "|".join("--:" if _COLUMNS[key][1] else "---" for key in keys) + "|")
+            last_keys = keys
+        cells = ["" if row[key] is None else format(row[key], _COLUMNS[key][1]) for key in keys]
+        print("| " + " | ".join(cells) + " |", flush=True)
+    return printed
+
+
+def _check_gpu(config: BenchConfig) -> None:
+    if set(config.only) != {"gpu"}:
+        raise InputError("the GPU check needs the GPU to itself; run --only gpu alone")
+    if sys.platform == "win32":
+        raise InputError("the GPU check needs NCCL and signals, which Windows lacks; use WSL")
+    if config.device not in ("auto", "cuda", "cpu"):
+        raise InputError("the GPU check takes --device cuda or cpu; CUDA_VISIBLE_DEVICES picks one")
+    if config.device != "cpu" and not torch.cuda.is_available():
+        raise InputError("there is no CUDA GPU here; --device cpu runs the check at a tiny size")
+
+    device = "cpu" if config.device == "cpu" else "cuda"
+    out = Path(config.out)
+    records = _print_rows(gpu_check.check(device, out, config.tflops, config.stages), config.json)
+    notice(f"the findings are in {out / 'gpu_check.json'}")
+    failed = [record["stage"] for record in records if record["status"] != "passed"]
+    if failed:
+        sys.exit(f"error: these stages did not pass: {', '.join(failed)}; their logs are in {out}")
+
+
+def main() -> None:
+    config = BenchConfig(**read_flags(BenchConfig, __doc__))
+    if "gpu" in config.only:
+        _check_gpu(config)
+        return
+
+    chosen = config.only or _BY_DEFAULT
+    for name in chosen:
+        if name not in _BENCHMARKS:
+            names = ", ".join([*_BENCHMARKS, "gpu"])
+            raise InputError(f"there is no benchmark {name}; choose from {names}")
+        if name in _PEERS and not find_spec(_PEERS[name]):
+            raise InputError(f'the {name} benchmark needs {_PEERS[name]}: pip install ".[bench]"')
+    if "limits" in chosen and sys.platform != "linux":
+        raise InputError("the limits benchmark reads peak memory from /proc, so it needs Linux")
+    if config.dim % _HEAD_SIZE:
+        raise InputError(f"--dim must be a multiple of {_HEAD_SIZE}")
+
+    with machine.start(config.device, "auto") as hardware:
+        if "peak" in chosen and hardware.device.type != "cuda":
+            raise InputError("the peak benchmark needs a GPU")
+        threads = torch.get_num_threads()
+        notice(f"torch {torch.__version__} on {hardware.device.type}, {threads} threads")
+        rows = (row for name in chosen for row in _BENCHMARKS[name](config, hardware))
+        _print_rows(rows, config.json)
+
+
+if __name__ == "__main__":
+    run_script(main)

@@ -1,0 +1,1 @@
+"""The command lines of modules that are libraries first: their flags, and what they print."""

@@ -1,0 +1,1 @@
+"""What the papers lack: further analyses, and bridges to other tools."""

@@ -1,0 +1,542 @@
+"""Where does a model go wrong? Its errors, token by token, sorted by their place in the tree.
+
+After each prefix x[:j], the parser gives the true next-token distribution p, and the model gives q:
+
+    kl[j]         = the sum over tokens t of p(t) log(p(t) / q(t))
+    impossible[j] = the sum of q(t) over the t with p(t) = 0
+
+Each position j is sorted by the token that the model has just read, the last of x[:j], and not by
+the one that it predicts: by the highest level on which that token ends a nonterminal, by that
+nonterminal, and by j. The parts add up to the total, and the total KL is evaluate.py's.
+
+That says where errors fall. `rules_learned` says which level's rules the model lacks.
+
+    errors.measure(model, g)["by_level"]["NT3"]["kl_part"]
+    errors.rules_learned(model, g)["NT3"]["learned"]
+
+    cfglab errors runs/cfg3b-rot-laptop-seed0
+"""
+
+import copy
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, replace
+from functools import lru_cache
+from itertools import cycle
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from tqdm import tqdm
+
+from cfglab import parse
+from cfglab.generate import Model, Setup, adapt, check_model
+from cfglab.grammar import Derivation, Grammar, InputError, Rule
+from cfglab.intervals import Interval, mean_interval
+
+if TYPE_CHECKING:
+    from cfglab.runs import Run
+
+_SAMPLES = 300
+_RULE_SAMPLES = 100
+_STREAM = (2, 2)  # evaluate.score's, so the same seed and number of samples give the same strings
+_BATCH_SIZE = 8
+_POSITION_BINS = 10
+
+_Split = dict[str, dict[str, Any]]  # the numbers of each group of positions, by its name
+
+
+class TokenErrors(NamedTuple):
+    """For one string, a number for each prefix: (length + 1,), or fewer if the context is short."""
+
+    kl: np.ndarray  # in nats
+    impossible: np.ndarray  # the probability of the tokens that cannot come next, BOS and MASK too
+
+
+def by_token(
+    model: Model, g: Grammar, xs: parse.Strings, setup: Setup = Setup()
+) -> list[TokenErrors]:
+    """The model's errors after each prefix of each string, under any grammar."""
+    xs = parse.checked_strings(g, xs)
+    valid = parse.accepts(g, xs)
+    if not valid.all():
+        raise InputError(
+            f"string {valid.argmin()} is not in the language of {g.name}, so it has no true next "
+            "tokens; keep the strings that parse.accepts"
+        )
+    model, setup = adapt(model, setup)
+    xs = [x[: setup.context - 1] for x in xs]  # BOS takes one place
+    truths = parse.next_token(g, xs)
+
+    errors = {}
+    for i, log_q in _log_predictions(model, g, xs, setup):
+        p = np.zeros_like(log_q)  # (length + 1, vocabulary)
+        p[:, : g.eos + 1] = truths[i]  # which has no columns for BOS and MASK
+        possible = p > 0
+        terms = np.zeros_like(p)  # 0 log 0 counts as 0
+        terms[possible] = p[possible] * (np.log(p[possible]) - log_q[possible])
+        errors[i] = TokenErrors(terms.sum(axis=1), np.exp(log_q).sum(axis=1, where=~possible))
+    return [errors[i] for i in range(len(xs))]
+
+
+@torch.no_grad()
+def _log_predictions(
+    model: Model, g: Grammar, xs: list[np.ndarray], setup: Setup
+) -> Iterator[tuple[int, np.ndarray]]:
+    """Each string's index, and log q: (length + 1, vocabulary). The shortest come first."""
+    check_model(model, g, setup)
+    by_length = np.argsort([len(x) for x in xs], kind="stable")  # so that little is padding
+    firsts = range(0, len(xs), _BATCH_SIZE)
+    for first in tqdm(firsts, desc="scoring", delay=2, leave=False, mininterval=1):
+        batch = by_length[first : first + _BATCH_SIZE].tolist()
+        ids = pad_sequence([torch.tensor([g.bos, *xs[i]]) for i in batch], batch_first=True)
+        log_q = model(ids.to(setup.device)).cpu().double().log_softmax(dim=2).numpy()
+        for row, i in enumerate(batch):
+            yield i, log_q[row, : len(xs[i]) + 1]
+
+
+def measure(
+    model: Model, g: Grammar, samples: int = _SAMPLES, seed: int = 0, setup: Setup = Setup()
+) -> dict[str, Any]:
+    """The errors on fresh strings: in total, "by_position", "by_level" and "by_nonterminal".
+
+    The last two are empty unless the grammar is layered.
+    """
+    xs = g.sample(samples, _rng(samples, seed))
+    errors = by_token(model, g, xs, setup)
+    if not all(np.isfinite(e.kl).all() for e in errors):
+        raise InputError(
+            "the model's KL is NaN or infinite, so it has no parts; errors.by_token shows where"
+        )
+
+    truncated = sum(len(e.kl) <= len(x) for e, x in zip(errors, xs, strict=True))
+    result: dict[str, Any] = {"samples": samples, "truncated": truncated}
+    for name in TokenErrors._fields:
+        per_string = np.array([getattr(e, name).mean() for e in errors])
+        result[name] = float(per_string.mean())
+        result[f"{name}_interval"] = _interval(per_string)
+
+    result["by_level"] = {}
+    result["by_nonterminal"] = {}
+    if g.levels:
+        derivations = g.sample_derivations(samples, _rng(samples, seed))  # those of xs
+        closed = [_highest_closed(d) for d in derivations]
+        result["by_level"] = _split_by_level(errors, g, closed)
+        result["by_nonterminal"] = _split_by_nonterminal(errors, g, closed)
+    result["by_position"] = _split_by_position(errors)
+    return result
+
+
+def _rng(samples: int, seed: int) -> np.random.Generator:
+    if samples < 1:
+        raise InputError(f"samples must be 1 or more, not {samples}")
+    return np.random.default_rng([seed, *_STREAM])
+
+
+def _split(errors: list[TokenErrors], labels: list[list[str]], names: list[str]) -> _Split:
+    """Divide the errors among named groups. labels[i][j] names the group of string i's position j.
+
+    As in evaluate.py, the total is a mean over strings of each string's mean. A group's "part" is
+    that same mean, with 0 for every error outside the group. Its "share" is that of the positions,
+    so part / share is the "mean" error at its own positions.
+    """
+    scored = [np.array(row[: len(e.kl)]) for row, e in zip(labels, errors, strict=True)]
+    groups = {}
+    for name in names:
+        inside = [row == name for row in scored]
+        share = float(np.mean([mask.mean() for mask in inside]))
+        if share == 0:
+            continue
+        group: dict[str, Any] = {"share": share}
+        for error in TokenErrors._fields:
+            values = [getattr(e, error) for e in errors]
+            parts = np.array([(v * mask).mean() for v, mask in zip(values, inside, strict=True)])
+            group[f"{error}_part"] = float(parts.mean())
+            group[f"{error}_part_interval"] = _interval(parts)
+            group[f"{error}_mean"] = float(parts.mean() / share)
+        groups[name] = group
+    return groups
+
+
+def _highest_closed(d: Derivation) -> list[int]:
+    """For each token, the highest symbol that ends at it: the token itself, if no other does."""
+    level = d.boundaries.argmax(axis=0)  # the first True, from the root down
+    return d.ancestors[level, np.arange(len(d.tokens))].tolist()
+
+
+def _split_by_level(errors: list[TokenErrors], g: Grammar, closed: list[list[int]]) -> _Split:
+    levels = enumerate(g.require_levels()[:-1], start=1)
+    name_of = {a: f"NT{level}" for level, symbols in levels for a in symbols}
+    return _split_by_symbol(errors, closed, name_of)
+
+
+def _split_by_nonterminal(errors: list[TokenErrors], g: Grammar, closed: list[list[int]]) -> _Split:
+    levels = enumerate(g.require_levels()[:-1], start=1)
+    name_of = {a: f"NT{level} {g.symbols[a]}" for level, symbols in levels for a in symbols}
+    return _split_by_symbol(errors, closed, name_of)
+
+
+def _split_by_symbol(
+    errors: list[TokenErrors], closed: list[list[int]], name_of: dict[int, str]
+) -> _Split:
+    """The position after BOS is "start", and one after a token that closes nothing is "none"."""
+    labels = [["start", *(name_of.get(a, "none") for a in symbols)] for symbols in closed]
+    return _split(errors, labels, ["start", *dict.fromkeys(name_of.values()), "none"])
+
+
+def _split_by_position(errors: list[TokenErrors]) -> _Split:
+    """By the number of tokens read, in bins of one width."""
+    longest = max(len(e.kl) for e in errors)
+    width = math.ceil(longest / _POSITION_BINS)
+    names = [f"{first}-{first + width - 1}" for first in range(0, longest, width)]
+    labels = [names[j // width] for j in range(longest)]
+    return _split(errors, [labels] * len(errors), names)
+
+
+def _interval(per_string: np.ndarray) -> list[float] | None:
+    """The 95% interval of a mean of errors, which cannot be negative."""
+    interval = _rounded(mean_interval(per_string))
+    return None if interval is None else [max(end, 0.0) for end in interval]
+
+
+def _rounded(interval: Interval | None) -> list[float] | None:
+    """To four digits, which keeps the JSON small."""
+    return None if interval is None else [float(f"{end:.4g}") for end in interval]
+
+
+# Which rules has the model learned? The token after an NT2's end says little about NT2's rules, so
+# the splits above cannot tell. Those rules show later, scattered over the string.
+
+
+def rules_learned(
+    model: Model, g: Grammar, samples: int = _RULE_SAMPLES, seed: int = 0, setup: Setup = Setup()
+) -> dict[str, dict[str, Any]]:
+    """For each level, how much of what its rules add to the predictions the model has: 0 to 1.
+
+    Let p_l be the exact prediction of a learner that knows only the rules from level l down. So p_1
+    is the truth, and p_L knows only how common each token is. Fit, by least squares,
+
+        q  ≈  p_L + the sum over levels l of learned[l] (p_l - p_{l+1})
+
+    The truth has learned = 1 on every level, and p_k has 1 from level k down and 0 above it.
+    A level whose rules add nothing of their own has None.
+    """
+    model, setup = adapt(model, setup)
+    xs, learners = _partial_learners(g, samples, seed, setup.context)
+    grams = []  # each string's part of the normal equations, gram @ learned = moment
+    moments = []
+    for i, log_q in _log_predictions(model, g, xs, setup):
+        p = np.array([tables[i].ravel() for tables in learners])  # (L, positions * tokens)
+        steps = p[:-1] - p[1:]
+        q = np.exp(log_q[:, : g.eos + 1]).ravel()
+        grams.append(steps @ steps.T)
+        moments.append(steps @ (q - p[-1]))
+    if np.isnan(moments).any():
+        raise InputError("the model's predictions hold NaN; use an earlier checkpoint")
+
+    gram = np.mean(grams, axis=0)
+    inverse = np.linalg.pinv(gram, rcond=1e-10)
+    learned = inverse @ np.mean(moments, axis=0)
+    # A level's share is not determined if its step is 0, or is a sum of other levels' steps.
+    is_determined = (gram.diagonal() > 1e-12) & np.isclose((inverse @ gram).diagonal(), 1)
+    # The delta method: the fit varies as the mean of these numbers does, (strings, levels).
+    linearised = learned + (np.array(moments) - np.array(grams) @ learned) @ inverse
+
+    fits: dict[str, dict[str, Any]] = {}
+    for n in range(len(learned)):
+        fit: dict[str, Any] = {"learned": None, "learned_interval": None}
+        if is_determined[n]:
+            fit["learned"] = float(learned[n])
+            fit["learned_interval"] = _rounded(mean_interval(linearised[:, n]))
+        fits[f"NT{n + 1}"] = fit
+    return fits
+
+
+@lru_cache(maxsize=1)  # a run's snapshots all need the same tables
+def _partial_learners(
+    g: Grammar, samples: int, seed: int, context: int
+) -> tuple[list[np.ndarray], list[list[np.ndarray]]]:
+    """Fresh strings, and their next-token tables under each of p_1 to p_L."""
+    grammars = [g, *(_any_order(g, symbols) for symbols in g.require_levels()[1:])]
+    xs = [x[: context - 1] for x in g.sample(samples, _rng(samples, seed))]
+    each = tqdm(grammars, desc="parsing", delay=2, leave=False, mininterval=1)
+    return xs, [parse.next_token(partial, xs) for partial in each]
+
+
+def _any_order(g: Grammar, symbols: list[int]) -> Grammar:
+    """g, with a root that draws one level's symbols independently, as many of each on average."""
+    counts = g.mean_counts[symbols]
+    stop = 1 / counts.sum()
+    rules = []
+    for a, share in zip(symbols, counts / counts.sum(), strict=True):
+        rules.append(Rule(g.start, (g.start, a), (1 - stop) * share))
+        rules.append(Rule(g.start, (a,), stop * share))
+    rules = [rule for rule in rules if rule.prob > 0]
+    return replace(g, rules=(*rules, *(rule for rule in g.rules if rule.lhs != g.start)))
+
+
+# The idea ends here. The rest shows the result, and is the command line.
+
+_SPLITS = {
+    "by_level": "the highest level just closed",
+    "by_nonterminal": "the highest nonterminal just closed",
+    "by_position": "tokens read",
+}
+_UNITS = {"kl": "KL, nats per token", "impossible": "probability of impossible tokens"}
+_MOST_BARS = 30
+
+
+def draw(result: dict[str, Any], folder: Path) -> None:
+    """From the contents of errors.json: errors.png and, given snapshots, errors_snapshots.png."""
+    from cfglab import plots
+
+    plots._needs_matplotlib(_draw_parts)(result, folder / "errors.png")
+    if result["snapshots"]:
+        plots._needs_matplotlib(_draw_snapshots)(result, folder / "errors_snapshots.png")
+
+
+def _draw_parts(result: dict[str, Any], path: Path) -> None:
+    from cfglab import plots
+
+    splits = {key: _largest(result[key]) for key in _SPLITS if result[key]}
+    first = next(iter(splits))
+    name, worst = max(result[first].items(), key=lambda item: item[1]["kl_part"])
+    title = (
+        f'{result["data"]}, step {result["step"]:,}: by {_SPLITS[first]}, "{name}" has the largest '
+        f"part of the KL, {worst['kl_part']:.2g} of {result['kl']:.2g} nats, on "
+        f"{worst['share']:.0%} of the positions"
+    )
+    widths = [len(groups) + 3 for groups in splits.values()]
+    with plots._figure(path, title, width=1 + 0.22 * sum(widths), height=6.5) as figure:
+        panels = figure.subplots(2, len(splits), squeeze=False, sharex="col", width_ratios=widths)
+        for row, (error, unit) in zip(panels, _UNITS.items(), strict=True):
+            row[0].set_ylabel(unit)
+            for axes, groups in zip(row, splits.values(), strict=True):
+                _draw_bars(axes, list(groups.values()), error, total=result[error])
+        for axes, (key, groups) in zip(panels[-1], splits.items(), strict=True):
+            axes.set_xticks(range(len(groups)), labels=list(groups), rotation=90, fontsize=8)
+            left_out = len(result[key]) - len(groups)
+            axes.set_xlabel(_SPLITS[key] + (f" (and {left_out} smaller)" if left_out else ""))
+        entries = panels[0, 0].get_legend_handles_labels()
+        figure.legend(*entries, loc="outside lower center", ncols=2, frameon=False)
+
+
+def _draw_bars(axes: Any, groups: list[dict[str, Any]], error: str, total: float) -> None:
+    from cfglab import plots
+
+    parts = [group[f"{error}_part"] for group in groups]
+    label = "part of the total, with its 95% interval"
+    axes.bar(range(len(groups)), parts, color=plots._COLOURS[0], label=label)
+    for n, group in enumerate(groups):
+        if group[f"{error}_part_interval"]:
+            axes.vlines(n, *group[f"{error}_part_interval"], color="black", linewidth=1)
+    even = [total * group["share"] for group in groups]
+    label = "the part if every position erred alike"
+    axes.plot(even, "D", color=plots._COLOURS[4], markersize=4, label=label)
+
+
+def _draw_snapshots(result: dict[str, Any], path: Path) -> None:
+    from cfglab import plots
+
+    history = result["snapshots"]
+    steps = [snapshot["step"] for snapshot in history]
+    title = f"{result['data']}: {_order_text(result)}"
+    with plots._figure(path, title, width=10, height=4.2) as figure:
+        rules, kl = figure.subplots(1, 2)
+        for level, colour in zip(result["learned_at"], cycle(plots._COLOURS)):
+            style = {"color": colour, "marker": "o", "markersize": 3}
+            fits = [snapshot["rules"][level] for snapshot in history]
+            rules.plot(steps, [fit["learned"] for fit in fits], label=level, **style)
+            if fits[0]["learned_interval"]:
+                low, high = np.transpose([fit["learned_interval"] for fit in fits])
+                rules.fill_between(steps, low, high, color=colour, alpha=0.2, linewidth=0)
+            kl.plot(steps, [snapshot["kl_mean"].get(level) for snapshot in history], **style)
+        rules.set(ylabel="share of the level's rules learned\n(95% interval)")
+        kl.set(ylabel="mean KL, in nats,\nwhere the level has just closed")
+        kl.set_yscale("log")
+        plots._label_log_ticks(kl.yaxis)
+        for axes in (rules, kl):
+            axes.set(xscale="log", xlabel="training step")
+            axes.set_xticks(steps, labels=steps, rotation=90, fontsize=8)
+            axes.set_xticks([], minor=True)
+            axes.grid(alpha=0.25)
+        figure.legend(loc="outside right center", frameon=False)
+
+
+def _largest(groups: _Split) -> _Split:
+    """As many groups as a figure can show: those with the most KL, in their own order."""
+    kept = sorted(groups, key=lambda name: -groups[name]["kl_part"])[:_MOST_BARS]
+    return {name: entry for name, entry in groups.items() if name in kept}
+
+
+def _order_text(result: dict[str, Any]) -> str:
+    learned_at = result["learned_at"]
+    steps = sorted({step for step in learned_at.values() if step is not None})
+    phrases = []
+    for step in [*steps, None]:
+        levels = ", ".join(level for level in learned_at if learned_at[level] == step)
+        if levels:
+            phrases.append(f"{levels} not yet" if step is None else f"{levels} from step {step:,}")
+    return "the levels whose rules are at least half learned: " + "; ".join(phrases)
+
+
+def _as_text(result: dict[str, Any]) -> str:
+    from cfglab import plots
+
+    def with_margin(entry: dict[str, Any], key: str, style: str = ".6f") -> str:
+        if entry[key] is None:
+            return "undefined"
+        interval = entry.get(f"{key}_interval")
+        margin = f" ±{abs(interval[1] - entry[key]):{style}}" if interval else ""
+        return f"{entry[key]:{style}}{margin}"
+
+    lines = [
+        "{run}: {data}, step {step:,}; {samples:,} fresh strings; ".format(**result)
+        + "± covers the 95% interval",
+        *(f"{unit}: {with_margin(result, name)}" for name, unit in _UNITS.items()),
+    ]
+    if result["truncated"]:
+        lines.append(f"{result['truncated']:,} strings overran the context; this covers what fits")
+    keys = ["kl_part", "kl_mean", "impossible_part", "impossible_mean"]
+    columns = ["positions", "part of the KL", "mean KL", "part of impossible", "mean impossible"]
+    for split, corner in _SPLITS.items():
+        if result[split]:
+            texts = [
+                [f"{entry['share']:.1%}", *(with_margin(entry, key) for key in keys)]
+                for entry in result[split].values()
+            ]
+            grid = plots.Grid(None, list(result[split]), columns, texts)
+            lines += ["", plots.table(corner, grid)]
+    if result["rules"]:
+        history = result["snapshots"] or [result]
+        texts = [
+            [with_margin(fit, "learned", ".2f") for fit in h["rules"].values()] for h in history
+        ]
+        rows = [f"step {h['step']:,}" for h in history]
+        grid = plots.Grid(None, rows, list(result["rules"]), texts)
+        lines += ["", plots.table("share of the rules learned", grid)]
+    if result["snapshots"]:
+        lines += ["", _order_text(result)]
+    return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class ErrorsConfig:
+    run: str = field(metadata={"help": "a run folder", "positional": True})
+    samples: int | None = field(
+        default=None, metadata={"help": "fresh strings (default: up to 300, by cost)", "least": 1}
+    )
+    all_snapshots: bool = field(
+        default=True, metadata={"help": "also score the run's snapshots, on the same strings"}
+    )
+    seed: int = field(default=0, metadata={"help": "fixes the strings", "least": 0})
+    device: str = field(default="auto", metadata={"help": "cpu, cuda, cuda:N or mps"})
+    json: bool = field(default=False, metadata={"help": "print JSON in place of the tables"})
+    checkpoint: str = field(
+        default="best", metadata={"help": "best, last, or a snapshot such as step100"}
+    )
+    out: str | None = field(
+        default=None, metadata={"help": "the folder for the results (default: in the run's)"}
+    )
+    layer_file: str | None = field(
+        default=None,
+        metadata={
+            "help": "the file that defines the run's own layer, for a run trained with --layer"
+        },
+    )
+
+
+def _study(run: "Run", config: ErrorsConfig) -> dict[str, Any]:
+    """All that errors.json holds."""
+    from cfglab import evaluate
+    from cfglab.cli import notice
+
+    g = run.grammar
+    setup = evaluate.setup_for(run.model)
+    samples = config.samples or evaluate.affordable(run.model, most=_SAMPLES)
+    snapshots = {}
+    if not g.levels:
+        notice(f"{g.name} is not layered, so its errors are split by position alone")
+    elif config.all_snapshots:
+        snapshots = _load_snapshots(run)  # now, so that a damaged one is found before the work
+        if not snapshots:
+            notice("the run has no other snapshots, so there is no figure over training")
+
+    def score(model: Model) -> dict[str, Any]:
+        scores = measure(model, g, samples, config.seed, setup)
+        few = min(samples, _RULE_SAMPLES)
+        rules = rules_learned(model, g, few, config.seed, setup) if g.levels else {}
+        return scores | {"rule_samples": few, "rules": rules}
+
+    scores = score(run.model)
+    by_step = {run.step: scores} if snapshots else {}
+    for step in list(snapshots):
+        notice(f"scoring step {step}")
+        model = snapshots.pop(step).to(setup.device)  # popped, so that one at a time is on a GPU
+        by_step[step] = score(model)
+
+    history = [_summary(step, by_step[step]) for step in sorted(by_step)]
+    result = {"run": config.run, "data": g.name, "step": run.step, **scores}
+    return result | {"snapshots": history, "learned_at": _learned_at(history)}
+
+
+def _load_snapshots(run: "Run") -> dict[int, Any]:
+    """The models of the run's other snapshots by step, on the CPU."""
+    from cfglab import runs
+
+    models = {}
+    for step in runs.snapshots(run.folder):
+        if step != run.step:
+            models[step] = copy.deepcopy(run.model).cpu()
+            try:
+                runs.restore(run.folder / f"step{step}.pt", models[step])
+            except InputError as error:
+                raise InputError(f"{error}; delete it, or pass --no-all_snapshots") from None
+    return models
+
+
+def _summary(step: int, scores: dict[str, Any]) -> dict[str, Any]:
+    """What is kept of each snapshot."""
+    kept = {key: scores[key] for key in ("kl", "kl_interval", "impossible", "rules")}
+    kl_mean = {level: entry["kl_mean"] for level, entry in scores["by_level"].items()}
+    return {"step": step, **kept, "kl_mean": kl_mean}
+
+
+def _learned_at(history: list[dict[str, Any]]) -> dict[str, int | None]:
+    """For each level, the first step from which its rules stay at least half learned."""
+    learned_at: dict[str, int | None] = {}
+    for snapshot in history:
+        for level, fit in snapshot["rules"].items():
+            if fit["learned"] is None:
+                continue
+            if fit["learned"] < 0.5:
+                learned_at[level] = None
+            elif learned_at.get(level) is None:
+                learned_at[level] = snapshot["step"]
+    return learned_at
+
+
+def main() -> None:
+    from cfglab import machine, runs
+    from cfglab.cli import read_flags
+
+    config = ErrorsConfig(**read_flags(ErrorsConfig, __doc__))
+    machine.tune_cpu()
+    device = machine.pick_device(config.device)
+    runs.require_causal(config.run, "scoring the next token")
+    analysis = runs.open_analysis("errors", config.run, asdict(config), device)
+    result = _study(analysis.run, config)
+    try:
+        with runs.saving(analysis, result) as folder:
+            draw(result, folder)
+    finally:
+        print(json.dumps(result) if config.json else _as_text(result))
+
+
+if __name__ == "__main__":
+    from cfglab.cli import run_script
+
+    run_script(main)

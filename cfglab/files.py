@@ -1,0 +1,59 @@
+"""Write a file so that it replaces its forerunner only once it is whole.
+
+Every file that cfglab writes goes through `replacing`, so a full disk or a kill loses nothing.
+
+    with replacing(Path("weights.pt")) as file:
+        torch.save(weights, file)
+"""
+
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from cfglab.grammar import InputError
+
+
+class WriteError(InputError):
+    """The system refused to write a file."""
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A new file beside `path`, which takes its place if the `with` block ends without a fault."""
+    target = path.resolve()  # so that a link stays a link
+    partial = target.with_name(f".{uuid.uuid4().hex[:8]}.partial")
+    try:
+        if path.exists() and not path.is_file():  # such as /dev/stdout, which cannot be replaced
+            with open(path, "wb") as file:
+                yield file
+            return
+        with open(partial, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, target)
+    except (OSError, RuntimeError) as error:  # torch.save wraps an OSError in a RuntimeError
+        cause = error if isinstance(error, OSError) else error.__context__
+        if not isinstance(cause, OSError):
+            raise
+        raise WriteError(f"could not write {path}: {cause.strerror or cause}") from None
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with replacing(path) as file:
+        file.write(content)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=1) + "\n")

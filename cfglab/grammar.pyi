@@ -1,0 +1,2 @@
+# Leads editors and type checkers to the file in the root. A wheel has the file itself here.
+from grammar import *

@@ -1,0 +1,1 @@
+"""Runs the experiments of both papers, and writes the results page."""
