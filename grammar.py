@@ -16,6 +16,9 @@ S -> A B A, A -> x y and B -> y x x:
     indices    0  0  1  1  1  2  2       p_2(i) - 1: which of that level's symbols it is
     boundaries 0  1  0  0  1  0  1       b_2(i): token i is the last under that symbol
 
+This file needs only numpy for the paper's five grammars, and for your own without recursion. It
+turns to the rest of cfglab to read or write grammar files, and to weigh recursive grammars.
+
     python grammar.py --data cfg3f
     python grammar.py --data english --samples 5
     python grammar.py --sizes 1 3 3 3 3 --degrees 2 3 > mine.cfg
@@ -23,29 +26,26 @@ S -> A B A, A -> x y and B -> y x x:
     python grammar.py --data cfg3f --nanogpt nanoGPT/data/cfg3f
 """
 
+import argparse
 import graphlib
 import hashlib
 import itertools
 import json
-import logging
-import math
 import re
 import sys
 import unicodedata
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from cfglab.grammars import notation
-from cfglab.grammars.notation import InputError, PlainRule, Symbol
 
-_log = logging.getLogger("cfglab")
+class InputError(ValueError):
+    """A fault that the user can mend. Scripts show it as one line, without a traceback."""
 
 
 class Rule(NamedTuple):
@@ -74,14 +74,10 @@ class Derivation:
 def plain_sample(g: "Grammar", n: int, rng: np.random.Generator) -> list[list[int]]:
     """n strings, by steps 1 to 3 of section 2.1. The grammar's mean length must be finite."""
     strings = [[g.start] for _ in range(n)]
-    while any(_has_nonterminal(g, string) for string in strings):
+    while any(symbol >= g.start for string in strings for symbol in string):
         for i in range(n):
             strings[i], _ = _rewrite(g, strings[i], rng)
     return strings
-
-
-def _has_nonterminal(g: "Grammar", symbols: list[int]) -> bool:
-    return any(symbol >= g.start for symbol in symbols)
 
 
 def _rewrite(
@@ -159,11 +155,14 @@ class Grammar:
     @cached_property
     def rules_of(self) -> list[list[Rule]]:
         """Each symbol's rules. A terminal has none."""
-        return _by_lhs(self.rules, len(self.symbols))
+        rules_of: list[list[Rule]] = [[] for _ in self.symbols]
+        for rule in self.rules:
+            rules_of[rule.lhs].append(rule)
+        return rules_of
 
     def is_auxiliary(self, symbol: int) -> bool:
-        """Whether notation.py made this symbol up, to write an operator such as * as rules."""
-        return symbol > self.start and bool(notation._AUXILIARY.search(self.symbols[symbol]))
+        """Whether a reader made this symbol up, to write an operator such as * as rules."""
+        return symbol > self.start and bool(re.search(r"<aux\d+>$", self.symbols[symbol]))
 
     @cached_property
     def digest(self) -> str:
@@ -212,7 +211,7 @@ class Grammar:
     @cached_property
     def bottom_up(self) -> list[int] | None:
         """The nonterminals, each after all that it uses; None if the grammar is recursive."""
-        uses = dict(enumerate(_uses(self.rules_of)))
+        uses = {a: [b for rule in own for b in rule.rhs] for a, own in enumerate(self.rules_of)}
         try:
             order = list(graphlib.TopologicalSorter(uses).static_order())
         except graphlib.CycleError:
@@ -244,36 +243,27 @@ class Grammar:
     @cached_property
     def mean_counts(self) -> np.ndarray:
         """How often each symbol occurs in a derivation, on average; inf if there is no bound."""
-        return mean_counts(self.rules, self.start, len(self.symbols))
+        if self.bottom_up is None:
+            from cfglab.grammars import recursion
+
+            return recursion.mean_counts(self.rules, self.start, len(self.symbols))
+        counts = [0.0] * len(self.symbols)
+        counts[self.start] = 1.0
+        for symbol in reversed(self.bottom_up):
+            for _, rhs, prob in self.rules_of[symbol]:
+                for child in rhs:
+                    counts[child] += counts[symbol] * prob
+        return np.array(counts)
 
     @property
     def mean_length(self) -> float:
         return float(self.mean_counts[: self.start].sum())
 
-    @property
-    def derivation_entropy(self) -> float:
-        """The entropy of the trees, in bits. The strings' is less if some have several trees."""
-        bits = 0.0
-        for lhs, _, prob in self.rules:
-            if prob < 1:
-                mean_uses = self.mean_counts[lhs] * prob
-                bits -= mean_uses * math.log2(prob)
-        return float(bits)
-
     def with_mean_length(self, length: float) -> "Grammar":
-        """The same language, re-weighted to this mean length.
-
-        Each string's probability is multiplied by z^len(string), and all are normalised again.
-        A z below 1 favours short strings. branching.py finds the z.
-        """
+        """The same language, re-weighted to this mean length."""
         from cfglab.grammars import branching
 
-        rules = branching.with_mean_length(self.rules, self.start, len(self.symbols), length)
-        g = self._with_rules(rules or self.rules)  # `rules` is None if no z could be used
-        is_close = abs(g.mean_length / length - 1) < 0.01
-        if not is_close:
-            raise InputError(f"no weights give {self.name} a mean length of {length:g}")
-        return replace(g, cut=min(self.cut, round(_CUT_SHARE * length)))
+        return branching.with_mean_length(self, length)
 
     @cached_property
     def finite(self) -> "Grammar":
@@ -285,32 +275,7 @@ class Grammar:
             return self
         from cfglab.grammars import branching
 
-        for length in (20, 100, 500):  # a mean of 20 is out of reach if every string is longer
-            with suppress(InputError):
-                g = self.with_mean_length(length)
-                _log.warning(f"{self.name}'s mean length is infinite; re-weighted it to {length}")
-                return g
-
-        # No such mean could be reached, as when every string is shorter than 20. Then it may be
-        # enough to drop the derivations that never end.
-        chance_to_end = branching.partition(self.rules, self.start, len(self.symbols), z=1.0)
-        if chance_to_end is not None:
-            g = self._with_rules(branching.tilted(self.rules, chance_to_end))
-            if np.isfinite(g.mean_counts).all():
-                return g
-        raise InputError(f"{self.name}'s mean length is infinite; choose one with --mean_length")
-
-    def _with_rules(self, rules: Sequence[Rule]) -> "Grammar":
-        """This grammar with other rules. A nonterminal that is left without a rule is dropped."""
-        terminals = list(range(self.start))
-        nonterminals = sorted({rule.lhs for rule in rules})
-        number = {old: new for new, old in enumerate(terminals + nonterminals)}
-        renumbered = [
-            Rule(number[lhs], tuple(number[child] for child in rhs), prob)
-            for lhs, rhs, prob in rules
-        ]
-        names = [self.symbols[old] for old in nonterminals]
-        return replace(self, nonterminals=tuple(names), rules=tuple(renumbered))
+        return branching.made_finite(self)
 
     # Text.
 
@@ -355,12 +320,9 @@ class Grammar:
 
     def to_text(self) -> str:
         """The rules, in the notation that load() reads."""
-        named = [Symbol(name, terminal=a < self.start) for a, name in enumerate(self.symbols)]
-        plain = [
-            PlainRule(named[lhs].name, tuple(named[child] for child in rhs), prob)
-            for lhs, rhs, prob in self.rules
-        ]
-        return notation.write(plain)
+        from cfglab.grammars import writing
+
+        return writing.to_text(self)
 
     @cached_property
     def _spellings(self) -> list[str]:
@@ -395,44 +357,7 @@ def _visible(space: re.Match[str]) -> str:
     return signs.get(space[0], f"\\u{ord(space[0]):04x}")
 
 
-def _by_lhs(rules: Sequence[Rule], symbols: int) -> list[list[Rule]]:
-    rules_of: list[list[Rule]] = [[] for _ in range(symbols)]
-    for rule in rules:
-        rules_of[rule.lhs].append(rule)
-    return rules_of
-
-
-def _uses(rules_of: list[list[Rule]]) -> list[list[int]]:
-    """For each symbol, the symbols on the right-hand sides of its rules."""
-    return [[child for rule in rules for child in rule.rhs] for rules in rules_of]
-
-
-# Loading. notation.py reads the files.
-
-_FOLDER = Path(notation.__file__).parent
-# The built-in grammars, each with its `cut`. These are files in _FOLDER ...
-_FILES = {
-    "demo": 15,
-    "demo3f": 15,
-    "mini": 6,
-    "mini3f": 6,
-    "english": 4,
-    "cfg3b": 50,
-    "cfg3i": 50,
-    "cfg3h": 50,
-    "cfg3g": 50,
-    "cfg3f": 50,
-}
-# ... and families.py draws these at random, from fixed seeds.
-_DRAWN = {
-    "cfg3e1": 50,
-    "cfg3e2": 50,
-    **{family + letter: 20 for family in ("cfg8", "cfg9", "cfg0") for letter in "abcde"},
-}
-BUILT_IN = (*_FILES, *_DRAWN)
-_CUT_SHARE = 0.25  # any other grammar's cut is this share of its mean length, up to _LONGEST_CUT
-_LONGEST_CUT = 50
-_TREEBANK_CUT = 10
+# Loading. The paper's grammars stand at the end of this file.
 
 
 def load(source: str | Path, min_count: int | None = None) -> Grammar:
@@ -440,63 +365,42 @@ def load(source: str | Path, min_count: int | None = None) -> Grammar:
 
     A treebank's rules are dropped if they occur fewer than `min_count` times.
     """
-    if isinstance(source, str) and source in _FILES:
-        g = from_text(notation.read_text(_FOLDER / f"{source}.cfg"), source)
-        return replace(g, cut=_FILES[source])
-    if isinstance(source, str) and source in _DRAWN:
-        from cfglab.grammars import families
+    if isinstance(source, str) and source in PAPER_GRAMMARS:
+        return plain_grammar(PAPER_GRAMMARS[source], source, cut=50)
+    from cfglab.grammars import loading
 
-        g = from_rules(families.draw(families.SHAPES[source]), source)
-        return replace(g, cut=_DRAWN[source])
-
-    path = Path(source)
-    if not source or not path.exists():
-        raise InputError(
-            f"{source} is neither a file nor a built-in grammar ({', '.join(BUILT_IN)})"
-        )
-    text = "" if path.is_dir() else notation.read_text(path)
-    if path.is_dir() or notation.is_treebank(text):
-        from cfglab.grammars import treebank
-
-        g = from_rules(treebank.read(path, min_count), str(path))
-        return replace(g, name=path.absolute().stem, cut=_TREEBANK_CUT)
-    return replace(from_text(text, str(path)), name=path.absolute().stem)
+    return adopt(loading.load(source, min_count))
 
 
 def from_text(text: str, name: str = "grammar") -> Grammar:
-    """A grammar from the text of a grammar file."""
-    return from_rules(notation.rules_of(text, name), name)
+    """A grammar from the text of a grammar file, in any notation that load() reads."""
+    from cfglab.grammars import loading
+
+    return adopt(loading.from_text(text, name))
 
 
-def from_rules(plain: list[PlainRule], name: str) -> Grammar:
-    """Number the symbols, and normalise the weights. The first rule's symbol is the start."""
-    weights = notation.tidied(plain, name)  # weights[lhs][rhs]
-    used = {symbol for sides in weights.values() for rhs in sides for symbol in rhs}
-    terminals = sorted((symbol.name for symbol in used if symbol.terminal), key=_natural)
-    nonterminals = list(weights)
-    symbols = [Symbol(word, terminal=True) for word in terminals]
-    symbols += [Symbol(lhs, terminal=False) for lhs in nonterminals]
-    number = {symbol: i for i, symbol in enumerate(symbols)}
-
-    rules = []
-    for lhs, sides in enumerate(weights.values(), start=len(terminals)):
-        total = sum(sides.values())
-        for rhs, weight in sides.items():
-            prob = weight / total
-            if prob > 0:
-                rules.append(Rule(lhs, tuple(number[symbol] for symbol in rhs), prob))
-    g = Grammar(name, tuple(terminals), tuple(nonterminals), tuple(rules))
-    try:
-        mean_length = g.mean_length
-    except InputError as error:  # too many symbols are recursive through one another
-        raise InputError(f"{name}: {error}") from None
-    cut = min(_LONGEST_CUT, _CUT_SHARE * mean_length)
-    return replace(g, cut=round(cut))
+def adopt(g: Grammar) -> Grammar:
+    """The package's grammar as one of this file's class, so that an edited copy runs as edited."""
+    return Grammar(g.name, g.terminals, g.nonterminals, g.rules, g.cut)
 
 
-def _natural(word: str) -> tuple[str, str]:
-    """A sort key under which 2 comes before 10."""
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), word), word
+def plain_grammar(text: str, name: str = "grammar", cut: int = 0) -> Grammar:
+    """From a line `S -> A b | c` for each nonterminal, whose rules are equally likely."""
+    sides = {}
+    for line in text.strip().splitlines():
+        match = re.fullmatch(r"\s*(\w+) *->([\w\s|]*)", line)
+        if match is None or match[1] in sides:
+            raise InputError(f"expected a line like S -> A b | c for each symbol, not {line!r}")
+        sides[match[1]] = [rhs.split() for rhs in match[2].split("|")]
+    used = {symbol for own in sides.values() for rhs in own for symbol in rhs}
+    terminals = sorted(used - sides.keys())
+    number = {symbol: i for i, symbol in enumerate([*terminals, *sides])}
+    rules = [
+        Rule(number[lhs], tuple(number[symbol] for symbol in rhs), prob=1 / len(own))
+        for lhs, own in sides.items()
+        for rhs in own
+    ]
+    return Grammar(name, tuple(terminals), tuple(sides), tuple(rules), cut)
 
 
 # The fast sampler. It lays all n strings end to end, and rewrites all their nonterminals at once.
@@ -619,289 +523,118 @@ def _fast_derivations(g: Grammar, n: int, rng: np.random.Generator) -> list[Deri
     ]
 
 
-# The mean size of a derivation.
-
-
-def mean_counts(rules: Sequence[Rule], terminals: int, symbols: int) -> np.ndarray:
-    """How often each symbol occurs in a derivation, on average; inf if there is no bound.
-
-    `terminals` and `symbols` say how many there are. The start symbol occurs once, and each b in
-    a rule a -> ... b ... with probability p adds
-
-        counts[b] += counts[a] * p
-
-    So counts flow down from the start. Inside a group of symbols that are recursive through one
-    another they also flow in circles, which gives a geometric series.
-    """
-    rules_of = _by_lhs(rules, symbols)
-    counts = [0.0] * symbols
-    start = terminals  # the start symbol is numbered right after them
-    counts[start] = 1.0
-    for group in reversed(_recursive_groups(rules_of, terminals)):
-        place = {symbol: i for i, symbol in enumerate(group)}
-        rules_of_group = [rule for symbol in group for rule in rules_of[symbol]]
-        flows = [(a, b, p) for a, rhs, p in rules_of_group for b in rhs]  # from a to b
-        # The entries of a matrix that takes the counts one step on: (row b, column a, p).
-        within_group = [(place[b], place[a], p) for a, b, p in flows if b in place]
-        if within_group:
-            from_above = np.array([counts[a] for a in group])
-            totals = _geometric_series(np.array(within_group), from_above)
-            if totals is None:
-                return np.full(symbols, np.inf)
-            for symbol, total in zip(group, totals.tolist(), strict=True):
-                counts[symbol] = total
-        for a, b, p in flows:
-            if b not in place:
-                counts[b] += counts[a] * p
-    return np.array(counts)
-
-
-def _recursive_groups(rules_of: list[list[Rule]], terminals: int) -> list[list[int]]:
-    """The nonterminals in groups whose members lead to one another, each after those that it uses.
-
-    These are the strongly connected components, by Kosaraju's two depth-first searches.
-    """
-    uses = [[b for b in used if b >= terminals] for used in _uses(rules_of)]
-    used_by = defaultdict(list)
-    for a, used in enumerate(uses):
-        for b in used:
-            used_by[b].append(a)
-
-    finished = []  # in the order in which the first search leaves them
-    unvisited = set(range(terminals, len(uses)))
-    stack = [(symbol, False) for symbol in sorted(unvisited)]
-    while stack:
-        symbol, leaving = stack.pop()
-        if leaving:
-            finished.append(symbol)
-        elif symbol in unvisited:
-            unvisited.remove(symbol)
-            stack.append((symbol, True))
-            stack += [(a, False) for a in used_by[symbol] if a in unvisited]
-
-    groups = []
-    ungrouped = set(finished)
-    for first in reversed(finished):
-        if first in ungrouped:
-            ungrouped.remove(first)
-            group = [first]
-            for member in group:  # this also visits the members that it adds
-                new = ungrouped.intersection(uses[member])
-                ungrouped.difference_update(new)
-                group += new
-            groups.append(sorted(group))
-    return groups
-
-
-_SMALL_GROUP = 300  # up to this size, inverting a matrix is quicker than adding up its powers
-_MAX_INVERTED = 2_000
-_MAX_STEPS = 3_000
-_UNBOUNDED = 1e9  # a series that multiplies a count by this much is taken to diverge
-
-
-def _geometric_series(entries: np.ndarray, v: np.ndarray) -> np.ndarray | None:
-    """v + M v + M² v + ..., or None if it diverges. Neither v nor M has a negative entry.
-
-    Each row of `entries` is (i, j, x), and adds x to M[i, j].
-    """
-    size = len(v)
-    rows, columns = entries[:, :2].T.astype(int)
-    values = entries[:, 2]
-    if size > _SMALL_GROUP:
-        # Add up the terms one by one. Those of M might alternate and never settle, so use
-        # H = (I + M) / 2, which averages each term with the next. The sum stays the same:
-        #     (I + H + H² + ...) v / 2  =  (I - H)⁻¹ v / 2  =  (I - M)⁻¹ v
-        term = v / 2
-        total = term
-        for _ in range(_MAX_STEPS):
-            if term.sum() <= 1e-17 * total.sum():  # too small to change a float
-                return total
-            m_times_term = np.bincount(rows, weights=values * term[columns], minlength=size)
-            following = (term + m_times_term) / 2
-            never_shrinks = (following >= term).all()
-            is_bounded = total.sum() < _UNBOUNDED**2 * v.sum()
-            if never_shrinks or not is_bounded:
-                return None
-            # Once each term is a fixed multiple of the last, the rest has a closed form.
-            ratio = following.sum() / term.sum()
-            if abs(following - ratio * term).sum() < 1e-14 * term.sum():
-                converges = ratio < 1 - 1 / _UNBOUNDED
-                return total + following / (1 - ratio) if converges else None
-            term = following
-            total = total + term
-        if size > _MAX_INVERTED:
-            raise InputError(
-                f"{size:,} symbols are recursive through one another, along cycles too long to "
-                f"follow; the limit for such a group is {_MAX_INVERTED:,}"
-            )
-
-    # If I + M + M² + ... converges, it is the inverse of I - M, whose rows then sum to 1 or more.
-    # If it diverges, some row of the inverse has a negative sum. So 0.5 tells the two apart.
-    matrix = np.eye(size)
-    np.subtract.at(matrix, (rows, columns), values)
-    try:
-        inverse = np.linalg.inv(matrix)
-    except np.linalg.LinAlgError:
-        return None
-    largest_factor = inverse.diagonal().max()  # by which the cycles multiply a symbol's own count
-    converges = inverse.sum(axis=1).min() > 0.5 and largest_factor < _UNBOUNDED
-    return inverse @ v if converges else None
-
-
-# Saving labelled strings.
-
-
-def save_labels(g: Grammar, derivations: list[Derivation], path: str | Path) -> None:
-    """Write an .npz file of arrays padded to the longest string; docs/grammars.md lists them."""
-    with open(path, "wb") as file:
-        np.savez_compressed(
-            file,
-            symbols=np.array(g.symbols),
-            lengths=np.array([len(d.tokens) for d in derivations]),
-            tokens=_padded([d.tokens for d in derivations], np.int32(-1)),
-            ancestors=_padded([d.ancestors for d in derivations], np.int32(-1)),
-            indices=_padded([d.indices for d in derivations], np.int32(-1)),
-            boundaries=_padded([d.boundaries for d in derivations], np.False_),
-        )
-
-
-def _padded(arrays: list[np.ndarray], padding: np.generic) -> np.ndarray:
-    """Stack arrays whose last axes differ in length. The result has the padding's type."""
-    longest = max(array.shape[-1] for array in arrays)
-    stacked = np.full((len(arrays), *arrays[0].shape[:-1], longest), padding)
-    for target, array in zip(stacked, arrays, strict=True):
-        target[..., : array.shape[-1]] = array
-    return stacked
-
-
-# The idea ends here. What follows is the command line.
-
-
-@dataclass(frozen=True)
-class GrammarConfig:
-    data: str = field(
-        default="cfg3f",
-        metadata={"help": f"a grammar file, a treebank, or one of {', '.join(BUILT_IN)}"},
-    )
-    samples: int | None = field(
-        default=None, metadata={"help": "print this many strings, and nothing else", "least": 1}
-    )
-    labels: str | None = field(
-        default=None,
-        metadata={"help": "write the samples, or else 1000, with their labels to this .npz file"},
-    )
-    seed: int = field(
-        default=0, metadata={"help": "fixes the samples, and a random grammar", "least": 0}
-    )
-    mean_length: float | None = field(
-        default=None, metadata={"help": "re-weight the grammar to this mean length", "least": 0.01}
-    )
-    min_count: int | None = field(
-        default=None,
-        metadata={
-            "help": "drop a treebank's rarer rules (default: 50; less in a small treebank)",
-            "least": 1,
-        },
-    )
-    sizes: tuple[int, ...] = field(
-        default=(),
-        metadata={
-            "help": "in place of --data, draw a grammar with these level sizes: 1 3 3 3",
-            "least": 1,
-        },
-    )
-    degrees: tuple[int, ...] = field(
-        default=(2,),
-        metadata={"help": "with --sizes: how many rules a symbol may have", "least": 1},
-    )
-    lengths: tuple[int, ...] = field(
-        default=(2, 3), metadata={"help": "with --sizes: how long a rule may be", "least": 1}
-    )
-    distinct: bool = field(
-        default=False, metadata={"help": "with --sizes: let no symbol stand twice in a row"}
-    )
-    nanogpt: str | None = field(
-        default=None,
-        metadata={"help": "write nanoGPT's train.bin, val.bin and meta.pkl into this folder"},
-    )
-    tokens: int = field(
-        default=10_000_000,
-        metadata={"help": "with --nanogpt: how many to train on; val.bin has a tenth", "least": 1},
-    )
-
-
-_BATCH = 1000  # strings that are sampled at once
-_BATCH_TOKENS = 500_000  # for the statistics, a batch of long strings has about this many tokens
-_STATISTICS_BATCHES = 20
-_LABELLED_STRINGS = 1000  # with --labels, unless --samples is given
+# Figures 1 and 13 of Allen-Zhu and Li (arXiv 2305.13673), from the easiest to the hardest.
+PAPER_GRAMMARS = {
+    "cfg3b": """
+        root -> 21 20 | 20 19
+        21 -> 18 16 | 16 18 17
+        20 -> 17 16 18 | 16 17
+        19 -> 16 17 18 | 17 18 16
+        18 -> 15 14 13 | 14 13
+        17 -> 14 13 15 | 15 13 14
+        16 -> 15 13 | 13 15 14
+        15 -> 12 11 10 | 11 12 10
+        14 -> 11 10 12 | 10 11 12
+        13 -> 11 12 | 12 11
+        12 -> 8 9 7 | 9 7 8
+        11 -> 8 7 9 | 7 8 9
+        10 -> 7 9 8 | 9 8 7
+        9 -> 3 2 1 | 2 1
+        8 -> 3 2 | 3 1 2
+        7 -> 3 1 | 1 2 3
+    """,
+    "cfg3i": """
+        root -> 19 19 20 | 21 20 19
+        21 -> 16 16 18 | 18 17
+        20 -> 17 16 17 | 18 18
+        19 -> 18 16 18 | 16 16
+        18 -> 14 15 13 | 14 15
+        17 -> 15 15 | 15 14
+        16 -> 13 13 | 14 14
+        15 -> 11 11 10 | 11 10 12
+        14 -> 10 10 10 | 10 10
+        13 -> 12 11 | 10 12 11
+        12 -> 7 9 9 | 8 7
+        11 -> 7 7 7 | 7 7 8
+        10 -> 8 7 7 | 9 9
+        9 -> 1 1 3 | 1 2
+        8 -> 1 1 | 2 2
+        7 -> 3 1 2 | 2 3 1
+    """,
+    "cfg3h": """
+        root -> 20 20 21 | 19 21
+        21 -> 17 17 18 | 17 18 17
+        20 -> 18 16 | 17 16
+        19 -> 16 17 | 18 17
+        18 -> 15 13 13 | 15 14 14 | 14 15 15
+        17 -> 13 14 | 15 13 15
+        16 -> 14 13 | 15 13
+        15 -> 10 12 | 11 11 10
+        14 -> 10 12 12 | 10 10 | 12 12 10
+        13 -> 12 11 | 11 10
+        12 -> 7 9 | 8 7 | 9 8
+        11 -> 8 7 7 | 7 7 | 7 9 9
+        10 -> 8 7 9 | 9 7 | 8 8
+        9 -> 2 1 3 | 1 3 3
+        8 -> 1 2 | 3 3 1 | 1 3
+        7 -> 2 3 2 | 1 2 3 | 1 3 1
+    """,
+    "cfg3g": """
+        root -> 19 20 | 20 20 19 | 20 19 21
+        21 -> 16 16 | 16 16 18 | 18 16
+        20 -> 16 17 | 18 18 | 16 17 17
+        19 -> 17 17 16 | 18 17 16 | 18 16 17
+        18 -> 15 13 | 15 15 | 14 13 15
+        17 -> 14 13 14 | 14 15 13 | 15 14
+        16 -> 14 13 13 | 13 14 | 13 13
+        15 -> 10 11 | 12 10 10 | 12 11
+        14 -> 11 12 | 10 11 10 | 10 10
+        13 -> 10 12 | 11 11 11 | 11 11
+        12 -> 7 9 | 7 8 | 9 9 9
+        11 -> 8 8 9 | 9 7 | 8 9 7
+        10 -> 8 8 8 | 7 7 7 | 7 7
+        9 -> 2 3 3 | 2 3 | 2 1
+        8 -> 1 3 2 | 1 3 | 3 3 1
+        7 -> 2 3 1 | 1 1 | 2 2
+    """,
+    "cfg3f": """
+        root -> 20 21 | 20 19 21 | 21 19 19 | 20 20
+        21 -> 18 17 | 17 16 | 16 17 18 | 16 18
+        20 -> 16 16 | 16 17 | 17 16 18
+        19 -> 18 16 18 | 17 18 | 18 18
+        18 -> 14 15 13 | 15 13 13 | 13 15
+        17 -> 15 14 13 | 14 15 | 15 14
+        16 -> 15 15 | 13 15 13 | 14 13 | 14 14
+        15 -> 10 11 11 | 11 11 10 | 10 10 | 12 12 11
+        14 -> 10 12 | 12 10 12 | 12 11 | 10 12 12
+        13 -> 11 12 | 12 11 12 | 10 12 11
+        12 -> 7 9 7 | 9 8 | 8 8 9
+        11 -> 8 8 | 9 7 | 9 7 7
+        10 -> 8 9 9 | 9 7 9 | 7 9 9
+        9 -> 1 2 1 | 3 3 | 1 1
+        8 -> 3 1 1 | 1 2 | 3 3 1
+        7 -> 2 2 1 | 3 2 2 | 3 1 2 | 3 2
+    """,
+}
 
 
 def main() -> None:
-    from cfglab.cli import notice, progress, read_flags
+    if find_spec("cfglab") is not None:
+        from cfglab.commands import grammar as command
 
-    given = read_flags(GrammarConfig, __doc__)
-    config = GrammarConfig(**given)
-    if config.nanogpt and (unused := given.keys() & {"samples", "labels"}):
-        raise InputError(f"--{min(unused)} does nothing with --nanogpt; --tokens sets the size")
-    if "tokens" in given and not config.nanogpt:
-        raise InputError("--tokens does nothing without --nanogpt")
-    g = _chosen_grammar(config, set(given))
-    rng = np.random.default_rng(config.seed)
-    n = config.samples or _LABELLED_STRINGS
-    batches = [min(_BATCH, n - done) for done in range(0, n, _BATCH)]
-    if config.nanogpt:
-        from cfglab.grammars import nanogpt
-
-        nanogpt.save(g, config.nanogpt, config.tokens, config.seed)
-        notice(f"wrote train.bin, val.bin and meta.pkl to {config.nanogpt}")
-    elif config.labels:
-        derivations = [d for size in progress(batches) for d in g.sample_derivations(size, rng)]
-        save_labels(g, derivations, config.labels)
-        notice(f"wrote {n:,} labelled strings to {config.labels}")
-    elif config.samples:
-        for size in progress(batches, disable=sys.stdout.isatty()):
-            print("\n".join(g.decode(x) for x in g.sample(size, rng)))
-    else:
-        _describe(g, rng)
-
-
-def _chosen_grammar(config: GrammarConfig, given: set[str]) -> Grammar:
-    from cfglab.grammars import families
-
-    if config.sizes:
-        if unused := given & {"data", "min_count"}:
-            raise InputError(f"--{min(unused)} does nothing with --sizes")
-        shape = families.Shape(
-            config.sizes, config.degrees, config.lengths, seed=config.seed, distinct=config.distinct
-        )
-        g = from_rules(families.draw(shape), "random")
-    else:
-        if unused := given & {"degrees", "lengths", "distinct"}:
-            raise InputError(f"--{min(unused)} does nothing without --sizes")
-        g = load(config.data, config.min_count)
-    return g.with_mean_length(config.mean_length) if config.mean_length else g
-
-
-def _describe(g: Grammar, rng: np.random.Generator) -> None:
-    """Print the rules, and then some statistics as comments, so that it is all a grammar file."""
-    if g.levels:
-        structure = f"{len(g.levels)} levels"
-    else:
-        structure = "recursive" if g.bottom_up is None else "not layered"
-    print(g.to_text())
-    print(f"# {g.name}: start {g.nonterminals[0]}, {len(g.rules)} rules, {structure}")
-    if g.finite != g:
-        print("# the weights are as written; what follows is re-weighted")
-
-    mean = g.finite.mean_length
-    size = math.ceil(min(_BATCH, _BATCH_TOKENS / (mean + 1)))
-    lengths = [len(x) for _ in range(_STATISTICS_BATCHES) for x in g.sample(size, rng)]
-    percentiles = ", ".join(f"{q}% {np.percentile(lengths, q):.0f}" for q in (25, 50, 75, 95))
-    print(f"# length: mean {mean:.1f}; of {len(lengths):,} samples, {percentiles}")
-    print(f"# entropy of derivations: {g.finite.derivation_entropy:.1f} bits")
+        command.run(sys.modules[__name__])
+    else:  # this file has been copied out alone
+        parser = argparse.ArgumentParser(description="Sample from one of the paper's grammars.")
+        parser.add_argument("--data", choices=PAPER_GRAMMARS, default="cfg3f")
+        parser.add_argument("--samples", type=int, default=3)
+        parser.add_argument("--seed", type=int, default=0)
+        flags = parser.parse_args()
+        if flags.samples < 1 or flags.seed < 0:
+            parser.error("--samples must be 1 or more, and --seed 0 or more")
+        g = load(flags.data)
+        for string in g.sample(flags.samples, np.random.default_rng(flags.seed)):
+            print(g.decode(string))
 
 
 if __name__ == "__main__":
-    from cfglab.cli import run_script
-
-    run_script(main)
+    main()

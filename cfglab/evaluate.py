@@ -572,12 +572,13 @@ def _write_files(
     run: "Run", result: dict[str, Any], strings: list[np.ndarray], out: Path, name: str
 ) -> None:
     from cfglab import diversity, implicit
+    from cfglab.reports import embeddings
 
     if strings:
         lines = "".join(run.grammar.decode(x) + "\n" for x in strings)
         (out / "samples.txt").write_bytes(lines.encode())
     if "embeddings" in result:
-        implicit.report(_embeddings(run), implicit.bags_of(run.grammar), out)
+        embeddings.report(_embeddings(run), implicit.bags_of(run.grammar), out)
     if "diversity" in result:
         diversity.report(result, out)
     if name != "evaluate":  # keep them apart from the files of the run's own test
@@ -605,7 +606,8 @@ def _output(scored: list[_Scored], *, as_json: bool) -> str:
 
 
 def _one_run_text(result: dict[str, Any], training: dict[str, Any]) -> str:
-    from cfglab import diversity, implicit
+    from cfglab import diversity
+    from cfglab.reports import embeddings
 
     rows = {_label(test): rate_text(test) for test in result["completions"]}
     rows["KL, nats per token"] = _mean_text(result, "kl", ".6f")
@@ -617,7 +619,7 @@ def _one_run_text(result: dict[str, Any], training: dict[str, Any]) -> str:
     lines += [f"  {label:<36} {text}" for label, text in rows.items()]
     lines += _caveats(result, training)
     if "embeddings" in result:
-        lines += ["", implicit.finding(result["embeddings"])]
+        lines += ["", embeddings.finding(result["embeddings"])]
     if "diversity" in result:
         lines += ["", diversity.to_text(result)]
     return "\n".join(lines)

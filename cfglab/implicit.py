@@ -9,14 +9,12 @@ probing need nothing new. The claim is that the token embeddings come to show th
 
 import random
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from cfglab import grammar
 from cfglab.grammar import Grammar, InputError
-from cfglab.grammars.notation import PlainRule, Symbol
+from cfglab.grammars.rules import PlainRule, Symbol, from_rules
 
 _MOST_TOKENS = 20_000
 
@@ -49,7 +47,7 @@ def with_bags(
         name += "-overlapping"
     if nonuniform:
         name += "-nonuniform"
-    return replace(grammar.from_rules(rules, name), cut=g.cut)
+    return replace(from_rules(rules, name), cut=g.cut)
 
 
 def _bags(count: int, tokens: int, *, overlapping: bool) -> list[list[int]]:
@@ -105,39 +103,3 @@ def grouping(embeddings: np.ndarray, bags: list[str]) -> dict[str, Any]:
 
 def _mean_or_zero(values: np.ndarray) -> float:
     return float(values.mean()) if len(values) else 0.0
-
-
-# The idea ends here. The rest shows its result, and needs plots.py.
-
-
-def finding(result: dict[str, Any]) -> str:
-    """grouping()'s result, as a sentence."""
-    return (
-        f"Embeddings group by {result['grouping']:.2f}: their correlation is "
-        f"{result['within_bags']:.2f} within bags, and {result['between_bags']:.2f} between"
-    )
-
-
-def report(embeddings: np.ndarray, bags: list[str], folder: Path) -> str:
-    """Draw Figure 11 in the folder, and return its finding."""
-    from cfglab import plots
-
-    # Tokens of one bag come first, then those of two, and so on. A label marks each group's middle.
-    order = sorted(range(len(bags)), key=lambda token: (bags[token].count("+"), bags[token]))
-    names = [bags[token] for token in order]
-    middles = {names.index(name) + names.count(name) // 2 for name in set(names)}
-    labels = [name if i in middles else "" for i, name in enumerate(names)]
-
-    title = finding(grouping(embeddings, bags))
-    correlation = np.atleast_2d(np.corrcoef(embeddings[order]))
-    plots.heat_maps(
-        folder / "embeddings.png",
-        title,
-        {"": plots.Grid(correlation, labels, labels)},
-        x="tokens, by their bags",
-        y="tokens, by their bags",
-        unit="correlation",
-        style="",
-        limits=(-1, 1),
-    )
-    return title

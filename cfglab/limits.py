@@ -81,7 +81,7 @@ def with_depths(g: Grammar, low: int, high: int) -> Grammar:
         return g
     names = tuple(f"d{copy.low}_{copy.high}_{g.symbols[copy.symbol]}" for copy in copies)
     limited = replace(g, name=f"{g.name}-depths{low}to{high}", nonterminals=names)
-    return limited._with_rules(branching.tilted(rules, chance))
+    return branching.with_rules(limited, branching.tilted(rules, chance))
 
 
 def _ways_to_keep_to(g: Grammar, parent: _Limited, rhs: tuple[int, ...]) -> list[list[_Limited]]:

@@ -7,7 +7,7 @@ import pytest
 
 from cfglab import brackets
 from cfglab.brackets import encode
-from cfglab.grammars.notation import InputError
+from cfglab.grammar import InputError
 
 
 def text_of(ids):

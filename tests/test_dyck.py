@@ -15,7 +15,7 @@ from cfglab.brackets import dyck
 from cfglab.brackets import models as bracket_models
 from cfglab.brackets import results as bracket_results
 from cfglab.cli import read_flags
-from cfglab.grammars.notation import InputError
+from cfglab.grammar import InputError
 from cfglab.reproduce import claims_brackets, experiments
 from cfglab.reproduce.claims import Claim
 

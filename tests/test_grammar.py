@@ -7,9 +7,9 @@ from itertools import pairwise
 import numpy as np
 import pytest
 from conftest import language, random_grammar, refusal, script
-from release import pins
 
 from cfglab import grammar, parse
+from cfglab.commands import grammar as command
 from cfglab.grammar import Grammar, InputError, Rule
 from cfglab.grammars import branching, families, nanogpt
 
@@ -32,7 +32,7 @@ def test_the_papers_lengths_and_entropies(name, percentiles, entropy):
     assert np.percentile(lengths, [25, 50, 75, 95]) == pytest.approx(percentiles, rel=0.02)
     assert np.mean(lengths) == pytest.approx(g.mean_length, rel=0.01)
     assert -parse.log_prob(g, xs[:5000]).mean() / np.log(2) == pytest.approx(entropy, rel=0.02)
-    assert g.derivation_entropy == pytest.approx(entropy, rel=0.02)
+    assert command.derivation_entropy(g) == pytest.approx(entropy, rel=0.02)
     assert (g.terminals, len(g.levels), g.cut) == (("1", "2", "3"), 7, 50)
 
 
@@ -262,7 +262,7 @@ def test_script(tmp_path):
 
 @pytest.mark.parametrize("name", ["demo", "english"])
 def test_nanogpt_reads_back_strings_of_the_grammar(name, tmp_path):
-    pins.call("grammar", f"--data {name} --tokens 3000 --nanogpt {tmp_path}")
+    command.main(grammar, f"--data {name} --tokens 3000 --nanogpt {tmp_path}".split())
     assert {path.name for path in tmp_path.iterdir()} == {"train.bin", "val.bin", "meta.pkl"}
     g, meta = grammar.load(name), pickle.loads((tmp_path / "meta.pkl").read_bytes())
     assert meta["vocab_size"] == len(meta["stoi"]) == g.vocab_size and meta["stoi"]["\n"] == g.bos
@@ -288,5 +288,5 @@ def test_nanogpt_refusals(tmp_path):
         nanogpt.save(mini, tmp_path, tokens=10)
     for flags in ["--tokens 5", f"--samples 5 --nanogpt {tmp_path}"]:
         with pytest.raises(InputError, match="does nothing with"):
-            pins.call("grammar", flags)
+            command.main(grammar, flags.split())
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]

@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cfglab import grammar, parse
-from cfglab.grammars import notation
-from cfglab.grammars.notation import InputError, PlainRule, Symbol
+from cfglab.grammar import InputError
+from cfglab.grammars.rules import PlainRule, Symbol, from_rules
 
 MEANING = {"café runs": 0.25, "the dog runs": 0.75}
 NOTATIONS = {
@@ -370,8 +370,8 @@ NAMES = st.text(min_size=1, max_size=4) | st.sampled_from(
 def test_any_name_survives_saving_and_loading(start, inner, word):
     rules = [PlainRule(start, (Symbol(inner + "x", False), Symbol(word, True)), 1.0)]
     rules.append(PlainRule(inner + "x", (Symbol(word, True),), 1.0))
-    assert notation.rules_of(notation.write(rules)) == rules
-    g = grammar.from_rules(rules, "g")
+    g = from_rules(rules, "g")
+    assert grammar.from_text(g.to_text(), "g") == g
     assert g.encode(g.decode([0, 0])).tolist() == [0, 0]
 
 

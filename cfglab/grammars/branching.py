@@ -12,14 +12,20 @@ For S -> S S [0.6] | 'a' [0.4] at z = 1, Z = 0.6 Z² + 0.4, whose least solution
     python grammar.py --data english --mean_length 30
 """
 
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from tqdm import tqdm
 
-from cfglab.grammar import Rule, _by_lhs, _geometric_series, _recursive_groups, mean_counts
+from cfglab.grammar import Grammar, InputError, Rule
+from cfglab.grammars.recursion import by_lhs, geometric_series, mean_counts, recursive_groups
+from cfglab.grammars.rules import CUT_SHARE
+
+_log = logging.getLogger("cfglab")
 
 _LOG_Z_RANGE = (-8.0, 8.0)
 _BISECTIONS = 45
@@ -40,21 +46,62 @@ def tilted(rules: Sequence[Rule], total: np.ndarray) -> tuple[Rule, ...]:
     return tuple(Rule(lhs, rhs, term / sums[lhs]) for lhs, rhs, term in terms if term > 0)
 
 
-def with_mean_length(
-    rules: Sequence[Rule], terminals: int, symbols: int, wanted: float
-) -> tuple[Rule, ...] | None:
-    """The tilted rules whose mean length is nearest the wanted one, by bisection on log z."""
+def with_mean_length(g: Grammar, length: float) -> Grammar:
+    """The same language, re-weighted to this mean length.
+
+    Each string's probability is multiplied by z^len(string), and all are normalised again.
+    A z below 1 favours short strings.
+    """
+    reweighted = _nearest(g, length)
+    if reweighted is None:
+        raise InputError(f"no weights give {g.name} a mean length of {length:g}")
+    return reweighted
+
+
+def made_finite(g: Grammar) -> Grammar:
+    """The same language with a finite mean length, for a grammar whose own is infinite."""
+    for length in (20, 100, 500):  # a mean of 20 is out of reach if every string is longer
+        if reweighted := _nearest(g, length):
+            _log.warning(f"{g.name}'s mean length is infinite; re-weighted it to {length}")
+            return reweighted
+
+    # No such mean could be reached, as when every string is shorter than 20. Then it may be
+    # enough to drop the derivations that never end.
+    chance_to_end = partition(g.rules, g.start, len(g.symbols), z=1.0)
+    if chance_to_end is not None:
+        ending = with_rules(g, tilted(g.rules, chance_to_end))
+        if np.isfinite(ending.mean_counts).all():
+            return ending
+    raise InputError(f"{g.name}'s mean length is infinite; choose one with --mean_length")
+
+
+def with_rules(g: Grammar, rules: Sequence[Rule]) -> Grammar:
+    """The grammar with other rules. A nonterminal that is left without a rule is dropped."""
+    terminals = list(range(g.start))
+    nonterminals = sorted({rule.lhs for rule in rules})
+    number = {old: new for new, old in enumerate(terminals + nonterminals)}
+    renumbered = [
+        Rule(number[lhs], tuple(number[child] for child in rhs), prob) for lhs, rhs, prob in rules
+    ]
+    names = [g.symbols[old] for old in nonterminals]
+    return replace(g, nonterminals=tuple(names), rules=tuple(renumbered))
+
+
+def _nearest(g: Grammar, wanted: float) -> Grammar | None:
+    """The tilted grammar whose mean length is within 1% of the wanted one, by bisecting log z."""
+    terminals = g.start
+    symbols = len(g.symbols)
     low, high = _LOG_Z_RANGE
-    found = None
+    found = g.rules
     for _ in tqdm(range(_BISECTIONS), desc="re-weighting", delay=2, leave=False, mininterval=1):
         middle = (low + high) / 2
-        total = partition(rules, terminals, symbols, z=math.exp(middle))
+        total = partition(g.rules, terminals, symbols, z=math.exp(middle))
         if total is None:
             mean = math.inf
         elif total[terminals] == 0:  # the start symbol's Z has underflowed
             mean = 0.0
         else:
-            found = tilted(rules, total)
+            found = tilted(g.rules, total)
             mean = mean_counts(found, terminals, symbols)[:terminals].sum()
         if abs(mean / wanted - 1) < 1e-4:
             break
@@ -62,20 +109,22 @@ def with_mean_length(
             low = middle
         else:
             high = middle
-    return found
+    reweighted = with_rules(g, found)
+    is_close = abs(reweighted.mean_length / wanted - 1) < 0.01
+    return replace(reweighted, cut=min(g.cut, round(CUT_SHARE * wanted))) if is_close else None
 
 
 def partition(rules: Sequence[Rule], terminals: int, symbols: int, z: float) -> np.ndarray | None:
     """Z for every symbol, or None if it is infinite. It is found group by group, from below."""
-    rules_of = _by_lhs(rules, symbols)
+    rules_of = by_lhs(rules, symbols)
     total = [float(z)] * terminals + [0.0] * (symbols - terminals)
-    for group in _recursive_groups(rules_of, terminals):
+    for group in recursive_groups(rules_of, terminals):
         # The group's own equations. Its symbols are numbered from 0, and each Z that is known from
         # a lower group is multiplied into its rule's probability.
         place = {symbol: i for i, symbol in enumerate(group)}
         equations = []
         others_end = z == 1  # whether all that the group uses from below surely ends
-        has_probabilities = True  # and not other weights, such as those of extras/limits.py
+        has_probabilities = True  # and not other weights, such as those of limits.py
         for symbol in group:
             has_probabilities &= math.isclose(sum(rule.prob for rule in rules_of[symbol]), 1)
             for _, rhs, prob in rules_of[symbol]:
@@ -107,7 +156,7 @@ def _surely_ends(equations: list[Rule], size: int) -> bool:
         return False
     shrink = 1 - 1e-8  # so that the series converges at a growth of exactly 1
     children = [(lhs, b, prob * shrink) for lhs, rhs, prob in equations for b in rhs]
-    return not children or _geometric_series(np.array(children), np.ones(size)) is not None
+    return not children or geometric_series(np.array(children), np.ones(size)) is not None
 
 
 @np.errstate(all="ignore")
@@ -141,7 +190,7 @@ def _least_solution(equations: list[Rule], size: int, may_diverge: bool) -> np.n
         if gap.max() < 1e-14:
             break
         jacobian = np.column_stack([lhs[owner], child, shares[owner]])
-        change = _geometric_series(jacobian, gap)
+        change = geometric_series(jacobian, gap)
         if change is None:  # Z is infinite; or, if z <= 1 rules that out, rounding allows no better
             return np.full(size, np.inf) if may_diverge else total
         total = total * (1 + change)

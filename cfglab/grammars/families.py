@@ -13,7 +13,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from cfglab.grammars.notation import InputError, PlainRule, Symbol
+from cfglab.grammar import InputError
+from cfglab.grammars.rules import PlainRule, Symbol
 
 _T = TypeVar("_T")
 

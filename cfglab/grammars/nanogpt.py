@@ -9,14 +9,15 @@ trained model can be scored as it is.
 
 import math
 import pickle
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
+from cfglab import files
 from cfglab.grammar import Grammar, InputError
 
 _FILES = ("train.bin", "val.bin", "meta.pkl")
@@ -38,22 +39,24 @@ def save(g: Grammar, folder: str | Path, tokens: int, seed: int = 0) -> None:
 
     folder.mkdir(parents=True, exist_ok=True)
     train_rng, val_rng = np.random.default_rng(seed).spawn(2)
-    # nanoGPT would train on a file that was cut short, so they appear only once all are whole.
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        _write_stream(Path(scratch, "train.bin"), g, tokens, train_rng)
-        _write_stream(Path(scratch, "val.bin"), g, math.ceil(tokens / 10), val_rng)
-        Path(scratch, "meta.pkl").write_bytes(pickle.dumps(_vocabulary(g)))
-        for name in _FILES:
-            Path(scratch, name).rename(folder / name)
+    contents: dict[str, Iterable[bytes]] = {
+        "train.bin": _stream(g, tokens, train_rng),
+        "val.bin": _stream(g, math.ceil(tokens / 10), val_rng),
+        "meta.pkl": [pickle.dumps(_vocabulary(g))],
+    }
+    with ExitStack() as stack:  # the files appear only once all three are whole
+        for name, chunks in contents.items():
+            file = stack.enter_context(files.replacing(folder / name))
+            file.writelines(chunks)
+            file.flush()
 
 
-def _write_stream(path: Path, g: Grammar, tokens: int, rng: np.random.Generator) -> None:
+def _stream(g: Grammar, tokens: int, rng: np.random.Generator) -> Iterator[bytes]:
     """Whole strings, up to the first that brings the file to so many tokens."""
     written = 0
-    bar = tqdm(desc=path.name, total=tokens, unit="token", unit_scale=True, leave=False, delay=2)
-    with path.open("wb") as file, bar:
+    with tqdm(total=tokens, unit="token", unit_scale=True, leave=False, delay=2) as bar:
         for string in _endless_strings(g, rng):
-            file.write(np.concatenate([[g.bos], string, [g.eos]]).astype(np.uint16).tobytes())
+            yield np.concatenate([[g.bos], string, [g.eos]]).astype(np.uint16).tobytes()
             written += len(string) + 2
             if written >= tokens:
                 return

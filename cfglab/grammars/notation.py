@@ -29,38 +29,22 @@ import math
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from decimal import Decimal
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from tqdm import tqdm
 
+from cfglab.grammar import InputError
+from cfglab.grammars.rules import MAX_RULES, PlainRule, Symbol, listed
+
 _log = logging.getLogger("cfglab")
 
 _MAX_CHARACTERS = 50_000_000
-_MAX_RULES = 400_000
-_MAX_NONTERMINALS = 100_000
-_MAX_TERMINALS = 250_000
 _MAX_CLASS = 50_000  # characters in one class
 _MAX_REPEATS = 10_000  # the n of x{m,n}
-
-
-class InputError(ValueError):
-    """A fault that the user can mend. Scripts show it as one line, without a traceback."""
-
-
-class Symbol(NamedTuple):
-    name: str
-    terminal: bool
-
-
-class PlainRule(NamedTuple):
-    lhs: str
-    rhs: tuple[Symbol, ...]
-    weight: float
 
 
 def rules_of(text: str, source: str = "<text>") -> list[PlainRule]:
@@ -68,11 +52,11 @@ def rules_of(text: str, source: str = "<text>") -> list[PlainRule]:
     text = re.sub(r"\r\n?", "\n", text.replace("\ufeff", ""))
     text = re.sub("[\xa0\u202f]", " ", text)  # non-breaking spaces
     text = unicodedata.normalize("NFC", text)  # é is one token, however it was typed
-    if text.count("\n") > 3 * _MAX_RULES or text.count("|") > 2 * _MAX_RULES:
-        raise InputError(f"{source}: a grammar may have {_MAX_RULES:,} rules at most")
+    if text.count("\n") > 3 * MAX_RULES or text.count("|") > 2 * MAX_RULES:
+        raise InputError(f"{source}: a grammar may have {MAX_RULES:,} rules at most")
 
     comments = _comment_pattern(text, source)
-    first_line = text[_skip(comments, text, 0) :].partition("\n")[0]
+    first_line = text[skip(comments, text, 0) :].partition("\n")[0]
     if not first_line:
         raise InputError(f"{source}: there are no rules in it")
     if first_line.startswith("{") and not re.search(_ARROW, first_line):
@@ -177,7 +161,7 @@ class _Style:
 
 
 def _style_of(text: str, comments: re.Pattern[str], source: str) -> _Style:
-    begin = _skip(comments, text, 0)
+    begin = skip(comments, text, 0)
     if first := _ARROW_HEAD.match(text, begin):
         is_bnf = first["arrow"] == "::=" and _BNF_HEAD.match(text, begin)
         head = _BNF_HEAD if is_bnf else _ARROW_HEAD
@@ -203,7 +187,7 @@ def _comment_pattern(text: str, source: str) -> re.Pattern[str]:
     names = _names_like_comments(text)
     if names:
         _log.warning(
-            f"warning: {source}: read {_listed(names)} as a nonterminal's name; "
+            f"warning: {source}: read {listed(names)} as a nonterminal's name; "
             "to comment out a rule, put # before it"
         )
     no_rule = "".join(rf"(?!{re.escape(name)}{_BLANK}*{_ARROW})" for name in names)
@@ -232,7 +216,7 @@ def _names_like_comments(text: str) -> list[str]:
     return sorted({name for name, _ in marked} & used)
 
 
-def _skip(pattern: re.Pattern[str], text: str, position: int) -> int:
+def skip(pattern: re.Pattern[str], text: str, position: int) -> int:
     """The position after whatever the pattern matches there."""
     match = pattern.match(text, position)
     return match.end() if match else position
@@ -366,7 +350,7 @@ class _Scanner:
 
     def skip_comments(self) -> bool:
         """Move to the next line that holds something, and say whether there is one."""
-        self.move_to(_skip(self.style.comments, self.text, self.position))
+        self.move_to(skip(self.style.comments, self.text, self.position))
         return self.position < len(self.text)
 
     def head(self) -> _Statement | None:
@@ -408,15 +392,15 @@ class _Scanner:
         if kind == "class" and self.opens_an_option(match[kind], start):
             return "open", start, start + 1
         if kind == "mark":  # a comment, or a terminal?
-            line_end = _skip(_REST_OF_LINE, self.text, end)
+            line_end = skip(_REST_OF_LINE, self.text, end)
             if not self.rule_follows(end) and self.is_comment(match[kind], self.text[end:line_end]):
                 return "note", start, line_end
-            return "word", start, _skip(self.word, self.text, start)
+            return "word", start, skip(self.word, self.text, start)
         return kind, start, end
 
     def rule_follows(self, position: int) -> bool:
         """Whether a new rule begins on the same line, after a ; that ends at `position`."""
-        after_blanks = _skip(_BLANKS, self.text, position)
+        after_blanks = skip(_BLANKS, self.text, position)
         head = self.style.head.match(self.text, after_blanks)
         return self.text[position - 1] == ";" and head is not None
 
@@ -695,7 +679,6 @@ def _outline(token: _Token) -> str:
 #       (a | b)   X -> a | b          a?  [a]   X -> a | ε          a+   X -> X a | a
 #       [a-c]     X -> a | b | c      a*  {a}   X -> X a | ε
 
-_AUXILIARY = re.compile(r"<aux\d+>$")
 _EMPTY = {"ε", "ϵ", "ɛ", "𝜀", "λ", "Λ", "eps", "epsilon", "Epsilon", "EPSILON", r"\epsilon"}
 _EMPTY |= {r"\varepsilon", "<empty>", "<epsilon>", "<ε>", "%empty"}
 _CLOSER = {"(": ")", "[": "]", "{": "}"}
@@ -943,8 +926,8 @@ class _Parser:
 
     def define(self, symbol: Symbol, sides: Sequence[tuple[_Symbols, float | None]]) -> None:
         self.auxiliary_rules += [_Written(self.line, symbol.name, *side) for side in sides]
-        if len(self.auxiliary_rules) > _MAX_RULES:
-            raise self.error(f"the operators make more than {_MAX_RULES:,} rules")
+        if len(self.auxiliary_rules) > MAX_RULES:
+            raise self.error(f"the operators make more than {MAX_RULES:,} rules")
 
     def error(self, cause: str) -> InputError:
         return InputError(f"{self.style.at(self.line)}: {cause}")
@@ -995,7 +978,7 @@ def _with_weights(written: list[_Written], source: str) -> list[PlainRule]:
         sums[lhs] += rules[-1].weight
     far = [lhs for lhs, total in sums.items() if weighted[lhs] and total and abs(total - 1) > 0.05]
     if far:
-        _log.warning(f"{source}: normalised the weights of {_listed(far)}, which did not sum to 1")
+        _log.warning(f"{source}: normalised the weights of {listed(far)}, which did not sum to 1")
     return rules
 
 
@@ -1003,10 +986,6 @@ def _start_first(rules: list[PlainRule], start: str | None, source: str) -> list
     if start is not None and all(rule.lhs != start for rule in rules):
         raise InputError(f"{source}: the start symbol {start} has no rule")
     return sorted(rules, key=lambda rule: rule.lhs != start)
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if names[5:] else "")
 
 
 # 5. The guard. Syntax that the steps above do not know ends up as bare terminals, so each of those
@@ -1070,7 +1049,7 @@ def _check_bare_terminals(alternatives: list[_Alternative], style: _Style) -> No
             "read as terminals, though they look like nonterminals or syntax: {}; "
             "quote every terminal to be sure"
         )
-        style.warn(min(doubtful.values()), doubt, _listed([*doubtful]))
+        style.warn(min(doubtful.values()), doubt, listed([*doubtful]))
 
 
 def _stands_in_a_list(alternatives: list[_Alternative], i: int) -> bool:
@@ -1245,111 +1224,6 @@ def _read_json(text: str, source: str) -> list[PlainRule]:
     return rules
 
 
-# Plain rules, from whichever notation: which of them can be used.
-
-
-def tidied(plain: list[PlainRule], name: str) -> dict[str, dict[tuple[Symbol, ...], float]]:
-    """Each usable symbol's weights, with repeated rules added up. A hopeless grammar is refused."""
-    weights: dict[str, dict[tuple[Symbol, ...], float]] = {rule.lhs: {} for rule in plain}
-    for lhs, rhs, weight in plain:
-        if weight > 0:
-            weights[lhs][rhs] = weights[lhs].get(rhs, 0.0) + weight
-    terminals = {symbol for rule in plain for symbol in rule.rhs if symbol.terminal}
-    for count, most, what in [
-        (len(plain), _MAX_RULES, "rules"),
-        (len(weights), _MAX_NONTERMINALS, "nonterminals"),
-        (len(terminals), _MAX_TERMINALS, "terminals"),
-    ]:
-        if count > most:
-            raise InputError(f"{name}: it has {count:,} {what}, and the limit is {most:,}")
-
-    start = plain[0].lhs
-    used = [PlainRule(lhs, rhs, w) for lhs, sides in weights.items() for rhs, w in sides.items()]
-    reached = reachable(used) if weights[start] else {start}
-    without_rules = sorted(lhs for lhs in reached if not weights.get(lhs))
-    if without_rules:
-        raise InputError(f"{name}: {without_rules[0]} has no rule with a weight above 0")
-    endless = reached - productive(used)
-    if endless:
-        fault = f"{name}: no derivation from {_listed(_users_own(endless))} ever ends"
-        if start in endless:
-            raise InputError(f"{fault}; add a rule that leads to terminals alone")
-        _log.warning(f"warning: {fault}")
-    unused = _users_own(weights.keys() - reached)
-    if unused:
-        _log.warning(f"warning: {name}: the start symbol {start} never leads to {_listed(unused)}")
-    return {lhs: sides for lhs, sides in weights.items() if lhs in reached}
-
-
-def _users_own(names: Iterable[str]) -> list[str]:
-    return sorted(name for name in names if not _AUXILIARY.search(name))
-
-
-def productive(rules: list[PlainRule]) -> set[str]:
-    """The nonterminals that derive some string."""
-    missing = [0] * len(rules)  # how many of a rule's symbols are not yet known to derive one
-    used_in = defaultdict(list)
-    for number, rule in enumerate(rules):
-        for symbol in rule.rhs:
-            if not symbol.terminal:
-                missing[number] += 1
-                used_in[symbol.name].append(number)
-    found: set[str] = set()
-    pending = [rule.lhs for rule, count in zip(rules, missing, strict=True) if count == 0]
-    while pending:
-        name = pending.pop()
-        found.add(name)
-        for number in used_in.pop(name, []):
-            missing[number] -= 1
-            if missing[number] == 0:
-                pending.append(rules[number].lhs)
-    return found
-
-
-def reachable(rules: list[PlainRule]) -> set[str]:
-    """The nonterminals to which the first rule's symbol leads."""
-    uses: dict[str, list[str]] = defaultdict(list)
-    for lhs, rhs, _ in rules:
-        uses[lhs] += [symbol.name for symbol in rhs if not symbol.terminal]
-    found: set[str] = set()
-    pending = [rules[0].lhs]
-    while pending:
-        name = pending.pop()
-        found.add(name)
-        pending += uses.pop(name, [])
-    return found
-
-
-# Writing.
-
-
-def write(rules: list[PlainRule]) -> str:
-    """The rules as text in NLTK's notation, a line for each symbol."""
-    alternatives = defaultdict(list)
-    for lhs, rhs, weight in rules:
-        digits = format(Decimal(repr(weight)), "f")  # NLTK reads no exponents
-        alternatives[lhs].append(" ".join([*map(_spelt, rhs), f"[{digits}]"]))
-    return "".join(
-        f"{_spelt(Symbol(lhs, terminal=False))} -> {' | '.join(sides)}\n"
-        for lhs, sides in alternatives.items()
-    )
-
-
-def _spelt(symbol: Symbol) -> str:
-    """A name that neither quotes nor bare spelling would keep is a JSON string after T or N."""
-    name = symbol.name
-    is_text = name.isprintable() and unicodedata.is_normalized("NFC", name)
-    if is_text and symbol.terminal:
-        for quote in "'\"":
-            if quote not in name:
-                return quote + name + quote
-    elif is_text:
-        misread = rf"^(?:[#%;|<{{(\[{_QUOTES}]|[TN]\"|/[/*]|--|\.\.|…|{_ARROW})|\\$|^[εϵ]$"
-        if re.fullmatch(_BARE, name) and not re.search(misread, name):
-            return name
-    return ("T" if symbol.terminal else "N") + json.dumps(name, ensure_ascii=not is_text)
-
-
 # Files.
 
 
@@ -1379,7 +1253,7 @@ def read_text(path: Path) -> str:
     return text.rstrip("\x1a")  # the end-of-file mark of DOS
 
 
-_BETWEEN_TREES = re.compile(
+BETWEEN_TREES = re.compile(
     r"""(?: \s+
           | (?:\*x\*|[\#%;]).*               # the Penn Treebank's header, and comments
           | /~?\*[\s\S]*?\*~?/               # CorpusSearch's comments
@@ -1392,5 +1266,5 @@ _BETWEEN_TREES = re.compile(
 
 def is_treebank(text: str) -> bool:
     """Whether the text begins with a bracketed tree, which is for treebank.py to read."""
-    beginning = text[_skip(_BETWEEN_TREES, text, 0) :]
+    beginning = text[skip(BETWEEN_TREES, text, 0) :]
     return bool(re.match(r"\(\s*(\w[^\s()]*\s*)?\(", beginning))

@@ -20,15 +20,10 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from cfglab.grammar import InputError
 from cfglab.grammars import notation
-from cfglab.grammars.notation import (
-    _BETWEEN_TREES,
-    InputError,
-    PlainRule,
-    Symbol,
-    _skip,
-    is_treebank,
-)
+from cfglab.grammars.notation import BETWEEN_TREES, is_treebank, skip
+from cfglab.grammars.rules import PlainRule, Symbol, productive, reachable
 
 _log = logging.getLogger("cfglab")
 
@@ -55,14 +50,14 @@ def read(path: Path, min_count: int | None = None) -> list[PlainRule]:
     kept = [PlainRule(lhs, rhs, count) for (lhs, rhs), count in counts.items() if count >= least]
 
     # Cutting may leave a symbol with no way to end, or with no way to be reached.
-    usable = notation.productive(kept)
+    usable = productive(kept)
     if "ROOT" not in usable:
         raise InputError(
             f"{path}: no sentence is made of rules seen {least} times; lower --min_count"
         )
     kept = [rule for rule in kept if all(b.terminal or b.name in usable for b in rule.rhs)]
     kept.sort(key=lambda rule: (rule.lhs != "ROOT", rule.lhs, -rule.weight, rule.rhs))
-    reached = notation.reachable(kept)
+    reached = reachable(kept)
     kept = [rule for rule in kept if rule.lhs in reached]
     _log.warning(
         f"{path}: {trees:,} trees; kept {len(kept):,} rules, each seen {least} times or more"
@@ -114,7 +109,7 @@ def _trees(text: str, source: str) -> Iterator[list[_Rule]]:
     """The rules of each tree."""
     line = 1
     end = 0
-    while (begin := _skip(_BETWEEN_TREES, text, end)) < len(text):
+    while (begin := skip(BETWEEN_TREES, text, end)) < len(text):
         line += text.count("\n", end, begin)
         rules, end = _tree(text, begin, source, line)
         line += text.count("\n", begin, end)
