@@ -3,32 +3,38 @@
 This is the paper's dynamic programme (sections 4 and 5.3), with probabilities in place of yes and
 no. One pass goes up the grammar, and finds which symbols derive which spans of a string. A second
 goes down, and finds which symbols can follow each prefix. The file opens with both in plain form.
-The functions after them give the same numbers for many strings at once, and far faster.
+Then come the same two with sparse matrices, which take many strings at once and are far faster.
 
     python grammar.py --data cfg3f --samples 3 | python parse.py --data cfg3f
+
+This file needs only grammar.py. Recursive grammars, trees and the command line need cfglab too.
 """
 
 import itertools
-import json
 import operator
 import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
-from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from cfglab import charts, grammar
-from cfglab.grammar import Grammar, InputError
-from cfglab.grammars import notation
+try:
+    from cfglab.grammar import Grammar, InputError
+except ModuleNotFoundError:  # the two files have been copied out
+    from grammar import Grammar, InputError
 
 if TYPE_CHECKING:
-    from cfglab.trees import Tree
+    from cfglab import trees
 
 _String = np.ndarray | Sequence[int]  # token ids
 Strings = Sequence[_String]
+
+_MAX_SPANS = 10_000_000  # in one product; about 0.7 GiB while they are merged
+_MAX_TABLE = 50_000_000  # positions times symbols, for one string
+_BATCH_TOKENS = 25_000  # few enough for the charts to stay in the CPU's cache
 
 
 # The dynamic programme, for one string and a grammar without recursion.
@@ -137,7 +143,176 @@ def _bottom_up(g: Grammar) -> list[int]:
     return g.bottom_up
 
 
-# The same answers, for many strings and any grammar.
+# The same two passes, with sparse matrices and for a whole batch of strings at once.
+# A chart is one symbol's matrix inside[a]. Nearly all its entries are zero, so only the others are
+# kept. The strings of a batch lie end to end and share their charts, so a rule costs a few calls of
+# numpy for them all. The rules  A -> B C [0.5] | D [0.5]  are
+#
+#     _weighted_sum([(0.5, _product(b, c, PLAIN)), (0.5, d)], PLAIN)
+
+
+class Numbers(NamedTuple):
+    """A semiring: how weights are added and multiplied."""
+
+    plus: np.ufunc
+    times: np.ufunc
+    zero: float
+    of: Callable  # turns a probability into a weight
+    log: Callable  # turns a weight into a log probability
+
+
+PLAIN = Numbers(plus=np.add, times=np.multiply, zero=0.0, of=float, log=np.log)
+# Logs are slower, and take over only if plain probabilities underflow.
+LOGS = Numbers(plus=np.logaddexp, times=np.add, zero=-np.inf, of=np.log, log=np.asarray)
+# If every rule weighs 1, a span's weight is its number of parses.
+_COUNTS = PLAIN._replace(of=lambda _: 1.0)
+
+
+class Batch(NamedTuple):
+    """Strings end to end, with a gap after each, and the numbers in which to parse them.
+
+    The strings `a b` and `c` have  tokens = [a, b, -1, c, -1]  and  edges = [0, 3, 5].
+    """
+
+    tokens: np.ndarray
+    edges: np.ndarray  # where each string begins, and at last len(tokens)
+    numbers: Numbers
+
+    @property
+    def ends(self) -> np.ndarray:
+        """Where each string ends, which is at its gap."""
+        return self.edges[1:] - 1
+
+    def by_string(self, table: np.ndarray) -> list[np.ndarray]:
+        """Cut a table with a row for each position into a table for each string."""
+        return [table[i:j] for i, j in itertools.pairwise(self.edges.tolist())]
+
+
+@dataclass(frozen=True)
+class Chart:
+    """A sparse matrix: spans from `start` to `end`, sorted by start, each with a weight."""
+
+    start: np.ndarray
+    end: np.ndarray
+    weight: np.ndarray
+    size: int  # positions in the batch
+
+    @cached_property
+    def rows(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """By position: whether spans start there, how many, and the index past the last of them.
+
+        start = [0, 0, 2] gives counts = [2, 0, 1] and past = [2, anything, 3].
+        """
+        counts = np.bincount(self.start, minlength=self.size)
+        past = np.empty(self.size, int)
+        past[self.start] = np.arange(1, len(self.start) + 1)  # of repeated indices, the last wins
+        return counts > 0, counts, past
+
+
+_Inside = dict[tuple[int, ...], Chart]  # by a sequence of symbols, so the key of a alone is (a,)
+
+
+def _inside(g: Grammar, batch: Batch) -> _Inside:
+    """inside_probabilities, as a chart for each symbol: inside[a,].
+
+    The beginnings of rules, such as inside[b, c] for a -> b c d, are kept too. Rules that begin
+    alike share them, and the second pass needs them.
+    """
+    numbers = batch.numbers
+    size = len(batch.tokens)
+
+    def certain(start: np.ndarray, width: int) -> Chart:
+        """Spans of one width, each with probability 1."""
+        return Chart(start, start + width, np.full(len(start), numbers.of(1)), size)
+
+    inside: _Inside = {(): certain(np.arange(size), width=0)}  # for an empty right-hand side
+    for token in range(len(g.terminals)):
+        positions = (batch.tokens == token).nonzero()[0]
+        inside[token,] = certain(positions, width=1)
+
+    for a in _bottom_up(g):
+        for _, rhs, _ in g.rules_of[a]:
+            for k in range(1, len(rhs)):
+                beginning = rhs[: k + 1]
+                if beginning not in inside:
+                    inside[beginning] = _product(inside[rhs[:k]], inside[rhs[k],], numbers)
+        terms = [(prob, inside[rhs]) for _, rhs, prob in g.rules_of[a]]
+        inside[a,] = _weighted_sum(terms, numbers)
+    return inside
+
+
+def _prefix(g: Grammar, batch: Batch, inside: _Inside) -> np.ndarray:
+    """prefix_probabilities: (symbols, positions)."""
+    numbers = batch.numbers
+    prefix = np.full((len(g.symbols), len(batch.tokens)), numbers.zero)
+    prefix[g.start, batch.edges[:-1]] = numbers.of(1)
+
+    for a in reversed(_bottom_up(g)):
+        for beginning, prob in _beginnings(g, a).items():
+            *before, b = beginning
+            if before:  # b starts where the symbols before it end
+                chart = inside[tuple(before)]
+                weight = numbers.times(prefix[a].take(chart.start), chart.weight)
+                numbers.times(weight, numbers.of(prob), out=weight)
+                numbers.plus.at(prefix[b], chart.end, weight)
+            else:  # b starts where a starts
+                weight = numbers.times(prefix[a], numbers.of(prob))
+                numbers.plus(prefix[b], weight, out=prefix[b])
+    return prefix
+
+
+def _beginnings(g: Grammar, a: int) -> dict[tuple[int, ...], float]:
+    """For each way in which a's right-hand side can begin, the probability that it does."""
+    beginnings: dict[tuple[int, ...], float] = defaultdict(float)
+    for _, rhs, prob in g.rules_of[a]:
+        for k in range(len(rhs)):
+            beginnings[rhs[: k + 1]] += prob
+    return beginnings
+
+
+def _product(a: Chart, b: Chart, numbers: Numbers) -> Chart:
+    """Join each span (i, k) of a to each span (k, j) of b. A span may then be listed twice."""
+    occupied, counts, past = b.rows
+    left = occupied.take(a.end).nonzero()[0]  # the spans of a that have a partner in b
+    middle = a.end[left]
+    partners = counts[middle]
+    right = past[middle] - 1  # the last partner of each
+    pairs = partners.sum()
+    if pairs > _MAX_SPANS:
+        raise MemoryError  # _in_batches then tries a smaller batch
+    if pairs > len(left):
+        # left = [4, 7], partners = [3, 1] and right = [12, 20] become
+        # left = [4, 4, 4, 7] and right = [10, 11, 12, 20]
+        left = left.repeat(partners)
+        right = (right + 1 - partners.cumsum()).repeat(partners)
+        right += np.arange(pairs)
+    weight = numbers.times(a.weight[left], b.weight[right])
+    return Chart(a.start[left], b.end[right], weight, a.size)
+
+
+def _weighted_sum(terms: list[tuple[float, Chart]], numbers: Numbers) -> Chart:
+    """Add charts, each times a probability, merging the entries for the same span."""
+    # A span is packed into one integer, its start above its end, so that one sort orders both.
+    spans = np.concatenate([chart.start << 32 | chart.end for _, chart in terms])
+    weight = np.concatenate([numbers.times(chart.weight, numbers.of(p)) for p, chart in terms])
+    order = spans.argsort(kind="stable")
+    spans = spans[order]
+    weight = weight[order]
+
+    repeats = (spans[1:] == spans[:-1]).nonzero()[0] + 1
+    if len(repeats):  # they are few, so delete them, and add each to the entry that stays
+        extra = weight[repeats]
+        spans = np.delete(spans, repeats)
+        weight = np.delete(weight, repeats)
+        # spans = [a, a, b, b, b] has repeats = [1, 3, 4], and in [a, b] they stay at [0, 1, 1].
+        stays = repeats - np.arange(1, len(repeats) + 1)
+        numbers.plus.at(weight, stays, extra)
+    size = terms[0][1].size
+    return Chart(spans >> 32, spans & 0xFFFFFFFF, weight, size)
+
+
+# What the two passes tell. Each function takes a list of strings, and has a helper for one batch.
+# A recursive grammar has no order from the bottom up, so Earley's parser reads its strings instead.
 
 
 def accepts(g: Grammar, xs: Strings) -> np.ndarray:
@@ -147,9 +322,16 @@ def accepts(g: Grammar, xs: Strings) -> np.ndarray:
 
 def log_prob(g: Grammar, xs: Strings) -> np.ndarray:
     """The natural log of each string's probability, over all its parses; -inf if it has none."""
-    xs = checked_strings(g, xs)
-    parser = _parser_for(g)
-    return np.fromiter(charts.in_batches(parser.log_probs, g, xs), dtype=float)
+    return np.fromiter(_in_batches(_log_probs, g, xs), dtype=float)
+
+
+def _log_probs(g: Grammar, batch: Batch) -> np.ndarray:
+    if g.bottom_up is None:
+        from cfglab import earley
+
+        return earley.log_probs(g, batch)
+    whole = _whole_strings(g, batch, _inside(g, batch))
+    return batch.numbers.log(whole[batch.ends])
 
 
 def next_token(g: Grammar, xs: Strings) -> list[np.ndarray]:
@@ -157,22 +339,38 @@ def next_token(g: Grammar, xs: Strings) -> list[np.ndarray]:
 
     The last column is "the string ends here". Rows after an impossible token are zero.
     """
-    xs = checked_strings(g, xs)
-    parser = _parser_for(g)
-    return list(charts.in_batches(parser.next_token_tables, g, xs))
+    return list(_in_batches(_next_token_tables, g, xs))
 
 
-def _parser_for(g: Grammar) -> ModuleType:
-    """The module that parses under g. The two have functions of the same names.
+def _next_token_tables(g: Grammar, batch: Batch) -> list[np.ndarray]:
+    if g.bottom_up is None:
+        from cfglab import earley
 
-    charts.py makes the two passes above with sparse matrices. A recursive grammar has no order
-    from the bottom up, so earley.py reads its strings from left to right.
-    """
-    if g.bottom_up is not None:
-        return charts
-    from cfglab import earley
+        return earley.next_token_tables(g, batch)
+    inside = _inside(g, batch)
+    prefix = _prefix(g, batch, inside)
+    joint = prefix[: g.eos + 1]  # the terminals' rows, and one more, which is overwritten
+    joint[g.eos] = _whole_strings(g, batch, inside)  # the string ends here
+    table = _given_prefix(joint, batch.numbers, outcomes=g.eos + 1)
+    return batch.by_string(table.T)
 
-    return earley
+
+def _whole_strings(g: Grammar, batch: Batch, inside: _Inside) -> np.ndarray:
+    """By position, the weight of the string that ends there: inside[start, 0, j]."""
+    root = inside[g.start,]
+    from_edge = np.isin(root.start, batch.edges, kind="table")
+    whole = np.full(root.size, batch.numbers.zero)
+    whole[root.end[from_edge]] = root.weight[from_edge]
+    return whole
+
+
+def _given_prefix(joint: np.ndarray, numbers: Numbers, outcomes: int) -> np.ndarray:
+    """Divide each column by its prefix's probability: the sum of its first `outcomes` rows."""
+    if numbers == LOGS:  # as in a softmax, subtract the largest so that exp does not underflow
+        largest = joint.max(axis=0)
+        joint = np.exp(joint - np.where(largest > -np.inf, largest, 0))
+    total = joint[:outcomes].sum(axis=0)
+    return joint / np.where(total > 0, total, 1)
 
 
 def first_error(x: _String, table: np.ndarray) -> int | None:
@@ -196,8 +394,20 @@ def symbol_ends(g: Grammar, xs: Strings) -> list[np.ndarray]:
     table[i, a] = P(token i is the last one under an ancestor a | x[: i + 1])
     """
     g.require_levels()
-    xs = checked_strings(g, xs)
-    return list(charts.in_batches(charts.symbol_end_tables, g, xs))
+    return list(_in_batches(_symbol_end_tables, g, xs))
+
+
+def _symbol_end_tables(g: Grammar, batch: Batch) -> list[np.ndarray]:
+    numbers = batch.numbers
+    inside = _inside(g, batch)
+    prefix = _prefix(g, batch, inside)
+    joint = np.full_like(prefix, numbers.zero)
+    for a in range(len(g.symbols)):  # a ends at j if it starts at some i, and derives x[i:j]
+        chart = inside[a,]
+        weight = numbers.times(prefix[a].take(chart.start), chart.weight)
+        numbers.plus.at(joint[a], chart.end, weight)
+    table = _given_prefix(joint, numbers, outcomes=len(g.terminals))
+    return [rows[1:] for rows in batch.by_string(table.T)]  # nothing ends at position 0
 
 
 def symbols_above(g: Grammar, xs: Strings) -> list[np.ndarray]:
@@ -209,65 +419,200 @@ def symbols_above(g: Grammar, xs: Strings) -> list[np.ndarray]:
     a string that must end has a last row of zeros. Rows after an impossible token are zero too.
     """
     g.require_levels()
-    xs = checked_strings(g, xs)
-    return list(charts.in_batches(charts.symbols_above_tables, g, xs))
+    return list(_in_batches(_symbols_above_tables, g, xs))
 
 
-def best_parse(g: Grammar, xs: Strings, *, auxiliary: bool = False) -> list["Tree | None"]:
+def _symbols_above_tables(g: Grammar, batch: Batch) -> list[np.ndarray]:
+    """plain_symbols_above, without its matrices `unfinished`, which are far less sparse.
+
+    unfinished[a] is a product of steps, each from a level to the next. So prefix[a] @ unfinished[a]
+    can be multiplied from the left: take the vector prefix[a] down the steps, to the terminals.
+    """
+    numbers = batch.numbers
+    inside = _inside(g, batch)
+    prefix = _prefix(g, batch, inside)
+    levels = g.require_levels()[1:]  # the root needs no steps
+    steps = [
+        _step_down(g, parents, children, inside, prefix, numbers)
+        for parents, children in itertools.pairwise(levels)
+    ]
+
+    joint = prefix  # the terminals' rows are right as they are, and the others are overwritten
+    for n, symbols in enumerate(levels[:-1]):
+        for place, a in enumerate(symbols):
+            only_a = np.full((len(symbols), len(batch.tokens)), numbers.zero)
+            only_a[place] = prefix[a]
+            vector = only_a.ravel()
+            for step in steps[n:]:
+                vector = _vector_times(vector, step, numbers)
+            joint[a] = vector
+
+    joint[g.eos] = _whole_strings(g, batch, inside)  # EOS borrows the root's row
+    table = _given_prefix(joint, numbers, outcomes=g.eos + 1)
+    table[g.start] = table[: g.eos].sum(axis=0)  # the root is above every terminal
+    return batch.by_string(table.T)
+
+
+class _Step(NamedTuple):
+    """A sparse matrix, whose entries are in no order."""
+
+    row: np.ndarray
+    column: np.ndarray
+    weight: np.ndarray
+    width: int
+
+
+def _step_down(
+    g: Grammar,
+    parents: list[int],
+    children: list[int],
+    inside: _Inside,
+    prefix: np.ndarray,
+    numbers: Numbers,
+) -> _Step:
+    """step[(a, i), (b, j)] = P(a's first children derive x[i:j], and its next child is b).
+
+    (a, i) is numbered (a's place among the parents) * positions + i, and (b, j) likewise. All
+    terminals share one place, since only their sum is wanted.
+    """
+    positions = prefix.shape[1]
+    place_of = {b: 0 if b < g.start else place for place, b in enumerate(children)}
+
+    rows, columns, weights = [], [], []
+    for place, a in enumerate(parents):
+        # following[the first children][the place of the next] is a probability.
+        following: dict[tuple[int, ...], dict[int, float]] = defaultdict(lambda: defaultdict(float))
+        for (*before, b), prob in _beginnings(g, a).items():
+            following[tuple(before)][place_of[b]] += prob
+
+        can_start = prefix[a] > numbers.zero
+        for first_children, next_places in following.items():
+            chart = inside[first_children]
+            kept = can_start.take(chart.start).nonzero()[0]  # the other rows would multiply zeros
+            row = place * positions + chart.start[kept]
+            end = chart.end[kept]
+            weight = chart.weight[kept]
+            for next_place, prob in next_places.items():
+                rows.append(row)
+                columns.append(next_place * positions + end)
+                weights.append(numbers.times(weight, numbers.of(prob)))
+    width = (1 + max(place_of.values())) * positions
+    return _Step(np.concatenate(rows), np.concatenate(columns), np.concatenate(weights), width)
+
+
+def _vector_times(vector: np.ndarray, step: _Step, numbers: Numbers) -> np.ndarray:
+    """vector @ step."""
+    terms = vector[step.row]
+    numbers.times(terms, step.weight, out=terms)
+    result = np.full(step.width, numbers.zero)
+    numbers.plus.at(result, step.column, terms)
+    return result
+
+
+# Trees. The first pass says which symbols derive which spans, and trees.py joins those into parses.
+
+
+def best_parse(g: Grammar, xs: Strings, *, auxiliary: bool = False) -> list["trees.Tree | None"]:
     """Each string's most probable tree, or None. Ties go to the rules that come first.
 
     The symbols that stand for a grammar file's operators are left out, unless `auxiliary`.
     """
-    from cfglab import trees
-
-    xs = checked_strings(g, xs)
-    return [
-        trees.best(g, spans, len(x), tails=tails, auxiliary=auxiliary)
-        for x, (spans, tails) in zip(xs, _spans_and_tails(g, xs), strict=True)
-    ]
-
-
-def _spans_and_tails(g: Grammar, xs: list[np.ndarray]) -> Iterator[tuple[dict, dict]]:
-    """For each string, what trees.py builds its parses from.
-
-    `spans` says which symbols derive which parts of the string. Earley's parser skips some of
-    them, and its `tails` say how to bring those back.
-    """
-    parser = _parser_for(g)
-    return charts.in_batches(parser.spans_and_tails, g, xs)
+    return [forest.best(auxiliary) for forest in _in_batches(_forests, g, xs)]
 
 
 def count_parses(g: Grammar, xs: Strings, exact: bool = True) -> list[int | float]:
     """How many trees each string has, or inf. Unless `exact`, a huge count may be rounded."""
     xs = checked_strings(g, xs)
     if g.bottom_up is None:
-        return list(_exact_counts(g, xs))
-    rounded = list(charts.in_batches(charts.parse_counts, g, xs))
+        return [forest.count() for forest in _in_batches(_forests, g, xs)]
+    rounded = list(_in_batches(_rounded_counts, g, xs))
     if not exact:
         return rounded
     limit = 2**53  # a float holds every integer below this; larger counts are made again, as ints
     huge = [x for x, count in zip(xs, rounded, strict=True) if count >= limit]
-    recounted = _exact_counts(g, huge)  # an iterator, in the order in which they are needed below
-    return [int(count) if count < limit else next(recounted) for count in rounded]
+    forests = _in_batches(_forests, g, huge)  # in the order in which they are needed below
+    return [int(count) if count < limit else next(forests).count() for count in rounded]
 
 
-def _exact_counts(g: Grammar, xs: list[np.ndarray]) -> Iterator[int | float]:
+@np.errstate(over="ignore")
+def _rounded_counts(g: Grammar, batch: Batch) -> np.ndarray:
+    batch = batch._replace(numbers=_COUNTS)
+    whole = _whole_strings(g, batch, _inside(g, batch))
+    return whole[batch.ends]
+
+
+def _forests(g: Grammar, batch: Batch) -> Iterator["trees.Forest"]:
     from cfglab import trees
 
-    for x, (spans, tails) in zip(xs, _spans_and_tails(g, xs), strict=True):
-        yield trees.count(g, spans, len(x), tails=tails)
+    if g.bottom_up is None:
+        from cfglab import earley
+
+        return earley.forests(g, batch)
+    inside = _inside(g, batch)
+    spans = []
+    for a in range(len(g.symbols)):
+        chart = inside[a,]
+        spans.append(np.column_stack([np.full_like(chart.start, a), chart.start, chart.end]))
+    return trees.forests(g, np.concatenate(spans), batch.edges)
 
 
-def distance(g: Grammar, xs: Strings) -> list[int | None]:
-    """The fewest substitutions that make each string valid; None if no valid one has its length."""
-    from cfglab import trees
+# From a list of strings to batches.
 
-    return [trees.distance(g, x) for x in checked_strings(g, xs)]
+_Answer = TypeVar("_Answer")
 
 
-def max_length(g: Grammar) -> int:
-    """The longest string that the parser takes."""
-    return charts.max_length(g)
+def _in_batches(
+    answer: Callable[[Grammar, Batch], Iterable[_Answer]], g: Grammar, xs: Strings
+) -> Iterator[_Answer]:
+    """Call answer(g, batch) on batches of the strings, so memory does not grow with their number.
+
+    A batch in which a probability underflows is parsed again in logs. One that takes too much
+    memory or time is cut smaller, until a single string is to blame.
+    """
+    xs = checked_strings(g, xs)
+    lengths = np.fromiter(map(len, xs), dtype=int)
+    longest = lengths.max(initial=0)
+    limit = 10_000 if g.bottom_up is None else 100_000
+    limit = min(limit, _MAX_TABLE // len(g.symbols))
+    if longest > limit:
+        raise InputError(f"a string has {longest:,} tokens; the limit under {g.name} is {limit:,}")
+
+    edges = np.concatenate([[0], np.cumsum(lengths + 1)])
+    budget = _tokens_per_batch(g)
+    numbers = PLAIN
+    gap = np.array([-1])  # it matches no terminal, so no span reaches over it into the next string
+    first = 0
+    while first < len(xs):
+        fitting = int(np.searchsorted(edges, edges[first] + budget, side="right")) - 1
+        stop = max(fitting, first + 1)  # xs[first:stop] is what fits, but at least one string
+        pieces = [gap] * (2 * (stop - first))
+        pieces[::2] = xs[first:stop]  # string, gap, string, gap, ...
+        tokens = np.concatenate(pieces)
+        batch = Batch(tokens, edges[first : stop + 1] - edges[first], numbers)
+        try:
+            with np.errstate(under="raise" if numbers is PLAIN else "ignore", divide="ignore"):
+                answers = answer(g, batch)
+        except FloatingPointError:
+            numbers = LOGS
+        except (MemoryError, TimeoutError) as error:
+            if stop == first + 1:
+                cost = "time" if isinstance(error, TimeoutError) else "memory"
+                raise InputError(
+                    f"a string of {lengths[first]:,} tokens has too many partial parses under "
+                    f"{g.name}, and would take too much {cost}; use shorter strings, or rules "
+                    "that are less ambiguous"
+                ) from None
+            budget = len(tokens) // 4
+        else:
+            yield from answers
+            first = stop
+
+
+def _tokens_per_batch(g: Grammar) -> int:
+    fit_in_tables = _MAX_SPANS // len(g.symbols)
+    if g.bottom_up is None:  # Earley's parser may keep an item for each rule and token
+        return min(fit_in_tables, _MAX_SPANS // len(g.rules) + 1)
+    return min(fit_in_tables, _BATCH_TOKENS)
 
 
 def checked_strings(g: Grammar, xs: Strings) -> list[np.ndarray]:
@@ -315,170 +660,11 @@ def _as_ids(x: Any, name: str) -> np.ndarray:
         raise InputError(f"{name} holds something that is not a token id") from None
 
 
-# The idea ends here. The rest is the command line.
-
-_LINES_AT_ONCE = 1000
-
-
-@dataclass(frozen=True)
-class ParseConfig:
-    file: str | None = field(
-        default=None, metadata={"help": "one string a line (default: stdin)", "positional": True}
-    )
-    data: str = field(default="cfg3f", metadata={"help": "a built-in grammar, or a grammar file"})
-    json: bool = field(default=False, metadata={"help": "print a JSON object for each line"})
-    next_token: bool = field(default=False, metadata={"help": "add each string's next-token table"})
-    tree: bool = field(default=False, metadata={"help": "add each valid string's best parse"})
-    distance: bool = field(
-        default=False, metadata={"help": "add the fewest substitutions that make each string valid"}
-    )
-    figure: str | None = field(
-        default=None, metadata={"help": "draw the first valid string's best parse in this PNG file"}
-    )
-
-
-_Answer = tuple[dict[str, Any], "Tree | None"]  # what --json prints, and the tree if it is wanted
-
-
-def _answers(g: Grammar, lines: list[str], config: ParseConfig) -> Iterator[_Answer]:
-    """All that the flags ask about each line."""
-    xs = [g.encode(line) for line in lines]
-    log_probs = log_prob(g, xs)
-    counts = count_parses(g, xs) if config.json else None
-    parses = best_parse(g, xs) if config.tree else None
-    # An invalid string needs its table too, which shows where it goes wrong.
-    is_invalid = log_probs == -np.inf
-    needs_table = is_invalid | config.next_token  # with --next_token, all of them
-    xs_with_table = [x for x, needed in zip(xs, needs_table, strict=True) if needed]
-    tables = charts.in_batches(_parser_for(g).next_token_tables, g, xs_with_table)
-
-    for i, x in enumerate(xs):
-        table = next(tables) if needs_table[i] else np.zeros(0)
-        if log_probs[i] > -np.inf:
-            verdict: dict[str, Any] = {"valid": True, "log_prob": float(log_probs[i])}
-        else:
-            verdict = _why_invalid(g, lines[i], x, table)
-        if counts:
-            verdict["parses"] = "infinite" if counts[i] == np.inf else counts[i]
-        if config.distance:
-            verdict["distance"] = 0 if verdict["valid"] else distance(g, [x])[0]
-        if config.next_token:
-            verdict["next_token"] = table.tolist()
-        tree = parses[i] if parses else None
-        yield verdict, tree
-
-
-def _why_invalid(g: Grammar, line: str, x: np.ndarray, table: np.ndarray) -> dict[str, Any]:
-    index = first_error(x, table)
-    assert index is not None
-    if index == len(x):
-        reason = "the string ends too early"
-    elif x[index] < 0:
-        reason = f"{g.split(line)[index]} is not in the grammar"
-    else:
-        reason = f"{g.decode([x[index]])} cannot come here"
-    return {"valid": False, "log_prob": None, "position": index + 1, "reason": reason}
-
-
-def _answers_until_refused(
-    g: Grammar, lines: list[str], config: ParseConfig, first_number: int
-) -> Iterator[_Answer]:
-    """_answers, up to the first line that is beyond the parser's limits. The error names that line.
-
-    `first_number` is the line number of lines[0].
-    """
-    done = 0
-    try:
-        for answer in _answers(g, lines, config):
-            yield answer
-            done += 1
-    except InputError as error:
-        if len(lines) == 1:
-            raise InputError(f"{config.file or 'stdin'}:{first_number}: {error}") from None
-        # One line has failed the whole batch. Answer the rest one at a time, to find out which.
-        for i in range(done, len(lines)):
-            yield from _answers_until_refused(g, [lines[i]], config, first_number + i)
-
-
-def _as_json(g: Grammar, verdict: dict[str, Any], tree: "Tree | None", config: ParseConfig) -> str:
-    if config.tree:
-        from cfglab import trees
-
-        verdict = verdict | {"tree": trees.named(g, tree) if tree else None}
-    return json.dumps(verdict, ensure_ascii=False)
-
-
-def _as_text(g: Grammar, verdict: dict[str, Any], tree: "Tree | None") -> str:
-    if verdict["valid"]:
-        lines = [f"valid    ln P = {verdict['log_prob']:.6f}"]
-    else:
-        lines = [f"invalid  at token {verdict['position']}: {verdict['reason']}"]
-        if verdict.get("distance"):
-            lines[0] += f"; substitutions needed: {verdict['distance']}"
-        elif "distance" in verdict:
-            lines[0] += "; no valid string has its length"
-    for row in verdict.get("next_token", ()):
-        possible = np.flatnonzero(row)
-        words = g.decode(possible).split()
-        options = [f"{word}: {row[t]:.4f}" for word, t in zip(words, possible, strict=True)]
-        lines.append("    " + "  ".join(options))
-    if tree:
-        from cfglab import trees
-
-        lines.append(trees.to_text(g, tree))
-    return "\n".join(lines)
-
-
-def _draw_tree(g: Grammar, line: str, number: int, config: ParseConfig, path: Path) -> None:
-    from cfglab import plots
-
-    _, tree = next(_answers_until_refused(g, [line], replace(config, tree=True), number))
-    assert tree is not None
-    spelled_terminals = g.decode(range(len(g.terminals))).split()  # so that a space shows
-    names = spelled_terminals + list(g.nonterminals)
-    nodes = [(names[symbol], depth, start, end) for symbol, depth, start, end in tree]
-    plots.tree(path, f"The best parse in {g.name}", nodes)
-
-
-def _answered_lines(g: Grammar, config: ParseConfig) -> Iterator[tuple[str, _Answer]]:
-    """Each line with its answer. Lines are parsed many at a time, unless someone is typing them."""
-    with notation.open_text(config.file or sys.stdin.fileno()) as file:
-        at_once = 1 if file.isatty() else _LINES_AT_ONCE
-        first_number = 1
-        while lines := list(itertools.islice(file, at_once)):
-            answers = _answers_until_refused(g, lines, config, first_number)
-            yield from zip(lines, answers, strict=True)
-            first_number += len(lines)
-
-
 def main() -> None:
-    from cfglab import plots
-    from cfglab.cli import progress, read_flags
+    from cfglab.commands.parse import run
 
-    config = ParseConfig(**read_flags(ParseConfig, __doc__))
-    if config.file == "-":
-        config = replace(config, file=None)
-    g = grammar.load(config.data)
-    figure = plots.checked_path(config.figure) if config.figure else None
-    if config.distance:
-        g.require_levels()
-    if hasattr(sys, "set_int_max_str_digits"):  # a count may have thousands of digits
-        sys.set_int_max_str_digits(0)
-
-    answered = progress(_answered_lines(g, config), unit=" lines", disable=sys.stdout.isatty())
-    for number, (line, (verdict, tree)) in enumerate(answered, start=1):
-        if config.json:
-            print(_as_json(g, verdict, tree, config))
-        else:
-            print(_as_text(g, verdict, tree))
-        if figure and verdict["valid"]:
-            _draw_tree(g, line, number, config, figure)
-            figure = None  # only the first valid string is drawn
-    if figure:
-        raise InputError(f"no string is valid, so {figure} is not drawn")
+    run(sys.modules[__name__])  # this very module, so that an edited copy runs as edited
 
 
 if __name__ == "__main__":
-    from cfglab.cli import run_script
-
-    run_script(main)
+    main()

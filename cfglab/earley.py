@@ -25,8 +25,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from tqdm import tqdm
 
-from cfglab import charts
-from cfglab.charts import Batch
+from cfglab import parse, trees
 from cfglab.grammar import Grammar, InputError
 from cfglab.grammars import branching
 
@@ -298,22 +297,21 @@ class Parser:
 # Whole strings
 
 
-def log_probs(g: Grammar, batch: Batch) -> np.ndarray:
+def log_probs(g: Grammar, batch: parse.Batch) -> np.ndarray:
     return _read_batch(g, batch).log_probs
 
 
-def next_token_tables(g: Grammar, batch: Batch) -> list[np.ndarray]:
+def next_token_tables(g: Grammar, batch: parse.Batch) -> list[np.ndarray]:
     return batch.by_string(_read_batch(g, batch, tables=True).tables)
 
 
-def spans_and_tails(g: Grammar, batch: Batch) -> Iterator[tuple[dict, dict]]:
-    """What trees.py builds on, for each string."""
+def forests(g: Grammar, batch: parse.Batch) -> Iterator[trees.Forest]:
     found = _read_batch(g, batch, spans=True, tails=True)
-    spans = charts.spans_by_string(found.spans, batch.edges)
-    return zip(spans, _tails_by_string(g, found.tails, len(batch.edges) - 1), strict=True)
+    tails = _tails_by_string(g, found.tails, len(batch.ends))
+    return trees.forests(g, found.spans, batch.edges, tails)
 
 
-def _tails_by_string(g: Grammar, tails: np.ndarray, strings: int) -> Iterator[dict]:
+def _tails_by_string(g: Grammar, tails: np.ndarray, strings: int) -> Iterator[trees.Tails]:
     """For each string, {(symbol, start): each (lhs, origin) that ends whenever it does}."""
     tails = tails[tails[:, 0].argsort(kind="stable")]
     for part in np.split(tails, tails[:, 0].searchsorted(np.arange(1, strings))):
@@ -331,14 +329,14 @@ class _Found(NamedTuple):
 
 
 def _read_batch(
-    g: Grammar, batch: Batch, tables: bool = False, spans: bool = False, tails: bool = False
+    g: Grammar, batch: parse.Batch, tables: bool = False, spans: bool = False, tails: bool = False
 ) -> _Found:
-    """Read all strings to their ends. Where charts would take logs, this takes wider floats."""
+    """Read all strings to their ends. Where parse.py would take logs, this takes wider floats."""
     lengths = np.diff(batch.edges) - 1
     string = np.argsort(-lengths, kind="stable")  # by row: the rows that end first stand last
     starts = batch.edges[string]
     lengths = lengths[string]
-    dtype = np.longdouble if batch.numbers is charts.LOGS else float
+    dtype = np.longdouble if batch.numbers == parse.LOGS else float
     parser = Parser(g, len(string), dtype, spans=spans, tails=tails)
 
     log_probs = np.zeros(len(string))
@@ -391,21 +389,6 @@ def _check_work(history: list[tuple[int, int]], total_tokens: int) -> None:
     pace = (work - work_before) / (tokens - tokens_before)
     if work + pace * (total_tokens - tokens) > _MAX_WORK:
         raise TimeoutError("the strings have too many partial parses")
-
-
-class Parsed(NamedTuple):
-    log_probs: np.ndarray  # by string
-    tables: np.ndarray  # by position: the next-token distribution
-    spans: np.ndarray  # (symbol, start, end), for those that the tokens before them allow
-
-
-def parse(
-    g: Grammar, tokens: np.ndarray, edges: np.ndarray, wide: bool = False, spans: bool = False
-) -> Parsed:
-    """Parse strings that begin at `edges`, with a gap after each. `wide` floats underflow later."""
-    batch = Batch(tokens, edges, charts.LOGS if wide else charts.PLAIN)
-    found = _read_batch(g, batch, tables=True, spans=spans)
-    return Parsed(found.log_probs, found.tables, found.spans)
 
 
 # The rules, prepared once for each grammar

@@ -3,7 +3,7 @@
 A parser says which symbols derive which spans of a string. From the root down, those spans join
 into a forest that holds every parse, with shared parts stored once. Adding over the forest counts
 the parses, and minimising over it finds the best. Nothing here recurses, so a tree may be of any
-depth. parse.py calls these functions with the spans that it has found.
+depth. parse.best_parse and parse.count_parses come here with the spans that they have found.
 
     python grammar.py --data demo --samples 1 | python parse.py --data demo --tree
 """
@@ -34,7 +34,7 @@ class Node(NamedTuple):
 
 Tree = list[Node]  # in pre-order
 Spans = Mapping[tuple[int, int], Sequence[int]]  # (symbol, start): where it can end
-_Tails = Mapping[tuple[int, int], Sequence[tuple[int, int]]]  # (symbol, start): what ends with it
+Tails = Mapping[tuple[int, int], Sequence[tuple[int, int]]]  # (symbol, start): what ends with it
 
 # An item (symbols, i, j) says that these symbols derive tokens[i:j]. To derive it takes a choice:
 #     one nonterminal    which of its rules?            one part: that rule's right-hand side
@@ -53,40 +53,164 @@ def _parts(g: Grammar, item: _Item, choice: int) -> tuple[_Item, ...]:
     return ()
 
 
-def count(g: Grammar, spans: Spans, length: int, *, tails: _Tails | None = None) -> int | float:
-    """The number of parses. It is inf if some part of a parse can contain itself."""
-    root = ((g.start,), 0, length)
-    counts: dict[_Item, int] = {}
-    for item, choices in _bottom_up(g, root, _Forest(g, spans, tails or {}).choices):
-        total = 0
-        for choice in choices:
-            ways = 1
-            for part in _parts(g, item, choice):
-                if part not in counts:  # parts come before their wholes, except in a loop
-                    return math.inf
-                ways *= counts[part]
-            total += ways
-        counts[item] = total
-    return counts[root]
+class Forest:
+    """All parses of one string, worked out from a parser's spans as they are asked for.
+
+    Earley's parser skips some spans of symbols that stand last in their rules (see its shortcut for
+    right recursion). `tails` says which symbols end whenever another does, which brings them back.
+    """
+
+    def __init__(self, g: Grammar, length: int, spans: Spans, tails: Tails) -> None:
+        self._g = g
+        self._root = ((g.start,), 0, length)
+        self._spans = spans
+        self._tails = tails
+        self._size = 0
+        self._ends: dict[tuple[tuple[int, ...], int], set[int]] = {}  # by (symbols, start)
+        self._starts: dict[tuple[int, int], set[int]] = defaultdict(set)  # by (symbol, end)
+        self._token_at: dict[int, int] = {}
+        # By end, a heap of the spans whose tails are yet to be followed, the latest start first.
+        self._unfollowed: dict[int, list[tuple[int, int]]] = defaultdict(list)
+        self._rules_by_token: dict[int, dict[int | None, list[int]]] = {}
+        for (symbol, start), ends in spans.items():
+            if symbol < g.start:
+                self._token_at[start] = symbol
+            for end in ends:
+                self._add_span(symbol, start, end)
+
+    def count(self) -> int | float:
+        """The number of parses. It is inf if some part of a parse can contain itself."""
+        g = self._g
+        counts: dict[_Item, int] = {}
+        for item, choices in _bottom_up(g, self._root, self._choices):
+            total = 0
+            for choice in choices:
+                ways = 1
+                for part in _parts(g, item, choice):
+                    if part not in counts:  # parts come before their wholes, except in a loop
+                        return math.inf
+                    ways *= counts[part]
+                total += ways
+            counts[item] = total
+        return counts[self._root]
+
+    def best(self, auxiliary: bool = False) -> Tree | None:
+        """The most probable parse. Of equals, the one whose rules, in pre-order, come first."""
+        g = self._g
+        root = self._root
+        forest = dict(_bottom_up(g, root, self._choices))
+        if not forest[root]:
+            return None
+        if _is_ambiguous(forest):  # keep only the most probable parses
+            cheapest = _cheapest_choices(g, forest)
+            forest = dict(_bottom_up(g, root, cheapest.__getitem__))
+        if _is_ambiguous(forest):  # several are equally probable
+            chosen = _break_ties(g, forest)
+        else:
+            chosen = {item: choice for item, (choice,) in forest.items()}
+        tree = _tree(g, root, chosen)
+        return tree if auxiliary else _spliced(g, tree)
+
+    def _choices(self, item: _Item) -> list[int]:
+        """Those that lead to a parse."""
+        symbols, i, j = item
+        if len(symbols) > 1:
+            choices = list(self._middles(symbols, i, j))
+        elif symbols and symbols[0] >= self._g.start:
+            rules = self._g.rules_of[symbols[0]]
+            candidates = self._rules_to_try(symbols[0], self._token_at.get(i, -1))
+            choices = [number for number in candidates if self._derives(rules[number].rhs, i, j)]
+        else:
+            choices = [0]
+        self._grow(len(choices))
+        return choices
+
+    def _derives(self, symbols: tuple[int, ...], i: int, j: int) -> bool:
+        if len(symbols) > 1:
+            return bool(self._middles(symbols, i, j))
+        if symbols:
+            return i in self._starts_of(symbols[0], j, earliest=i)
+        return i == j
+
+    def _middles(self, symbols: tuple[int, ...], i: int, j: int) -> set[int]:
+        """Where the last symbol can begin, if the symbols derive tokens[i:j]."""
+        ends = self._ends_of(symbols[:-1], i)
+        if not ends:
+            return ends
+        return ends & self._starts_of(symbols[-1], j, earliest=i)
+
+    def _ends_of(self, symbols: tuple[int, ...], start: int) -> set[int]:
+        """Where the first symbols of a rule can end. More follows them, so none was skipped."""
+        if (symbols, start) in self._ends:
+            return self._ends[symbols, start]
+        ends = {start}
+        for k, b in enumerate(symbols, start=1):
+            key = (symbols[:k], start)
+            if key not in self._ends:
+                self._ends[key] = {j for i in ends for j in self._spans.get((b, i), ())}
+            ends = self._ends[key]
+            if not ends:
+                break
+        return ends
+
+    def _starts_of(self, symbol: int, end: int, earliest: int) -> set[int]:
+        """Where a symbol that ends here can start. Skipped spans before `earliest` may be missing:
+        to follow every chain of tails to its top would take quadratic time again."""
+        unfollowed = self._unfollowed.get(end)
+        while unfollowed and -unfollowed[0][0] > earliest:  # the heap's top is (-start, symbol)
+            minus_start, tail = heapq.heappop(unfollowed)
+            above = self._tails[tail, -minus_start]
+            self._grow(len(above))
+            for lhs, origin in above:
+                if origin not in self._starts[lhs, end]:
+                    self._add_span(lhs, origin, end)
+        return self._starts[symbol, end]
+
+    def _add_span(self, symbol: int, start: int, end: int) -> None:
+        self._starts[symbol, end].add(start)
+        if (symbol, start) in self._tails:
+            heapq.heappush(self._unfollowed[end], (-start, symbol))
+
+    def _rules_to_try(self, a: int, token: int) -> list[int]:
+        """The numbers of a's rules, less those that begin with another token.
+
+        A symbol such as Noun may have a rule for each of thousands of words.
+        """
+        if a not in self._rules_by_token:
+            self._rules_by_token[a] = defaultdict(list)
+            for number, (_, rhs, _) in enumerate(self._g.rules_of[a]):
+                first_token = rhs[0] if rhs and rhs[0] < self._g.start else None
+                self._rules_by_token[a][first_token].append(number)
+        by_token = self._rules_by_token[a]
+        return sorted(by_token[None] + by_token[token])
+
+    def _grow(self, parts: int) -> None:
+        self._size += parts
+        if self._size > _MAX_PARTS:
+            raise InputError(
+                f"a string's parses have over {_MAX_PARTS:,} parts, which is the limit for trees "
+                "and exact counts; use shorter strings, or rules that are less ambiguous"
+            )
 
 
-def best(
-    g: Grammar, spans: Spans, length: int, *, tails: _Tails | None = None, auxiliary: bool = False
-) -> Tree | None:
-    """The most probable parse. Of equals, the one whose rules, in pre-order, come first."""
-    root = ((g.start,), 0, length)
-    forest = dict(_bottom_up(g, root, _Forest(g, spans, tails or {}).choices))
-    if not forest[root]:
-        return None
-    if _is_ambiguous(forest):  # keep only the most probable parses
-        cheapest = _cheapest_choices(g, forest)
-        forest = dict(_bottom_up(g, root, cheapest.__getitem__))
-    if _is_ambiguous(forest):  # several are equally probable
-        chosen = _break_ties(g, forest)
-    else:
-        chosen = {item: choice for item, (choice,) in forest.items()}
-    tree = _tree(g, root, chosen)
-    return tree if auxiliary else _spliced(g, tree)
+def forests(
+    g: Grammar, spans: np.ndarray, edges: np.ndarray, tails: Iterator[Tails] | None = None
+) -> Iterator[Forest]:
+    """From the rows (symbol, start, end) of a parse.Batch to the forest of each of its strings."""
+    by_start = spans[:, 1].argsort(kind="stable")
+    spans = spans[by_start]
+    first_spans = spans[:, 1].searchsorted(edges[1:-1])  # of each string after the first
+    parts = np.split(spans, first_spans)
+    for part, (edge, next_edge) in zip(parts, itertools.pairwise(edges.tolist()), strict=True):
+        part = part - [0, edge, edge]  # positions count from the string's own beginning
+        ends = defaultdict(list)
+        for symbol, start, end in part.tolist():
+            ends[symbol, start].append(end)
+        length = next_edge - edge - 1  # without the gap
+        yield Forest(g, length, ends, next(tails) if tails else {})
+
+
+# Choosing among parses
 
 
 def _is_ambiguous(forest: dict[_Item, list[int]]) -> bool:
@@ -225,109 +349,7 @@ def _bottom_up(g: Grammar, root: _Item, choices_of: _Choices) -> Iterator[tuple[
                         stack.append((part, None))
 
 
-class _Forest:
-    """The choices that lead to a parse, worked out from a parser's spans as they are asked for.
-
-    Earley's parser skips some spans of symbols that stand last in their rules (see its shortcut for
-    right recursion). `tails` says which symbols end whenever another does, which brings them back.
-    """
-
-    def __init__(self, g: Grammar, spans: Spans, tails: _Tails) -> None:
-        self._g = g
-        self._spans = spans
-        self._tails = tails
-        self._size = 0
-        self._ends: dict[tuple[tuple[int, ...], int], set[int]] = {}  # by (symbols, start)
-        self._starts: dict[tuple[int, int], set[int]] = defaultdict(set)  # by (symbol, end)
-        self._token_at: dict[int, int] = {}
-        # By end, a heap of the spans whose tails are yet to be followed, the latest start first.
-        self._unfollowed: dict[int, list[tuple[int, int]]] = defaultdict(list)
-        self._rules_by_token: dict[int, dict[int | None, list[int]]] = {}
-        for (symbol, start), ends in spans.items():
-            if symbol < g.start:
-                self._token_at[start] = symbol
-            for end in ends:
-                self._add_span(symbol, start, end)
-
-    def choices(self, item: _Item) -> list[int]:
-        symbols, i, j = item
-        if len(symbols) > 1:
-            choices = list(self._middles(symbols, i, j))
-        elif symbols and symbols[0] >= self._g.start:
-            rules = self._g.rules_of[symbols[0]]
-            candidates = self._rules_to_try(symbols[0], self._token_at.get(i, -1))
-            choices = [number for number in candidates if self._derives(rules[number].rhs, i, j)]
-        else:
-            choices = [0]
-        self._grow(len(choices))
-        return choices
-
-    def _derives(self, symbols: tuple[int, ...], i: int, j: int) -> bool:
-        if len(symbols) > 1:
-            return bool(self._middles(symbols, i, j))
-        if symbols:
-            return i in self._starts_of(symbols[0], j, earliest=i)
-        return i == j
-
-    def _middles(self, symbols: tuple[int, ...], i: int, j: int) -> set[int]:
-        """Where the last symbol can begin, if the symbols derive tokens[i:j]."""
-        ends = self._ends_of(symbols[:-1], i)
-        if not ends:
-            return ends
-        return ends & self._starts_of(symbols[-1], j, earliest=i)
-
-    def _ends_of(self, symbols: tuple[int, ...], start: int) -> set[int]:
-        """Where the first symbols of a rule can end. More follows them, so none was skipped."""
-        if (symbols, start) in self._ends:
-            return self._ends[symbols, start]
-        ends = {start}
-        for k, b in enumerate(symbols, start=1):
-            key = (symbols[:k], start)
-            if key not in self._ends:
-                self._ends[key] = {j for i in ends for j in self._spans.get((b, i), ())}
-            ends = self._ends[key]
-            if not ends:
-                break
-        return ends
-
-    def _starts_of(self, symbol: int, end: int, earliest: int) -> set[int]:
-        """Where a symbol that ends here can start. Skipped spans before `earliest` may be missing:
-        to follow every chain of tails to its top would take quadratic time again."""
-        unfollowed = self._unfollowed.get(end)
-        while unfollowed and -unfollowed[0][0] > earliest:  # the heap's top is (-start, symbol)
-            minus_start, tail = heapq.heappop(unfollowed)
-            above = self._tails[tail, -minus_start]
-            self._grow(len(above))
-            for lhs, origin in above:
-                if origin not in self._starts[lhs, end]:
-                    self._add_span(lhs, origin, end)
-        return self._starts[symbol, end]
-
-    def _add_span(self, symbol: int, start: int, end: int) -> None:
-        self._starts[symbol, end].add(start)
-        if (symbol, start) in self._tails:
-            heapq.heappush(self._unfollowed[end], (-start, symbol))
-
-    def _rules_to_try(self, a: int, token: int) -> list[int]:
-        """The numbers of a's rules, less those that begin with another token.
-
-        A symbol such as Noun may have a rule for each of thousands of words.
-        """
-        if a not in self._rules_by_token:
-            self._rules_by_token[a] = defaultdict(list)
-            for number, (_, rhs, _) in enumerate(self._g.rules_of[a]):
-                first_token = rhs[0] if rhs and rhs[0] < self._g.start else None
-                self._rules_by_token[a][first_token].append(number)
-        by_token = self._rules_by_token[a]
-        return sorted(by_token[None] + by_token[token])
-
-    def _grow(self, parts: int) -> None:
-        self._size += parts
-        if self._size > _MAX_PARTS:
-            raise InputError(
-                f"a string's parses have over {_MAX_PARTS:,} parts, which is the limit for trees "
-                "and exact counts; use shorter strings, or rules that are less ambiguous"
-            )
+# The distance from the language
 
 
 def distance(g: Grammar, x: np.ndarray) -> int | None:

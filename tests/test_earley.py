@@ -12,15 +12,15 @@ from conftest import language, random_grammar, script
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cfglab import charts, earley, grammar, parse, trees
-from cfglab.cli import InputError
+from cfglab import earley, grammar, parse, trees
+from cfglab.grammar import InputError
 
 RNG = np.random.default_rng
 
 
-def by_earley(g, xs, wide=False):
+def batch_of(xs, numbers=parse.PLAIN):
     tokens = np.concatenate([[*x, -1] for x in xs]).astype(int)
-    return earley.parse(g, tokens, np.cumsum([0] + [len(x) + 1 for x in xs]), wide)
+    return parse.Batch(tokens, np.cumsum([0] + [len(x) + 1 for x in xs]), numbers)
 
 
 def recursive_grammar(seed, shortest=0):
@@ -67,16 +67,18 @@ def slow_inside(g, x, any_ending=False):
 def test_it_agrees_with_the_chart_parser_and_brute_force(seed, others):
     g = random_grammar(seed)
     strings, xs = language(g), [tuple(x) for x in g.sample(3, RNG(seed)) + others]
-    found = by_earley(g, xs, wide=seed % 2)
-    assert np.exp(found.log_probs) == pytest.approx([strings.get(x, 0) for x in xs])
-    np.testing.assert_allclose(found.tables, np.concatenate(parse.next_token(g, xs)), rtol=1e-9)
+    batch = batch_of(xs, parse.LOGS if seed % 2 else parse.PLAIN)
+    assert np.exp(earley.log_probs(g, batch)) == pytest.approx([strings.get(x, 0) for x in xs])
+    tables = np.concatenate(earley.next_token_tables(g, batch))
+    np.testing.assert_allclose(tables, np.concatenate(parse.next_token(g, xs)), rtol=1e-9)
 
 
 @pytest.mark.parametrize("name", ["cfg3f", "cfg9e", "cfg0b"])
 def test_it_agrees_with_the_chart_parser_on_the_papers_grammars(name):
     g = grammar.load(name)
     xs = g.sample(3, RNG(0))
-    np.testing.assert_allclose(by_earley(g, xs).tables, np.concatenate(parse.next_token(g, xs)))
+    tables = np.concatenate(earley.next_token_tables(g, batch_of(xs)))
+    np.testing.assert_allclose(tables, np.concatenate(parse.next_token(g, xs)))
 
 
 @pytest.mark.parametrize("seed", range(15))
@@ -116,18 +118,15 @@ def check_the_shortcut(seed):
     """Asked for every span, the parser takes no shortcut. Returns how many it takes otherwise."""
     g = tail_grammar(seed)
     xs = [x[:12] for x in sorted(g.sample(12, RNG(seed)), key=len)[-3:]]
-    tokens = np.concatenate([[*x, -1] for x in xs]).astype(int)
-    edges = np.cumsum([0] + [len(x) + 1 for x in xs])
-    full = earley.parse(g, tokens, edges, spans=True)
+    batch = batch_of(xs)
+    full = earley._read_batch(g, batch, tables=True, spans=True)
     np.testing.assert_allclose(np.concatenate(parse.next_token(g, xs)), full.tables, rtol=1e-10)
-    short = earley.spans_and_tails(g, charts.Batch(tokens, edges, charts.PLAIN))
+    with_every_span = trees.forests(g, full.spans, batch.edges)
     shortcuts = 0
-    for x, every, (some, tails) in zip(
-        xs, charts.spans_by_string(full.spans, edges), short, strict=True
-    ):
-        assert trees.count(g, some, len(x), tails=tails) == trees.count(g, every, len(x))
-        assert trees.best(g, some, len(x), tails=tails) == trees.best(g, every, len(x))
-        shortcuts += len(tails)
+    for whole, shortened in zip(with_every_span, earley.forests(g, batch), strict=True):
+        assert shortened.count() == whole.count()
+        assert shortened.best() == whole.best()
+        shortcuts += len(shortened._tails)
     return shortcuts
 
 

@@ -4,6 +4,7 @@ import math
 import os
 import select
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -12,8 +13,8 @@ from conftest import command, language, random_grammar, refusal, script
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cfglab import charts, grammar, parse
-from cfglab.cli import InputError
+from cfglab import grammar, parse
+from cfglab.grammar import InputError
 
 
 def slow_next_token(strings, x, columns):
@@ -99,7 +100,7 @@ def test_symbols_above_against_brute_force(seed, monkeypatch):
             total[tokens[:i]] += prob
 
     fast = parse.symbols_above(g, xs)
-    monkeypatch.setattr(charts, "PLAIN", charts.LOGS)
+    monkeypatch.setattr(parse, "PLAIN", parse.LOGS)
     for x, *tables in zip(xs, fast, parse.symbols_above(g, xs), strict=True):
         expected = [joint[x[:i]] / (total[x[:i]] or 1) for i in range(len(x) + 1)]
         for table in [*tables, parse.plain_symbols_above(g, x)]:
@@ -155,7 +156,7 @@ def test_logs_give_the_answers_of_plain_numbers(seed, monkeypatch):
     g = random_grammar(seed)
     xs = [*g.sample(5, np.random.default_rng(0)), [1, 0, 0, 1, 1, 1, 0], []]
     plain = np.concatenate(parse.next_token(g, xs)), parse.log_prob(g, xs)
-    monkeypatch.setattr(charts, "PLAIN", charts.LOGS)
+    monkeypatch.setattr(parse, "PLAIN", parse.LOGS)
     np.testing.assert_allclose(np.concatenate(parse.next_token(g, xs)), plain[0])
     np.testing.assert_allclose(parse.log_prob(g, xs), plain[1], atol=1e-12)
 
@@ -173,9 +174,9 @@ def test_chunks_change_nothing_and_bound_the_memory(monkeypatch):
     g = grammar.load("cfg3f")
     xs = g.sample(30, np.random.default_rng(0))
     whole = np.concatenate(parse.next_token(g, xs))
-    monkeypatch.setattr(charts, "MAX_SPANS", 1000)
+    monkeypatch.setattr(parse, "_MAX_SPANS", 1000)
     np.testing.assert_allclose(np.concatenate(parse.next_token(g, xs)), whole)
-    monkeypatch.setattr(charts, "MAX_SPANS", 5)
+    monkeypatch.setattr(parse, "_MAX_SPANS", 5)
     with pytest.raises(InputError, match="too many partial parses"):
         parse.accepts(g, xs)
 
@@ -185,7 +186,7 @@ def test_no_strings():
     assert parse.accepts(g, []).shape == (0,) and parse.next_token(g, []) == []
 
 
-DOORS = """accepts log_prob next_token best_parse count_parses distance symbol_ends symbols_above
+DOORS = """accepts log_prob next_token best_parse count_parses symbol_ends symbols_above
 checked_strings"""
 
 
@@ -264,11 +265,11 @@ def test_a_terminal_is_answered_line_by_line_and_white_space_shows(tmp_path):
 
 def test_script(tmp_path):
     (path := tmp_path / "g.cfg").write_text("S -> A b\nA -> a | a a")
-    lines = "a b\naab\na x b\nb\na a\n\n"
+    lines = "a b\naab\na x b\nb\n\na a\n\n"
     answers = script("parse", "--json --data", path, input=lines).stdout.splitlines()
     answers = [json.loads(line) for line in answers]
     assert [a["log_prob"] for a in answers] == [math.log(0.5)] * 2 + [None] * 4
-    assert [a.get("position") for a in answers] == [None, None, 2, 1, 3, 1]
+    assert [a.get("position") for a in answers] == [None, None, 2, 1, 1, 3]
     assert answers[2]["reason"] == "x is not in the grammar"
 
     (strings := tmp_path / "strings.txt").write_bytes(b"\xef\xbb\xbfa b\r\n")
@@ -287,3 +288,26 @@ def test_script(tmp_path):
 
     assert "missing.txt" in refusal("parse", tmp_path / "missing.txt")
     assert "is recursive, so" in refusal("parse", "--data english --distance", input="a\n")
+
+
+@pytest.mark.parametrize(
+    ("rules", "text", "valid"),
+    [
+        ("S -> a", "a\n\n \t\r\n\n", [True]),
+        ("S -> a", "\n\n", []),
+        ("S -> a", "\na\n" + "\n" * 1500 + "a\n\n", [False, True, *[False] * 1500, True]),
+        ("S -> 'a' | ''", "a\n\n\n", [True, True, True]),
+        ("S -> 'a' S | ''", "a\n\n", [True, True]),
+        ("S -> a S | a", "a\n\n", [True]),
+    ],
+    ids=range(6),
+)
+def test_blank_lines_at_the_end_count_only_if_the_empty_string_is_valid(
+    rules, text, valid, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "g.cfg").write_text(rules)
+    (tmp_path / "strings.txt").write_text(text)
+    monkeypatch.setattr(sys, "argv", ["parse.py", "strings.txt", "--data", "g.cfg", "--json"])
+    parse.main()
+    assert [json.loads(line)["valid"] for line in capsys.readouterr().out.splitlines()] == valid

@@ -78,7 +78,8 @@ def test_counts_and_distances_against_the_list_of_strings():
     counts = Counter(x for x, *_ in every_parse(g, g.start))
     xs = [tuple(rng.integers(-1, 2, n)) for n in range(20)] + [*counts][::200]
     assert parse.count_parses(g, xs) == [counts[x] for x in xs]
-    for x, found in zip(xs, parse.distance(g, xs), strict=True):
+    for x in xs:
+        found = trees.distance(g, np.array(x))
         rivals = np.array([y for y in counts if len(y) == len(x)])
         assert found == ((rivals != x).sum(1).min() if len(rivals) else None)
 
