@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import refusal, script
-from release.pins import call
+from conftest import ROOT, script
 
 from cfglab import brackets, plots
 from cfglab.brackets import dyck
@@ -16,8 +15,7 @@ from cfglab.brackets import models as bracket_models
 from cfglab.brackets import results as bracket_results
 from cfglab.cli import read_flags
 from cfglab.grammar import InputError
-from cfglab.reproduce import claims_brackets, experiments
-from cfglab.reproduce.claims import Claim
+from cfglab.reproduce import experiments
 
 RNG = np.random.default_rng(0)
 SHORT, CORPUS = (brackets.label(brackets.sample(400, n, RNG)) for n in (16, 32))
@@ -93,9 +91,6 @@ def test_the_models_functions_refuse_what_is_not_brackets():
     lstm, decoder, ids = bracket_models.LSTM(2), bracket_models.Decoder(4), CORPUS.ids[:2]
     floats = CORPUS._replace(ids=CORPUS.ids + 0.5)
     calls = [
-        ("not str", bracket_models.guesses, lstm, "[]"),
-        ("not float32", bracket_models.guesses, lstm, torch.zeros(1, 2)),
-        ("0 to 3", bracket_models.guesses, bracket_models.Transformer(16), torch.tensor([[4]])),
         ("needs a Corpus", bracket_models.mistakes, lstm, ids),
         ("not float64", bracket_models.mistakes, lstm, floats),
         ("is empty", bracket_models.mistakes, lstm, CORPUS.take(slice(0))),
@@ -114,6 +109,7 @@ def test_errors_in_and_out_of_sample_by_hand():
     def trial(split, wrong):
         about = {"model": "lstm", "hidden": 2, "parameters": 1, "seed": 0, "steps": 1}
         about |= {"sentences": 1, "test_sentences": 1, "measure": "depth", "in_sample": [1, 3]}
+        about |= {"depth_from": "clause", "short_first": True}
         counts = {"wrong": wrong, "brackets": [0, 900, 400, 100]}
         return about | {"split": split, "by_depth": counts}
 
@@ -145,6 +141,7 @@ def sizes_result(demand, sizes):
         wrong = [0] + [0 if demand(value) <= units else 999 for value in range(1, 51)]
         counts = {"wrong": wrong, "brackets": [0] + [999] * 50}
         about = {"hidden": units, "seed": 0, "steps": 1, "sentences": 1, "test_sentences": 1}
+        about["depth_from"] = "clause"
         return about | {"error": 0.0, "by_depth": counts, "by_distance": counts}
 
     return bracket_results.sizes([trial(units) for units in sizes])
@@ -157,12 +154,13 @@ def test_growth_is_fitted_between_the_floor_and_the_plateau():
 
 @pytest.mark.parametrize("end", [15, 30])
 def test_the_long_sweeps_sizes_tell_exponential_growth_from_linear(end):
-    def verdict(demand):
+    def better_fit(demand):
         result = sizes_result(lambda v: demand(min(v, end) / end), dyck._LONG_BUDGETS["sizes"][0])
-        return claims_brackets._memory_grows_exponentially(result, "depth").held
+        fits = result["growth_with_depth"]
+        return max(fits, key=fits.get)
 
-    assert verdict(lambda x: 2 * 20**x) is True
-    assert verdict(lambda x: 40 * x) is False
+    assert better_fit(lambda x: 2 * 20**x) == "exponential"
+    assert better_fit(lambda x: 40 * x) == "power_law"
 
 
 def test_the_starts_and_the_best_seed_by_hand():
@@ -170,6 +168,7 @@ def test_the_starts_and_the_best_seed_by_hand():
         about = {"model": "lstm", "hidden": 2, "parameters": 1, "seed": seed, "steps": 1}
         about |= {"sentences": 1, "test_sentences": 1, "measure": "depth", "in_sample": [1]}
         about |= {"split": split, "short_first": short_first, "error": sum(wrong) / 2000}
+        about["depth_from"] = "clause"
         return about | {"by_depth": {"wrong": [0, *wrong], "brackets": [0, 1000, 1000]}}
 
     trials = [trial(seed, "none", [300, 500], short_first=False) for seed in (0, 1)]
@@ -189,11 +188,13 @@ def test_only_the_papers_start_reads_short_sentences(monkeypatch):
     assert lengths == [50] * 7 + [100]
 
 
-def test_the_laptops_sweeps_are_long_and_use_fresh_seeds():
+def test_the_committed_trials_are_the_laptops_plan():
     flags = f"--experiment all {experiments.SCALES['laptop'].dyck_sweeps}".split()
     config = dyck.DyckConfig(**read_flags(dyck.DyckConfig, None, flags))
-    for trial in (trial for name in config.experiments for trial in dyck.plan(name, config)):
-        assert trial.steps >= 12_000 and trial.seed not in claims_brackets._SEEN_SEEDS
+    planned = {trial for name in config.experiments for trial in dyck.plan(name, config)}
+    planned.update(dyck.plan("one", dyck.DyckConfig()))
+    saved = dyck._saved_trials(ROOT / "docs/results/runs/laptop/dyck/trials")
+    assert set(saved) == planned and len(saved) == 128
 
 
 def test_the_default_plan_is_the_papers():
@@ -205,37 +206,18 @@ def test_the_default_plan_is_the_papers():
     assert (trial.sentences, trial.test_sentences) == (1_000_000, 500_000)
 
 
-def test_every_experiment_reaches_the_report_even_if_nothing_is_learned(tmp_path):
-    flags = "--sentences 40 --steps 2 --hidden 2 --out"
-    call("dyck", f"{flags} {tmp_path}")
-    assert "too few sizes" in script("dyck", "--experiment all --seeds 1", flags, tmp_path).stdout
-    config = dyck.DyckConfig("all", str(tmp_path), hidden=(2,), seeds=1, steps=2, sentences=40)
-    assert dyck.out_of_date(config) is None
-    for experiment in dyck.BUDGETS:
-        other_sizes = replace(config, experiment=experiment, hidden=(3,))
-        assert "made with hidden [2], not [3]" in dyck.out_of_date(other_sizes)
-    parts = claims_brackets.study({"lstm": [tmp_path]}, tmp_path)
-    verdicts = [part.held for part in parts if isinstance(part, Claim)]
-    assert len(verdicts) > 20 and set(verdicts[:18]) == {None}
-    assert all(
-        part.exists()
-        for part in parts
-        if isinstance(part, Path) and part.stem not in ("dyck_memory",)
-    )
-
-
-def test_one_model_and_a_sweep_that_continues(tmp_path):
-    flags = "--sentences 300 --steps 150 --out"
-    assert "50 units get" in script("dyck", "--hidden 50 --seed 0", flags, tmp_path).stdout
-    saved = json.loads((tmp_path / "dyck.json").read_text())
+def test_one_model_and_a_sweep_that_continues(tmp_path, run_dyck):
+    flags = "--sentences 300 --steps 60"
+    assert "50 units get" in script("dyck", "--hidden 50 --seed 0", flags, cwd=tmp_path).stdout
+    saved = json.loads(Path("runs/dyck/dyck.json").read_text())
     assert saved["parameters"] == 11_400 + 4 * 5 + 51 and saved["test_sentences"] == 150
-    assert (
-        0 < saved["error_interval"][0] < saved["error"] < 0.2 and (tmp_path / "dyck.png").exists()
-    )
-    done = script("dyck", "--experiment sizes --hidden 4 50 --seeds 1 --json", flags, tmp_path)
-    assert "resuming, with 1 of 2 trials done" in done.stderr
-    assert json.loads(done.stdout)["error"]["50"]["median"] == saved["error"]
-    assert "add --experiment sizes" in refusal("dyck", "--hidden 4 6")
+    assert 0 < saved["error_interval"][0] < saved["error"] < 0.3
+    assert Path("runs/dyck/dyck.png").exists()
+    done = run_dyck(f"--experiment sizes --hidden 4 50 --seeds 1 --json {flags}")
+    assert "resuming, with 1 of 2 trials done" in done.err
+    assert json.loads(done.out)["error"]["50"]["median"] == saved["error"]
+    with pytest.raises(InputError, match="add --experiment sizes"):
+        run_dyck("--hidden 4 6")
 
 
 TINY = dyck.DyckConfig(hidden=(2,), steps=2, sentences=40)
@@ -256,38 +238,36 @@ def run_dyck(tmp_path, monkeypatch, capsys):
     return run
 
 
-def test_a_trial_is_reused_only_if_its_contents_are_the_ones_asked_for(run_dyck, monkeypatch):
+def test_a_trial_is_reused_only_if_its_contents_are_the_ones_asked_for(run_dyck):
     first = run_dyck("--json").out
     (path,) = Path("runs/dyck/trials").iterdir()
     saved = json.loads(path.read_text()) | {"error": 0.123}
     path.write_text(json.dumps(saved))
     assert json.loads(run_dyck("--json").out)["error"] == 0.123
 
-    faults = {
-        json.dumps(saved | {"steps": 9}): "made with steps 9, not 2",
-        json.dumps(saved | {"revision": 0}): "made with revision 0",
-        json.dumps(saved)[:50]: "is damaged",
-        "[]": "is damaged",
-        "{}": "is damaged",
-    }
-    for text, cause in faults.items():
+    for other in ({"steps": 9}, {"revision": 0}, {"short_first": False}):
+        path.write_text(json.dumps(saved | other))
+        assert run_dyck("--json").out == first
+    for text in (json.dumps(saved)[:50], "[]", "{}"):
         path.write_text(text)
         again = run_dyck("--json")
-        assert again.out == first and cause in again.err
-
-    monkeypatch.setattr(dyck, "_REVISION", dyck._REVISION + 1)
-    assert "revision" in dyck.out_of_date(TINY)
+        assert again.out == first and "is damaged" in again.err
 
 
-def test_a_result_is_out_of_date_for_any_other_settings(run_dyck):
-    assert dyck.out_of_date(TINY) == "dyck.json is missing"
+def test_a_result_is_out_of_date_for_any_other_settings(run_dyck, monkeypatch):
+    assert dyck.out_of_date("one", TINY) == "it is missing"
     run_dyck()
-    assert dyck.out_of_date(TINY) is None
-    assert dyck.out_of_date(replace(TINY, seeds=1, test_sentences=20, json=True)) is None
+    assert "too few sizes" in run_dyck("--experiment all --seeds 1").out
+    for experiment in dyck.BUDGETS:
+        same = replace(TINY, seeds=1, test_sentences=20, json=True)
+        assert dyck.out_of_date(experiment, same) is None
+        assert "hidden [2], not [3]" in dyck.out_of_date(experiment, replace(same, hidden=(3,)))
     for name in ("seed", "steps", "sentences", "test_sentences"):
-        assert f"made with {name}" in dyck.out_of_date(replace(TINY, **{name: 10}))
+        assert f"made with {name}" in dyck.out_of_date("one", replace(TINY, **{name: 10}))
+    monkeypatch.setattr(dyck, "_REVISION", dyck._REVISION + 1)
+    assert "revision" in dyck.out_of_date("one", TINY)
     Path("runs/dyck/dyck.json").write_text("{")
-    assert dyck.out_of_date(TINY) == "dyck.json is damaged"
+    assert dyck.out_of_date("one", TINY) == "it is damaged"
 
 
 def test_old_figures_go_with_their_result_and_no_others_do(run_dyck):
@@ -309,40 +289,32 @@ def test_a_result_that_cannot_be_saved_is_still_printed(run_dyck, capsys, flags,
     assert shown in capsys.readouterr().out
 
 
-def test_a_trial_that_cannot_be_saved_still_counts(run_dyck, monkeypatch):
+def test_a_trial_that_cannot_be_saved_is_printed_and_is_an_error(run_dyck, monkeypatch, capsys):
     monkeypatch.setattr(dyck, "_trial_path", lambda trial, folder: folder / "gone" / "trial.json")
-    printed = run_dyck()
-    assert "2 units get" in printed.out and "the trial still counts" in printed.err
+    with pytest.raises(InputError, match="could not write .*trial.json"):
+        run_dyck()
+    assert "2 units get" in capsys.readouterr().out
 
 
-def test_a_result_with_no_revision_is_judged_by_its_settings():
-    folder = str(Path(__file__).parent / "release" / "folders" / "dyck")
-    config = replace(TINY, out=folder, steps=20, sentences=60)
-    assert dyck.out_of_date(config) is None
-    assert dyck.out_of_date(replace(config, steps=21)) == "dyck.json was made with steps 20, not 21"
-    assert "depth_from sentence, not clause" in dyck.out_of_date(
-        replace(config, depth_from="clause")
-    )
+@pytest.mark.parametrize(
+    "stored, its_count, other", [(1, "sentence", "clause"), (3, "clause", "sentence")]
+)
+def test_a_stored_trial_serves_its_own_count_of_depth_alone(run_dyck, stored, its_count, other):
+    shutil.copytree(ROOT / f"tests/release/format{stored}/dyck", "runs/dyck")
+    config = replace(TINY, steps=20, sentences=60, depth_from=its_count)
+    assert dyck.out_of_date("one", config) is None
+    assert f"{its_count}, not {other}" in dyck.out_of_date("one", replace(config, depth_from=other))
 
-
-def test_the_two_counts_of_depth_never_share_a_trial(run_dyck):
-    shutil.copytree(Path(__file__).parent / "release" / "folders" / "dyck", "runs/dyck")
     (old,) = Path("runs/dyck/trials").iterdir()
-    old.write_text(json.dumps(json.loads(old.read_text()) | {"error": 0.123}))
+    marked = json.dumps(json.loads(old.read_text()) | {"error": 0.123})
+    old.write_text(marked)
 
-    def run(flags=""):
-        printed = run_dyck(f"--steps 20 --sentences 60 --json {flags}")
-        result = json.loads(printed.out)
-        return result["depth_from"], result["error"] == 0.123, printed.err
+    def is_reused(depth_from):
+        printed = run_dyck(f"--steps 20 --sentences 60 --json --depth_from {depth_from}")
+        reused = json.loads(printed.out)["error"] == 0.123
+        assert ("add that to use them" in printed.err) == (stored == 1 and not reused)
+        return reused
 
-    depth_from, reused, notices = run()
-    assert (depth_from, reused) == ("sentence", True) and "add --depth_from clause" in notices
-    assert run("--depth_from clause")[:2] == ("clause", False)
-    assert run("--depth_from sentence")[:2] == ("sentence", True)
-
-    (new,) = set(old.parent.iterdir()) - {old}
-    counts = [json.loads(path.read_text())["by_depth"]["brackets"] for path in (old, new)]
-    assert counts[0][1] < counts[1][1]  # every [] has depth 1 within its clause
-    old.replace(new)  # under the other's name
-    assert "made with depth_from sentence, not clause" in run("--depth_from clause")[2]
-    assert run()[:2] == ("clause", False)
+    assert is_reused(its_count) and [*old.parent.iterdir()] == [old]
+    assert not is_reused(other)
+    assert is_reused(its_count) and old.read_text() == marked

@@ -68,7 +68,8 @@ def test_a_saved_dyck_trial_is_not_trained_again(number, tmp_path):
     (trial,) = (tmp_path / "dyck/trials").iterdir()
     saved = json.loads(trial.read_text())
     trial.write_text(json.dumps(saved | {"error": 0.123}))  # training would not find this
-    printed = json.loads(pins.call("dyck", f"{pins.DYCK} --steps 20 --json --out dyck"))
+    flags = f"--steps 20 --depth_from {saved.get('depth_from', 'sentence')} --json --out dyck"
+    printed = json.loads(pins.call("dyck", f"{pins.DYCK} {flags}"))
     assert printed["error"] == 0.123 and printed["error_interval"] == saved["error_interval"]
     assert [*(tmp_path / "dyck/trials").iterdir()] == [trial]
 

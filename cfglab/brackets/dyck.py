@@ -9,7 +9,7 @@ every finished one is kept, so the same command again continues a sweep.
     cfglab dyck --experiment generalisation        train on some distances or depths only
     cfglab dyck --experiment decoders              what the state holds
     cfglab dyck --experiment transformer           attention on the same splits
-    cfglab dyck --experiment all --long            trained for long enough to judge the paper
+    cfglab dyck --experiment all --long            trained for long enough to compare with the paper
     cfglab dyck --experiment all --seeds 100       as the paper has for generalisation
 """
 
@@ -18,7 +18,7 @@ import json
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, astuple, dataclass, fields, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -29,12 +29,13 @@ import torch
 from cfglab import brackets, files, machine, runs
 from cfglab.brackets import LENGTH, MEASURES, SPLITS, Corpus
 from cfglab.brackets import models as bracket_models
-from cfglab.brackets.results import ANALYSES, Result
+from cfglab.brackets.report import REPORTS
+from cfglab.brackets.results import SUMMARIES, Result
 from cfglab.cli import InputError, flag, notice, progress, read_flags, run_script
 from cfglab.intervals import mean_interval
 
 # Raise this with any change to the corpus, its labels, the models or their training. What was
-# saved under another revision is then done again. A file that has no revision is of the first.
+# saved under another revision is then done again.
 _REVISION = 1
 
 _MOST_UNITS = 2000
@@ -63,12 +64,10 @@ class DyckConfig:
         None, "how much of that half to use (default: the experiment's own)", least=1
     )
     json: bool = flag(False, "print JSON in place of the tables")
-    depth_from: Literal["auto", "clause", "sentence"] = flag(
-        "auto",
-        "where the count of an embedded depth begins; auto is clause, but a folder that "
-        "version 0.1 began keeps sentence",
+    depth_from: Literal["clause", "sentence"] = flag(
+        "clause", "where the count of an embedded depth begins"
     )
-    long: bool = flag(False, "give the sweeps more steps, and as few models as the claims need")
+    long: bool = flag(False, "give the sweeps more steps, and fewer models")
 
     @property
     def experiments(self) -> list[str]:
@@ -118,16 +117,12 @@ class Trial:
     short_first: bool = True  # whether training begins on short sentences, as the paper's does
 
 
-# What version 0.1 did, and did not record. A file that lacks one of these keys has this value.
-_UNRECORDED = {"revision": 1, "depth_from": "sentence", "short_first": True}
-
-
-def plan(experiment: str, c: DyckConfig) -> list[Trial]:
+def plan(experiment: str, config: DyckConfig) -> list[Trial]:
     """An experiment's trials: every seed, with every model, on every split.
 
     Generalisation also trains each unsplit model without its start on short sentences.
     """
-    settings = _settings(experiment, c)
+    settings = _settings(experiment, config)
     models = [("lstm", units) for units in settings["hidden"]]
     if experiment == "transformer":
         models.append(("transformer", bracket_models.TRANSFORMER_WIDTH))
@@ -167,22 +162,8 @@ def _settings(experiment: str, config: DyckConfig) -> dict[str, Any]:
         "steps": config.steps or budget.steps,
         "sentences": config.sentences,
         "test_sentences": min(test_sentences, config.sentences // 2),
-        "depth_from": _depth_from(config),
+        "depth_from": config.depth_from,
     }
-
-
-def _depth_from(config: DyckConfig) -> str:
-    """Under auto, a sweep that version 0.1 began continues as it was, and is not trained again."""
-    if config.depth_from != "auto":
-        return config.depth_from
-    for path in Path(config.out).glob("trials/*.json"):
-        try:
-            saved = runs.read_json(path)
-        except InputError:
-            continue
-        if isinstance(saved, dict) and "by_depth" in saved and "depth_from" not in saved:
-            return "sentence"
-    return "clause"
 
 
 # One trial
@@ -260,55 +241,49 @@ def _count_mistakes(wrong: np.ndarray, test: Corpus) -> Result:
 # Many trials, each saved as it finishes
 
 
-def _trial_results(trials: list[Trial], folder: Path, experiment: str) -> list[Result]:
+def _trial_results(
+    trials: list[Trial], folder: Path, experiment: str, unsaved: list[Exception]
+) -> list[Result]:
     """Each trial's result: from the folder if it is there, and otherwise by training."""
     folder.mkdir(parents=True, exist_ok=True)
-    results = {}
-    for trial in trials:
-        saved = _load_trial(trial, folder)
-        if saved is not None:
-            results[trial] = saved
+    results = _saved_trials(folder)
     left = [trial for trial in trials if trial not in results]
-    if left and results:
-        notice(f"resuming, with {len(results)} of {len(trials)} trials done")
+    if 0 < len(left) < len(trials):
+        notice(f"resuming, with {len(trials) - len(left)} of {len(trials)} trials done")
+    if any(replace(trial, depth_from="sentence") in results for trial in left):
+        notice(f"{folder} has such trials for --depth_from sentence; add that to use them")
     if left:
-        results |= _run_side_by_side(left, folder, experiment)
+        results |= _run_side_by_side(left, folder, experiment, unsaved)
     return [results[trial] for trial in trials]
 
 
+def _saved_trials(folder: Path) -> dict[Trial, Result]:
+    """The trials of this revision, each under the settings inside it. Its name is not read."""
+    results = {}
+    for path in sorted(folder.glob("*.json")):
+        try:
+            saved = _read(path)
+            trial = Trial(**{field.name: saved[field.name] for field in fields(Trial)})
+            if saved["revision"] == _REVISION:
+                results[trial] = saved
+        except (InputError, KeyError, TypeError):
+            notice(f"{path} is damaged, and is not used")
+    return results
+
+
+def _read(path: Path) -> Result:
+    """A saved trial or result. The first release did not record these three settings."""
+    return {"revision": 1, "depth_from": "sentence", "short_first": True} | runs.read_json(path)
+
+
 def _trial_path(trial: Trial, folder: Path) -> Path:
-    """A setting that is as in version 0.1 is left out, so that its trials keep their names."""
-    parts = [str(value) for key, value in asdict(trial).items() if value != _UNRECORDED.get(key)]
-    return folder / ("-".join(parts) + ".json")
+    return folder / ("-".join(map(str, astuple(trial))) + ".json")
 
 
-def _load_trial(trial: Trial, folder: Path) -> Result | None:
-    """A saved trial, if its contents say that it is this one. Its name alone is not trusted."""
-    path = _trial_path(trial, folder)
-    if not path.exists():
-        return None
-    try:
-        saved = runs.read_json(path)
-        reason = _difference(saved, asdict(trial))
-    except (InputError, KeyError, TypeError):
-        reason = "is damaged"
-    if reason:
-        notice(f"{path} {reason}, so its model is trained again")
-        return None
-    return _UNRECORDED | saved
-
-
-def _difference(saved: Result, settings: dict[str, Any]) -> str | None:
-    """The first way in which what was saved differs from these settings, or from this code."""
-    saved = _UNRECORDED | saved
-    for key, wanted in (settings | {"revision": _REVISION}).items():
-        if saved[key] != wanted:
-            return f"was made with {key} {saved[key]}, not {wanted}"
-    return None
-
-
-def _run_side_by_side(trials: list[Trial], folder: Path, experiment: str) -> dict[Trial, Result]:
-    """Train and save the trials, each in a thread with one CPU core."""
+def _run_side_by_side(
+    trials: list[Trial], folder: Path, experiment: str, unsaved: list[Exception]
+) -> dict[Trial, Result]:
+    """Train and save the trials, each in a thread with one core. Failed writes join `unsaved`."""
     data = _data(trials[0].sentences, trials[0].depth_from)
     cores = torch.get_num_threads()
     stop = threading.Event()
@@ -326,8 +301,9 @@ def _run_side_by_side(trials: list[Trial], folder: Path, experiment: str) -> dic
         result = _run_trial(trial, data, advance)
         try:
             files.write_json(_trial_path(trial, folder), result)
-        except (InputError, OSError) as error:
-            notice(f"{error}; the trial still counts, but a later run will train it again")
+        except files.WriteError as error:
+            notice(str(error))  # at once, since the sweep may have hours to go
+            unsaved.append(error)
         return result
 
     with bar, ThreadPoolExecutor(cores) as pool:
@@ -343,37 +319,36 @@ def _run_side_by_side(trials: list[Trial], folder: Path, experiment: str) -> dic
 # An experiment's files
 
 
-def _result_path(experiment: str, config: DyckConfig) -> Path:
+def result_path(experiment: str, config: DyckConfig) -> Path:
     name = "dyck.json" if experiment == "one" else f"dyck_{experiment}.json"
     return Path(config.out) / name
 
 
 def _save(experiment: str, result: Result, path: Path) -> None:
     """Replace an earlier result. Its figures go first, so none is left beside other numbers."""
-    analysis = ANALYSES[experiment]
+    report = REPORTS[experiment]
     main_figure = path.with_suffix(".png")
-    for figure in [main_figure, *map(main_figure.with_stem, analysis.other_figures)]:
+    for figure in [main_figure, *map(main_figure.with_stem, report.other_figures)]:
         if figure.is_file():
             figure.unlink()
     files.write_json(path, result)
-    analysis.draw(result, main_figure)
+    report.draw(result, main_figure)
 
 
-def out_of_date(config: DyckConfig) -> str | None:
-    """Why the results in `config.out` are not the ones that it asks for, or None if they are."""
-    for experiment in config.experiments:
-        path = _result_path(experiment, config)
-        if not path.exists():
-            return f"{path.name} is missing"
-        try:
-            result = runs.read_json(path)
-            reason = _difference(result | _sizes_and_seeds(result), _settings(experiment, config))
-            if not reason and experiment != "one" and "depth_from" not in result:
-                reason = "was summarised by version 0.1"
-        except (InputError, KeyError, TypeError):
-            reason = "is damaged"
-        if reason:
-            return f"{path.name} {reason}"
+def out_of_date(experiment: str, config: DyckConfig) -> str | None:
+    """Why the experiment's saved result is not the one that `config` asks for, or None if it is."""
+    path = result_path(experiment, config)
+    if not path.exists():
+        return "it is missing"
+    wanted = _settings(experiment, config) | {"revision": _REVISION}
+    try:
+        saved = _read(path)
+        saved |= _sizes_and_seeds(saved)
+        for key in wanted:
+            if saved[key] != wanted[key]:
+                return f"it was made with {key} {saved[key]}, not {wanted[key]}"
+    except (InputError, KeyError, TypeError):
+        return "it is damaged"
     return None
 
 
@@ -400,21 +375,17 @@ def _check(config: DyckConfig) -> None:
 def main() -> None:
     config = DyckConfig(**read_flags(DyckConfig, __doc__))
     _check(config)
-    if config.depth_from == "auto" and _depth_from(config) == "sentence":
-        notice(
-            f"{config.out} has trials of version 0.1, so depth is counted from the start of the "
-            "sentence; add --depth_from clause for the usual count"
-        )
     results = {}
-    unsaved = []
+    unsaved: list[Exception] = []
     for experiment in config.experiments:
-        trials = _trial_results(plan(experiment, config), Path(config.out) / "trials", experiment)
-        result = ANALYSES[experiment].summarise(trials) | {"revision": _REVISION}
+        folder = Path(config.out) / "trials"
+        trials = _trial_results(plan(experiment, config), folder, experiment, unsaved)
+        result = SUMMARIES[experiment](trials) | {"revision": _REVISION}
         results[experiment] = result
         if not config.json:
-            print(ANALYSES[experiment].text(result), end="\n\n", flush=True)
+            print(REPORTS[experiment].text(result), end="\n\n", flush=True)
         try:
-            _save(experiment, result, _result_path(experiment, config))
+            _save(experiment, result, result_path(experiment, config))
         except (InputError, OSError) as error:
             unsaved.append(error)  # the results are still printed
     if config.json:

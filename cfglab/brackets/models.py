@@ -2,7 +2,7 @@
 
 This is Sennhauser and Berwick's basic model (section 4.2) and analysis model (4.3). A model maps
 (B, T) ids to (B, T) logits: after each character, if the next bracket closes, is it curly?
-dyck.py runs the experiments. With corpora from brackets.py:
+dyck.py runs the experiments. With corpora from `brackets.label`:
 
     model = LSTM(hidden=20)
     fit(model, short, corpus, lambda part: part.distance > 0, 3000, np.random.default_rng(0))
@@ -88,13 +88,6 @@ class Transformer(nn.Module):
 
 def guesses(model: nn.Module, ids: Tensor) -> Tensor:
     """For each character, the logit that the characters before it give. The first one's is 0."""
-    if not isinstance(ids, Tensor):
-        raise InputError(f"ids are a tensor of integers here, not {type(ids).__name__}")
-    brackets.checked_ids(ids.cpu().numpy())
-    return _guesses(model, ids)
-
-
-def _guesses(model: nn.Module, ids: Tensor) -> Tensor:
     return F.pad(model(ids[:, :-1]), (1, 0))
 
 
@@ -125,7 +118,7 @@ def fit(
         counted = _tensor_for(model, counts(batch)).float()  # (B, T)
         is_curly = (ids % TYPES).float()
         total = F.binary_cross_entropy_with_logits(
-            _guesses(model, ids), is_curly, weight=counted, reduction="sum"
+            guesses(model, ids), is_curly, weight=counted, reduction="sum"
         )
         loss = total / counted.sum().clamp(min=1)
         _update(model, adam, loss, lr=_LEARNING_RATE * _schedule(step, steps))
@@ -137,7 +130,7 @@ def mistakes(model: nn.Module, corpus: Corpus) -> np.ndarray:
     """(sentences, length): which characters are closing brackets whose type the model misses."""
     _check_corpus(corpus)
     batches = _tensor_for(model, corpus.ids).split(64)
-    says_curly = torch.cat([_guesses(model, ids.long()) > 0 for ids in batches])
+    says_curly = torch.cat([guesses(model, ids.long()) > 0 for ids in batches])
     is_curly = corpus.ids % TYPES == 1
     closes = corpus.distance > 0
     return closes & (says_curly.cpu().numpy() != is_curly)
@@ -271,7 +264,7 @@ def _tensor_for(model: nn.Module, array: np.ndarray) -> Tensor:
 
 
 def _check_corpus(corpus: Corpus) -> None:
-    if not isinstance(corpus, Corpus):
+    if not hasattr(corpus, "distance"):
         raise InputError(f"this needs a Corpus, not {type(corpus).__name__}; see brackets.label")
     if not brackets.checked_ids(corpus.ids).size:
         raise InputError("the corpus is empty; it needs at least one sentence")

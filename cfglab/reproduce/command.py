@@ -200,7 +200,7 @@ def _steps_of_brackets(scale: Scale, folder: Path) -> list[_Step]:
             name = "dyck" if experiment == "one" else f"dyck_{experiment}"
             result = folder / f"{name}.json"
             if result.exists():
-                reason = dyck.out_of_date(dyck.DyckConfig(**flags))
+                reason = dyck.out_of_date(experiment, dyck.DyckConfig(**flags))
             else:
                 reason = runs._MISSING  # so a sweep that is under way keeps its old section
             steps.append(_Step(result, ["dyck", *arguments], reason))
