@@ -12,24 +12,21 @@ just exact inference.
 """
 
 import json
-import math
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
-from functools import partial
+from dataclasses import asdict, dataclass, replace
+from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
-from cfglab import parse
+from cfglab import evaluate, learner, machine, parse, plots, runs
+from cfglab.cli import flag, notice, progress, read_flags, run_script
 from cfglab.generate import Model, Setup, adapt
 from cfglab.grammar import Derivation, Grammar, InputError, Rule
-from cfglab.intervals import percent_text, wilson
-
-if TYPE_CHECKING:
-    from cfglab.plots import Grid
-    from cfglab.runs import Run
+from cfglab.intervals import wilson
+from cfglab.learner import Attempts
+from cfglab.reports import robustness as report
 
 # The chance that a perturbation acts on one symbol. "t" acts on terminals, "nt" on nonterminals.
 RATES = {"t_random": 0.15, "nt_random": 0.10, "nt_deterministic": 0.05}
@@ -122,6 +119,7 @@ def perturb(g: Grammar, kind: str, gamma: float = 1.0) -> Grammar:
     Under nt_deterministic, A's gate has pi(A) in place of the random symbol.
     """
     _check_perturbation(kind, gamma)
+    g = g.finite  # the grammar that g.sample draws from
     if kind == "none" or gamma == 0:
         return g
     terminals = list(range(len(g.terminals)))
@@ -134,23 +132,24 @@ def perturb(g: Grammar, kind: str, gamma: float = 1.0) -> Grammar:
         names.append(name)
         return len(terminals) + len(names) - 1
 
-    # `clean`, `copy` and `gate` each take a symbol of g to its counterpart in the new grammar.
     root = new_symbol("either")
-    clean = {t: t for t in terminals}  # the terminals keep their numbers
-    clean |= {a: new_symbol(g.symbols[a]) for a in nonterminals}
+    clean = terminals + [new_symbol(g.symbols[a]) for a in nonterminals]  # by symbol of g
     copy = {a: new_symbol(f"~{g.symbols[a]}") for a in nonterminals}
     gate = {a: new_symbol(f"?{g.symbols[a]}") for a in level}
     random_symbol = new_symbol("?")
-    # What stands for a symbol in the noisy copy: its gate if it has one, or else its copy. A
-    # terminal without a gate stands for itself. (Of dicts joined by |, the later one wins.)
-    noisy = clean | copy | gate
 
-    rules = [Rule(root, (clean[g.start],), 1 - gamma), Rule(root, (noisy[g.start],), gamma)]
+    def noisy(a: int) -> int:
+        """What stands for g's symbol in the noisy copy."""
+        if a in level:
+            return gate[a]
+        return copy[a] if a in nonterminals else a
+
+    rules = [Rule(root, (clean[g.start],), 1 - gamma), Rule(root, (noisy(g.start),), gamma)]
     for lhs, rhs, prob in g.rules:
         rules.append(Rule(clean[lhs], tuple(clean[b] for b in rhs), prob))
     for lhs, rhs, prob in g.rules:
         # Below a gate, the clean rules apply. So the copies of the gated symbols are never reached.
-        rules.append(Rule(copy[lhs], tuple(noisy[b] for b in rhs), prob))
+        rules.append(Rule(copy[lhs], tuple(noisy(b) for b in rhs), prob))
     for a in level:
         other = clean[_next_in_level(level, a)] if kind == "nt_deterministic" else random_symbol
         rules.append(Rule(gate[a], (clean[a],), 1 - RATES[kind]))
@@ -170,27 +169,12 @@ def _check_perturbation(kind: str, gamma: float) -> None:
 
 
 # The test: three kinds of prompt, each at three temperatures. These are the rows of Figure 12.
-# Scoring also needs evaluate.py, and the perfect learner needs earley.py.
 
 PROMPTS = ("none", "corrupted", "clean")  # "none" is the empty prompt
 TEMPERATURES = ("0.1", "0.2", "1")  # as text, since they are keys in JSON
-_ROWS = [(prompt, temperature) for prompt in PROMPTS for temperature in TEMPERATURES]
 _STREAM = 10  # sets this test's random numbers apart from other uses of a seed
 _MODEL_SAMPLES = 2000
 _LEARNER_SAMPLES = 500
-_LEARNER_BATCH = 50  # strings that the perfect learner completes together
-
-
-class _Attempts(NamedTuple):
-    """The completions of a batch of prompts. A string is None if it is unfinished or impossible."""
-
-    strings: list[np.ndarray | None]  # each prompt, followed by its completion
-    unfinished: int  # how many had not ended when the model's context was full
-    impossible: int = 0  # how many prompts have probability 0 for the perfect learner
-
-
-# A model or the perfect learner, called as complete(prompts, rng, temperature).
-_Completer = Callable[[np.ndarray, np.random.Generator, float], _Attempts]
 
 
 def corrupt(g: Grammar, prompts: np.ndarray, rho: float, rng: np.random.Generator) -> np.ndarray:
@@ -220,10 +204,16 @@ def score(
         accuracy = P(x[:c] + F(corrupt(x[:c], rho)) is in g's language)
 
     for corrupted prompts. `setup` holds the model's context length, batch size and device.
+    for corrupted prompts.
     """
     model, setup = adapt(model, setup)
-    complete = partial(_complete_with_model, model, g, setup)
-    return _score_rows(complete, g, samples=samples, cut=cut, rho=rho, seed=seed, setup=setup)
+
+    def complete(prompts: np.ndarray, rng: np.random.Generator, temperature: float) -> Attempts:
+        done = evaluate.complete(model, g, prompts, rng, temperature, setup)
+        strings = [x if ended else None for x, ended in zip(done.strings, done.ended, strict=True)]
+        return Attempts(strings, unfinished=int((~done.ended).sum()))
+
+    return _score_rows(complete, g, samples, cut, rho, seed, setup)
 
 
 def score_learner(
@@ -244,27 +234,27 @@ def score_learner(
         raise InputError(
             f"{data.name} and {g.name} have different terminals; pass perturb(g, kind, gamma) and g"
         )
-    complete = partial(_complete_with_parser, data, setup)
-    return _score_rows(complete, g, samples=samples, cut=cut, rho=rho, seed=seed, setup=setup)
+
+    def complete(prompts: np.ndarray, rng: np.random.Generator, temperature: float) -> Attempts:
+        return learner.complete(data.finite, prompts, rng, temperature, setup.context)
+
+    return _score_rows(complete, g, samples, cut, rho, seed, setup)
 
 
 def _score_rows(
-    complete: _Completer,
+    complete: Callable[[np.ndarray, np.random.Generator, float], Attempts],
     g: Grammar,
-    *,
     samples: int,
     cut: int | None,
     rho: float,
     seed: int,
     setup: Setup,
 ) -> dict[str, Any]:
-    from cfglab.evaluate import checked_cut, sample_prompts
-
     prompt_rng = np.random.default_rng([seed, _STREAM, 0])
     noise_rng = np.random.default_rng([seed, _STREAM, 1])
     completion_rng = np.random.default_rng([seed, _STREAM, 2])
-    cut = checked_cut(g, cut, setup)
-    clean = sample_prompts(g, samples, cut, prompt_rng)  # (samples, cut)
+    cut = evaluate.checked_cut(g, cut, setup)
+    clean = evaluate.sample_prompts(g, samples, cut, prompt_rng)  # (samples, cut)
     shown = {
         "none": clean[:, :0],  # (samples, 0)
         "corrupted": corrupt(g, clean, rho, noise_rng),
@@ -273,7 +263,7 @@ def _score_rows(
 
     keys = ("accuracy", "accuracy_interval", "unfinished", "impossible", "scored")
     result: dict[str, Any] = {key: {prompt: {} for prompt in PROMPTS} for key in keys}
-    for prompt, temperature in tqdm(_ROWS, desc="rows", delay=2, leave=False, mininterval=1):
+    for prompt, temperature in progress(list(product(PROMPTS, TEMPERATURES)), desc="rows"):
         attempts = complete(shown[prompt], completion_rng, float(temperature))
         # A completion is judged after the clean prompt, whichever one was shown.
         length = shown[prompt].shape[1]
@@ -292,160 +282,26 @@ def _score_rows(
     return result | {"samples": samples, "cut": cut, "rho": rho}
 
 
-def _complete_with_model(
-    model: Model,
-    g: Grammar,
-    setup: Setup,
-    prompts: np.ndarray,
-    rng: np.random.Generator,
-    temperature: float,
-) -> _Attempts:
-    from cfglab.evaluate import complete
-
-    done = complete(model, g, prompts, rng, temperature, setup)
-    strings = [x if ended else None for x, ended in zip(done.strings, done.ended, strict=True)]
-    return _Attempts(strings, unfinished=int((~done.ended).sum()))
-
-
-@np.errstate(under="ignore", divide="ignore")  # a tiny probability may be 0, and log 0 is -inf
-def _complete_with_parser(
-    data: Grammar, setup: Setup, prompts: np.ndarray, rng: np.random.Generator, temperature: float
-) -> _Attempts:
-    """The perfect learner: draw each token from the grammar's own next-token distribution."""
-    from cfglab import earley
-
-    strings: list[np.ndarray | None] = []
-    impossible = 0
-    for batch in np.array_split(prompts, math.ceil(len(prompts) / _LEARNER_BATCH)):
-        parser = earley.Parser(data, rows=len(batch))
-        columns = list(batch.T)  # the batch has a row for each string; it is read column by column
-        for tokens in columns:
-            parser.read(tokens)
-        # parser.next has each string's next-token distribution. That is all zeros after an
-        # impossible token, and after the string's end.
-        prompt_is_possible = parser.next.any(axis=1)
-        impossible += int((~prompt_is_possible).sum())
-        while len(columns) < setup.context and parser.next.any():
-            tokens = _draw(parser.next, temperature, rng)
-            parser.read(tokens)
-            columns.append(tokens)
-        for row in np.stack(columns, axis=1):
-            eos_positions = np.flatnonzero(row == data.eos)
-            has_ended = len(eos_positions) > 0
-            strings.append(row[: eos_positions[0]] if has_ended else None)
-    unfinished = sum(string is None for string in strings) - impossible
-    return _Attempts(strings, unfinished, impossible)
-
-
-def _draw(p: np.ndarray, temperature: float, rng: np.random.Generator) -> np.ndarray:
-    """A token for each row, with chances in proportion to p^(1 / temperature); -1 if p is all 0."""
-    logits = np.log(p) / temperature
-    # Adding Gumbel noise and taking the largest is the same as sampling from softmax(logits).
-    tokens = (logits + rng.gumbel(size=p.shape)).argmax(axis=1)
-    return np.where(p.any(axis=1), tokens, -1)
-
-
-# The idea ends here. The rest is the script, which needs run folders, plots and a command line.
+# The script.
 
 _LEARNER_MEAN_LENGTH = 100  # beyond this the perfect learner is slow, and needs --learner_samples
 
 
 @dataclass(frozen=True)
-class RobustConfig:
-    runs: tuple[str, ...] = field(
-        default=(), metadata={"help": "run folders, before any flag", "positional": True}
+class RobustConfig(runs.RunFlags):
+    runs: tuple[str, ...] = flag((), "run folders, before any flag", positional=True)
+    samples: int | None = flag(None, "strings behind each number (default: up to 2000)", least=1)
+    cut: int | None = flag(None, "the prompts' length (default: the grammar's own)", least=0)
+    rho: float = flag(0.15, "the chance that a corrupted prompt's token is drawn anew", least=0)
+    learner_samples: int | None = flag(
+        None, "strings for the perfect learner (default: 500 on a small grammar, or 0)", least=0
     )
-    samples: int | None = field(
-        default=None,
-        metadata={"help": "strings behind each number (default: up to 2000, by cost)", "least": 1},
-    )
-    cut: int | None = field(
-        default=None,
-        metadata={"help": "the length of the prompts (default: the grammar's own)", "least": 0},
-    )
-    rho: float = field(
-        default=0.15,
-        metadata={"help": "the chance that a corrupted prompt's token is drawn anew", "least": 0},
-    )
-    learner_samples: int | None = field(
-        default=None,
-        metadata={
-            "help": "strings for the perfect learner (default: 500 on a small grammar, or else 0)",
-            "least": 0,
-        },
-    )
-    figure: str | None = field(
-        default=None,
-        metadata={"help": "a file for the grid of all runs (default: beside their results)"},
-    )
-    seed: int = field(
-        default=0, metadata={"help": "fixes the prompts and the sampling", "least": 0}
-    )
-    device: str = field(default="auto", metadata={"help": "cpu, cuda, cuda:N or mps"})
-    json: bool = field(default=False, metadata={"help": "print JSON in place of the table"})
-    checkpoint: str = field(
-        default="best", metadata={"help": "best, last, or a snapshot such as step100"}
-    )
-    out: str | None = field(
-        default=None, metadata={"help": "the folder for the result (default: in the run's)"}
-    )
-    layer_file: str | None = field(
-        default=None,
-        metadata={
-            "help": "the file that defines the run's own layer, for a run trained with --layer"
-        },
-    )
+    figure: str | None = flag(None, "a file for the grid of all runs (default: beside the runs)")
+    seed: int = flag(0, "fixes the prompts and the sampling", least=0)
 
 
-def main() -> None:
-    from cfglab import machine, plots, runs
-    from cfglab.cli import notice, read_flags
-
-    config = RobustConfig(**read_flags(RobustConfig, __doc__))
-    if config.rho > 1:
-        raise InputError("--rho is a probability, so it must be at most 1")
-    if config.figure:
-        plots.checked_path(config.figure)
-    machine.tune_cpu()
-    device = machine.pick_device(config.device)
-    folders = runs.each_run(config.runs, asdict(config))  # {folder: the flags for that run}
-    for folder in folders:
-        runs.require_causal(folder, "generating strings")
-    _require_same_rules({folder: runs.read_grammar(Path(folder)).digest for folder in folders})
-
-    # Scoring is slow, so the results are printed even if one cannot be saved or a later run fails.
-    results = []
-    save_errors = []
-    try:
-        for folder, flags in folders.items():
-            analysis = runs.open_analysis("robust", folder, flags, device)
-            notice(f"scoring {folder}")
-            result = _score_run(analysis.run, folder, config)
-            results.append(result)
-            try:
-                with runs.saving(analysis, result) as out:
-                    report([result], out / "robust.png")
-            except InputError as error:
-                save_errors.append(error)
-    finally:
-        if results and config.json:
-            print(json.dumps(results[0] if len(results) == 1 else results))
-        elif results:
-            print(_text(results))
-    if save_errors:
-        raise InputError("; ".join(map(str, save_errors)))
-    if len(results) > 1 or config.figure:  # a single run's grid is also saved with its result
-        beside_runs = Path(config.runs[0]).resolve().parent
-        figure_folder = Path(config.out or beside_runs)
-        figure = Path(config.figure or figure_folder / "robust.png")
-        report(results, figure)
-        notice(f"the grid is {figure}")
-
-
-def _score_run(run: "Run", name: str, config: RobustConfig) -> dict[str, Any]:
+def _score_run(run: runs.Run, name: str, config: RobustConfig) -> dict[str, Any]:
     """The contents of robust.json."""
-    from cfglab import evaluate
-
     g = run.grammar
     kind = run.config.perturb
     gamma = 0.0 if kind == "none" else run.config.gamma
@@ -457,132 +313,49 @@ def _score_run(run: "Run", name: str, config: RobustConfig) -> dict[str, Any]:
         learner_samples = min(samples, _LEARNER_SAMPLES) if is_quick else 0
 
     scores = score(run.model, g, samples, config.cut, config.rho, config.seed, setup)
-    learner = None
+    perfect = None
     if learner_samples:
         data = perturb(g, kind, gamma)
-        learner = score_learner(
+        perfect = score_learner(
             data, g, learner_samples, config.cut, config.rho, config.seed, setup
         )
     about = {"run": name, "data": g.name, "step": run.step, "perturb": kind, "gamma": gamma}
-    return about | {"learner": learner} | scores
+    return about | {"learner": perfect} | scores
 
 
-def _require_same_rules(digests: dict[str, str]) -> None:
-    """`digests` has the hash of each run's rules."""
-    run_by_digest = {digest: run for run, digest in digests.items()}  # one run for each grammar
-    if len(run_by_digest) > 1:
-        raise InputError(
-            f"a grid has one grammar, and {' and '.join(run_by_digest.values())} have different "
-            "rules; score them apart"
-        )
+def main() -> None:
+    config = RobustConfig(**read_flags(RobustConfig, __doc__))
+    if config.rho > 1:
+        raise InputError("--rho is a probability, so it must be at most 1")
+    if config.figure:
+        plots.checked_path(config.figure)
+    machine.tune_cpu()
+    device = machine.pick_device(config.device)
+    folders = runs.each_run(config.runs, asdict(config))  # {folder: the flags for that run}
+    for folder in folders:
+        runs.require_causal(folder, "generating strings")
+    report.require_same_rules({folder: runs.read_grammar(folder).digest for folder in folders})
 
-
-def grids(results: list[dict[str, Any]]) -> dict[str, "Grid"]:
-    """Figure 12, with a column for each run: the models' grid, and the perfect learners'."""
-    from cfglab.plots import Grid
-
-    # A saved result has a "record" of what it came from, with the hash of the grammar's rules.
-    _require_same_rules({r["run"]: r["record"]["grammar"] for r in results if "record" in r})
-    # The clean run comes first, and then each perturbation by rising gamma.
-    results = sorted(results, key=lambda r: (r["gamma"] > 0, r["perturb"], r["gamma"]))
-    rows = [f"{prompt.replace('none', 'no')} prompt, τ = {tau}" for prompt, tau in _ROWS]
-    columns = [_column_name(result) for result in results]
-    learners = [result["learner"] for result in results]
-
-    tables = {}
-    for who, scores_by_run in (("model", results), ("perfect learner", learners)):
-        values = np.full((len(rows), len(columns)), np.nan)
-        texts = [[""] * len(columns) for _ in rows]
-        for i, (prompt, temperature) in enumerate(_ROWS):
-            for j, scores in enumerate(scores_by_run):
-                # The perfect learner may not have been run, or be undefined on every prompt.
-                if scores and scores["accuracy"][prompt][temperature] is not None:
-                    accuracy = scores["accuracy"][prompt][temperature]
-                    interval = scores["accuracy_interval"][prompt][temperature]
-                    values[i, j] = 100 * accuracy
-                    texts[i][j] = percent_text(accuracy, interval)
-        sample_counts = sorted({scores["samples"] for scores in scores_by_run if scores})
-        if sample_counts:
-            out_of = " or ".join(f"{count:,}" for count in sample_counts)
-            if any(_left_out(scores) for scores in scores_by_run if scores):
-                out_of = f"the possible prompts among {out_of}"
-            tables[f"{who}, % of {out_of}"] = Grid(values, rows, columns, texts)
-    return tables
-
-
-def _left_out(scores: dict[str, Any]) -> int:
-    """How many corrupted prompts the accuracy leaves out. Older results scored every prompt."""
-    return scores["impossible"]["corrupted"]["1"] if "scored" in scores else 0
-
-
-def report(results: list[dict[str, Any]], path: Path) -> str:
-    """Draw the grids, and return them as text."""
-    from cfglab import plots
-
-    panels = {}
-    for name, grid in grids(results).items():
-        labels = [_narrow(str(column)) for column in grid.columns]
-        panels[name] = plots.Grid(grid.values, grid.rows, labels)
-    robustness = [result["accuracy"]["corrupted"]["0.1"] for result in results]
-    low = f"{min(robustness):.0%}"
-    high = f"{max(robustness):.0%}"
-    span = low if low == high else f"{low} to {high}"
-    plots.heat_maps(
-        path,
-        f"{results[0]['data']}: at τ = 0.1, {span} of corrupted prompts get a valid completion",
-        panels,
-        x="the training data's perturbation, and γ",
-        y="",
-        unit="valid, %",
-        limits=(0, 100),
-        across=1,
-    )
-    return _text(results)
-
-
-def _text(results: list[dict[str, Any]]) -> str:
-    from cfglab import plots
-
-    tables = [plots.table(name, grid) for name, grid in grids(results).items()]
-    notes = ["± covers the 95% interval. Valid means: under the clean grammar."]
-    for result in results:
-        notes += _failure_notes(f"{result['run']}, model", result)
-        notes += _failure_notes(f"{result['run']}, perfect learner", result["learner"] or {})
-    return "\n\n".join([*tables, "\n".join(notes)])
-
-
-def _failure_notes(who: str, scores: dict[str, Any]) -> list[str]:
-    """The attempts that were not parsed, and what became of them."""
-    if "unfinished" not in scores:
-        return []
-    notes = []
-    unfinished = sum(scores["unfinished"][prompt][temperature] for prompt, temperature in _ROWS)
-    if unfinished:
-        notes.append(
-            f"{who}: {unfinished:,} of {len(_ROWS) * scores['samples']:,} completions did not end "
-            "within the context, and count as invalid."
-        )
-    impossible = scores["impossible"]["corrupted"]["1"]  # the same at every temperature
-    if impossible:
-        fate = "are left out of its score" if _left_out(scores) else "count as invalid"
-        notes.append(
-            f"{who}: {impossible:,} of {scores['samples']:,} corrupted prompts are impossible in "
-            f"its data, and {fate}."
-        )
-    return notes
-
-
-def _column_name(result: dict[str, Any]) -> str:
-    return f"{result['perturb']} {result['gamma']:g}" if result["gamma"] else "clean"
-
-
-def _narrow(label: str) -> str:
-    """A column's name with one word on each line."""
-    words = label.replace("deterministic", "determ.").replace("_", " ").split()
-    return "\n".join(words)
+    results = []
+    try:
+        for folder, flags in folders.items():
+            analysis = runs.open_analysis("robust", folder, flags, device)
+            notice(f"scoring {folder}")
+            result = _score_run(analysis.run, folder, config)
+            results.append(result)
+            with runs.saving(analysis, result) as out:
+                report.draw([result], out / "robust.png")
+    finally:  # scoring is slow, so what is done is printed even after a fault
+        if results:
+            one_or_all = results[0] if len(results) == 1 else results
+            print(json.dumps(one_or_all) if config.json else report.as_text(results))
+    if config.figure or (len(results) > 1 and plots.can_draw()):
+        beside_runs = Path(config.runs[0]).resolve().parent
+        figure_folder = Path(config.out or beside_runs)
+        figure = Path(config.figure or figure_folder / "robust.png")
+        report.draw(results, figure)
+        notice(f"the grid is {figure}")
 
 
 if __name__ == "__main__":
-    from cfglab.cli import run_script
-
     run_script(main)

@@ -5,13 +5,16 @@
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import numpy as np
 
 Interval = tuple[float, float]
 Spread = dict[str, float]  # "median", "low" and "high"
 _Z = 1.959964  # 95% of a normal distribution lies within so many standard deviations
+_GROUPS = 50  # for a bootstrap, the strings are split into so many groups,
+_RESAMPLES = 200  # and the groups are resampled so many times
 
 
 def wilson(hits: float, n: float) -> Interval:
@@ -34,6 +37,79 @@ def mean_interval(values: np.ndarray) -> Interval | None:
     mean = values.mean()
     standard_error = values.std(ddof=1) / math.sqrt(len(values))
     return float(mean - _Z * standard_error), float(mean + _Z * standard_error)
+
+
+class Rate(NamedTuple):
+    """A share of right answers, its 95% interval, and how many positions it is a share of."""
+
+    value: float
+    interval: Interval
+    positions: int
+
+
+def pooled_rate(hits: np.ndarray, tries: np.ndarray) -> Rate:
+    """The share of hits, from each string's counts.
+
+    The positions of one string tend to be right or wrong together. So the interval rests on an
+    effective sample size n. The share's variance is measured across strings, and n independent
+    tries would have the variance share (1 - share) / n. Equating the two gives n.
+    """
+    positions = int(tries.sum())
+    if positions == 0:
+        return Rate(0.0, (0.0, 1.0), 0)
+    share = float(hits.sum() / positions)
+    surplus = hits - share * tries  # each string's hits, less those that the share predicts
+    variance = float((surplus**2).sum()) / positions**2
+    if variance > 1e-20:  # not 0, up to rounding
+        sample_size = min(positions, share * (1 - share) / variance)
+    else:  # every string has the same share, so count each as one try
+        sample_size = int(np.count_nonzero(tries))
+    return Rate(share, wilson(share * sample_size, sample_size), positions)
+
+
+class GroupedMeans:
+    """Named arrays of means over many strings, with bootstrap intervals for what follows from them.
+
+    The strings are dealt into groups whose totals stay apart. So the groups can be resampled,
+    while memory does not grow with the number of strings.
+    """
+
+    def __init__(self, strings: int) -> None:
+        self.groups = min(strings, _GROUPS)
+        self.sums: dict[str, np.ndarray] = {}  # by name: (groups, ...)
+        self.counts: dict[str, np.ndarray] = {}
+
+    def add(self, name: str, string_number: int, sums: np.ndarray, counts: np.ndarray) -> None:
+        if name not in self.sums:
+            self.sums[name] = np.zeros((self.groups, *sums.shape))
+            self.counts[name] = np.zeros((self.groups, *counts.shape))
+        self.sums[name][string_number % self.groups] += sums
+        self.counts[name][string_number % self.groups] += counts
+
+    @np.errstate(invalid="ignore")  # a mean of nothing is 0 / 0, which is NaN
+    def means(self, groups: np.ndarray | slice = slice(None)) -> dict[str, np.ndarray]:
+        """Over these groups, or over all."""
+        return {
+            name: sums[groups].sum(axis=0) / self.counts[name][groups].sum(axis=0)
+            for name, sums in self.sums.items()
+        }
+
+    def intervals(
+        self,
+        statistics: Callable[[dict[str, np.ndarray]], dict[str, float]],
+        rng: np.random.Generator,
+    ) -> dict[str, Interval]:
+        """The interval of each of statistics(means). A single string gives none."""
+        if self.groups < 2:
+            return {}
+        draws = rng.integers(self.groups, size=(_RESAMPLES, self.groups))
+        resampled = [statistics(self.means(draw)) for draw in draws]
+        tail = round(0.025 * _RESAMPLES)
+        intervals = {}
+        for name in resampled[0]:
+            values = sorted(found[name] for found in resampled)
+            intervals[name] = (values[tail], values[-1 - tail])
+        return intervals
 
 
 def percent_text(rate: float, interval: Interval) -> str:

@@ -1,7 +1,8 @@
 """The few kinds of table and figure that the scripts show.
 
-Tables are returned as text. Figures need matplotlib, and are an extra: one that cannot be drawn
-or saved costs a notice, and never the result. All text is shown as it is given, and never as math.
+Tables are returned as text. Figures need matplotlib, and without it a notice takes their place. A
+figure that cannot be written is an error, and leaves the earlier file as it was. All text is shown
+as it is given, and never as math.
 
     print(plots.table("level", Grid([[97.5, 99.0]], rows=["NT2"], columns=["rel", "rot"])))
 """
@@ -26,7 +27,7 @@ _Node = tuple[str, int, int, int]  # a tree's node: (name, depth, start, end)
 _Arguments = ParamSpec("_Arguments")
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
-_COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
+COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
 _DASHES = ["-", "--", ":", "-."]
 _MOST_MARKERS = 60  # a line with this many points has no dots on them
 _DPI = 130
@@ -102,13 +103,21 @@ def checked_path(name: str | Path) -> Path:
         raise InputError(f"{path}: a figure is a .png, .pdf or .svg file, in a folder that exists")
     if path.is_dir():
         raise InputError(f"{path} is a folder; give the figure another name")
+    if not can_draw():
+        raise InputError(f"{path}: a figure needs `pip install matplotlib`")
     return path
 
 
-def _needs_matplotlib(draw: Callable[_Arguments, None]) -> Callable[_Arguments, None]:
+def can_draw() -> bool:
+    return find_spec("matplotlib") is not None
+
+
+def needs_matplotlib(draw: Callable[_Arguments, None]) -> Callable[_Arguments, None]:
+    """Without matplotlib, the function gives a notice and draws nothing."""
+
     @wraps(draw)
     def draw_if_possible(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> None:
-        if find_spec("matplotlib"):
+        if can_draw():
             draw(*args, **kwargs)
         else:
             notice("a figure is not drawn: that needs `pip install matplotlib`")
@@ -117,7 +126,7 @@ def _needs_matplotlib(draw: Callable[_Arguments, None]) -> Callable[_Arguments, 
 
 
 @contextmanager
-def _figure(path: Path, title: str, width: float, height: float) -> Iterator[Any]:
+def new_figure(path: Path, title: str, width: float, height: float) -> Iterator[Any]:
     """A figure with a title, which is saved when the `with` block ends."""
     import matplotlib
     from matplotlib.figure import Figure
@@ -143,7 +152,7 @@ def _save(figure: Any, path: Path) -> None:
         notice(f"{path}: {message}")
 
 
-def _add_panels(figure: Any, count: int, across: int) -> list[Any]:
+def add_panels(figure: Any, count: int, across: int) -> list[Any]:
     down = math.ceil(count / across)
     return [figure.add_subplot(down, across, i + 1) for i in range(count)]
 
@@ -151,7 +160,7 @@ def _add_panels(figure: Any, count: int, across: int) -> list[Any]:
 # Line charts.
 
 
-@_needs_matplotlib
+@needs_matplotlib
 def lines(
     path: Path,
     title: str,
@@ -172,8 +181,8 @@ def lines(
     down = math.ceil(len(panels) / across)
     names = [list(curves) for curves in panels.values()]
     share_legend = len(panels) > 1 and all(each == names[0] for each in names)
-    with _figure(path, title, width=4.6 * across, height=0.6 + 3.2 * down) as figure:
-        all_axes = _add_panels(figure, len(panels), across)
+    with new_figure(path, title, width=4.6 * across, height=0.6 + 3.2 * down) as figure:
+        all_axes = add_panels(figure, len(panels), across)
         for axes, (name, curves) in zip(all_axes, panels.items(), strict=True):
             _draw_curves(axes, curves, paired=paired)
             if not share_legend:
@@ -184,10 +193,10 @@ def lines(
                 axes.set(xlabel=name, ylabel=y)
             if log_x:
                 axes.set_xscale("log")
-                _label_log_ticks(axes.xaxis)
+                label_log_ticks(axes.xaxis)
             if log_y:
                 axes.set_yscale("log")
-                _label_log_ticks(axes.yaxis)
+                label_log_ticks(axes.yaxis)
             axes.grid(alpha=0.25)
         if share_legend:
             columns = _legend_columns(names[0], panels_across=across)
@@ -200,11 +209,11 @@ def _draw_curves(axes: Any, curves: Curves, paired: bool) -> None:
         if paired:
             colour, dashes = divmod(i, 2)
         else:
-            dashes, colour = divmod(i, len(_COLOURS))
+            dashes, colour = divmod(i, len(COLOURS))
         axes.plot(
             xs,
             ys,
-            color=_COLOURS[colour % len(_COLOURS)],
+            color=COLOURS[colour % len(COLOURS)],
             linestyle=_DASHES[dashes % len(_DASHES)],
             marker="o" if len(xs) < _MOST_MARKERS else "",
             markersize=3,
@@ -232,7 +241,7 @@ def _add_legend(owner: Any, drawn: Sequence[Any], names: list[str], **place: Any
         entry.set_text(name)
 
 
-def _label_log_ticks(axis: Any) -> None:
+def label_log_ticks(axis: Any) -> None:
     """Plain numbers, since matplotlib's own labels for a log axis are math."""
     from matplotlib.ticker import LogLocator
 
@@ -247,7 +256,7 @@ def _label_log_ticks(axis: Any) -> None:
 # Heat maps.
 
 
-@_needs_matplotlib
+@needs_matplotlib
 def heat_maps(
     path: Path,
     title: str,
@@ -270,8 +279,8 @@ def heat_maps(
     width = across * panel_width + 1.2  # with room for the colour bar
     height = down * panel_height + 0.7  # and for the title
 
-    with _figure(path, title, width, height) as figure:
-        all_axes = _add_panels(figure, len(grids), across)
+    with new_figure(path, title, width, height) as figure:
+        all_axes = add_panels(figure, len(grids), across)
         for axes, name, grid in zip(all_axes, panels, grids, strict=True):
             image = axes.imshow(grid.values, aspect="auto", interpolation="nearest", **colours)
             axes.set(title=name, xlabel=x, ylabel=y)
@@ -324,7 +333,7 @@ def _write_cells(axes: Any, image: Any, grid: Grid, style: str) -> None:
 # Parse trees.
 
 
-@_needs_matplotlib
+@needs_matplotlib
 def tree(
     path: Path, title: str, nodes: Sequence[_Node], attention: np.ndarray | None = None
 ) -> None:
@@ -341,7 +350,7 @@ def tree(
     if attention is not None:
         heights.append(min(0.5 * width, 9) + 1)
 
-    with _figure(path, title, width, height=sum(heights) + 0.9) as figure:
+    with new_figure(path, title, width, height=sum(heights) + 0.9) as figure:
         panels = figure.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)
         _draw_spans(panels[0, 0], nodes, length, levels)
         if attention is None:
@@ -352,7 +361,7 @@ def tree(
 
 def _draw_spans(axes: Any, nodes: Sequence[_Node], length: int, levels: int) -> None:
     """Positions count from 1, so the first token's box runs from 0.5 to 1.5."""
-    colours = _COLOURS[:-1]  # the names would not show on black
+    colours = COLOURS[:-1]  # the names would not show on black
     for name, depth, start, end in nodes:
         axes.barh(
             depth,
@@ -374,6 +383,6 @@ def _draw_attention(axes: Any, attention: np.ndarray, nodes: Sequence[_Node]) ->
     image = axes.imshow(attention**0.5, cmap="Greys", extent=(0.5, edge, edge, 0.5), aspect="auto")
     level_3_ends = {end for _, depth, _, end in nodes if depth == 2}  # the root is level 1
     for end in level_3_ends:
-        axes.axvline(end, color=_COLOURS[2], linewidth=0.6, linestyle=":")
+        axes.axvline(end, color=COLOURS[2], linewidth=0.6, linestyle=":")
     axes.set(xlabel="position of the key", ylabel="position of the query")
     axes.figure.colorbar(image, label="square root of the weight; dotted: level 3's ends")

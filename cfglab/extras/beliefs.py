@@ -18,28 +18,26 @@ is any callable from (batch, length) ids to (batch, length, width) states, or to
 
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from tqdm import tqdm
 
-from cfglab import parse
+from cfglab import evaluate, machine, parse, runs, states
+from cfglab.cli import flag, progress, read_flags, run_script
+from cfglab.controls import untrained
 from cfglab.generate import Setup, adapt, check_vocabulary
 from cfglab.grammar import Grammar, InputError
 from cfglab.intervals import Interval, mean_interval
-from cfglab.probe import Hidden, probed_levels, untrained
-
-if TYPE_CHECKING:
-    from cfglab.runs import Run
+from cfglab.labels import most_tokens, probed_levels
+from cfglab.reports.beliefs import LAST_TOKENS, as_text, draw
+from cfglab.states import Hidden
 
 _NOISE = 1e-6  # a direction with this share of the states' largest size is float32's rounding
-_LAST_TOKENS = 8
 _BATCH_SIZE = 8
 _FITTING_STREAM = 21
 _SCORING_STREAM = 22
@@ -74,12 +72,12 @@ def measure(
     fitting, scoring = _strings(g, settings, setup)
     _check_model(hidden, g, max(fitting, key=len), setup)
 
-    def states(xs: list[np.ndarray]) -> list[np.ndarray]:
+    def features(xs: list[np.ndarray]) -> list[np.ndarray]:
         ids = pad_sequence([torch.tensor([g.bos, *x]) for x in xs], batch_first=True)
         h = _read_states(hidden, ids.to(setup.device))  # (layers, batch, length, width)
         return [h[:, row, : len(x) + 1] for row, x in enumerate(xs)]
 
-    return _score(_fit(states, g, fitting), states, g, scoring)
+    return _score(_fit(features, g, fitting), features, g, scoring)
 
 
 def _fit(features: _Features, g: Grammar, xs: list[np.ndarray]) -> np.ndarray:
@@ -125,7 +123,7 @@ def _r_squared(g: Grammar, misses: np.ndarray, beliefs: list[np.ndarray]) -> Sco
 
 
 def from_last_tokens(
-    g: Grammar, tokens: int = _LAST_TOKENS, settings: Settings = Settings(), setup: Setup = Setup()
+    g: Grammar, tokens: int = LAST_TOKENS, settings: Settings = Settings(), setup: Setup = Setup()
 ) -> Scores:
     """The scores of a table, which gives the mean belief after each sequence of so many tokens.
 
@@ -182,11 +180,10 @@ def _strings(
     probed_levels(g)  # refuses a grammar that has none
     if min(settings.fit_samples, settings.samples) < 1:
         raise InputError("a map needs at least one string to be fitted on, and one to be scored on")
-    if setup.context < 2:
-        raise InputError(f"a context of {setup.context} has no room for a token after BOS")
+    room = most_tokens(g, setup)
 
     def cut(xs: list[np.ndarray]) -> list[np.ndarray]:
-        return sorted((x[: setup.context - 1] for x in xs), key=len)  # sorted, for less padding
+        return sorted((x[:room] for x in xs), key=len)  # sorted, for less padding
 
     rng = np.random.default_rng([settings.seed, _FITTING_STREAM])
     return cut(g.sample(settings.fit_samples, rng)), cut(_scoring_strings(g, settings))
@@ -206,28 +203,18 @@ def _each_string(
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Each string's H and B, worked out a batch at a time."""
     firsts = range(0, len(xs), _BATCH_SIZE)
-    for first in tqdm(firsts, desc=task, delay=2, leave=False, mininterval=1):
+    for first in progress(firsts, desc=task):
         batch = xs[first : first + _BATCH_SIZE]
         for h, B in zip(features(batch), _beliefs(g, batch), strict=True):
             ones = np.ones((*h.shape[:2], 1))  # for the map's bias; they also make H float64
             yield np.concatenate([h, ones], axis=2), B
 
 
-@torch.no_grad()
 def _read_states(hidden: Hidden, ids: Tensor) -> np.ndarray:
     """(layers, batch, length, width). Zeros fill up a layer that is narrower than the others."""
-    states = hidden(ids)
-    layers: list[Any] = list(states) if isinstance(states, list | tuple) else [states]
-    if not layers or any(not isinstance(h, Tensor) or h.shape[:-1] != ids.shape for h in layers):
-        raise InputError(
-            "the model must turn (batch, length) ids into a (batch, length, width) tensor of "
-            "states, or a list of those"
-        )
+    layers = states.read(hidden, ids)
     width = max(h.size(2) for h in layers)
-    stacked = torch.stack([F.pad(h.float(), (0, width - h.size(2))) for h in layers])
-    if not stacked.isfinite().all():
-        raise InputError("the model's states hold NaN or infinity; use an earlier checkpoint")
-    return stacked.cpu().numpy()
+    return torch.stack([F.pad(h, (0, width - h.size(2))) for h in layers]).cpu().numpy()
 
 
 def _check_model(hidden: Hidden, g: Grammar, x: np.ndarray, setup: Setup) -> None:
@@ -245,109 +232,21 @@ def _check_model(hidden: Hidden, g: Grammar, x: np.ndarray, setup: Setup) -> Non
             )
 
 
-# The idea ends here. The rest shows the result, and is the command line.
-
-
-def draw(result: dict[str, Any], folder: Path) -> None:
-    """beliefs.png, from the contents of beliefs.json."""
-    from cfglab import plots
-
-    rows = _rows(result)
-    values = [[np.nan if s["r2"] is None else s["r2"] for s in row] for row in rows.values()]
-    grid = plots.Grid(values, list(rows), list(result["last_tokens"]))
-    best = _best_layers(result["layers"])
-    title = (
-        f"{result['data']}, step {result['step']:,}: a linear map reads the exact belief from each "
-        f"level's best layer with R² {_range_text(best)}, against "
-        f"{_range_text(rows['untrained, best layer'])} untrained and "
-        f"{_range_text(list(result['last_tokens'].values()))} from the last {_LAST_TOKENS} tokens"
-    )
-    plots.heat_maps(
-        folder / "beliefs.png",
-        title,
-        {"": grid},
-        x="level",
-        y="what the map reads",
-        unit="R² on fresh strings",
-        style=".2f",
-        limits=(0, 1),
-    )
-
-
-def _rows(result: dict[str, Any]) -> dict[str, list[dict[str, Any]]]:
-    """The rows of the table and of the figure, each with a score for each level."""
-    rows = {f"layer {n}": list(layer.values()) for n, layer in enumerate(result["layers"])}
-    rows["untrained, best layer"] = _best_layers(result["untrained_layers"])
-    rows[f"last {_LAST_TOKENS} tokens"] = list(result["last_tokens"].values())
-    rows["true next token"] = list(result["next_token"].values())
-    return rows
-
-
-def _best_layers(layers: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """For each level, its highest score on any layer."""
-    return [max((layer[n] for layer in layers), key=lambda s: s["r2"] or 0) for n in layers[0]]
-
-
-def _range_text(scores: list[dict[str, Any]]) -> str:
-    values = [score["r2"] for score in scores if score["r2"] is not None]
-    return f"{min(values):.2f} to {max(values):.2f}" if values else "undefined"
-
-
-def _as_text(result: dict[str, Any]) -> str:
-    from cfglab import plots
-
-    def cell(score: dict[str, Any]) -> str:
-        if score["r2"] is None:
-            return ""
-        interval = score["r2_interval"]
-        return f"{score['r2']:.3f}" + (f" ±{interval[1] - score['r2']:.3f}" if interval else "")
-
-    heading = (
-        "{run}: {data}, step {step:,}; fitted on {fit_samples:,} strings, and scored on "
-        "{samples:,} others; ± covers the 95% interval"
-    ).format(**result)
-    if result["truncated"]:
-        heading += f"\n{result['truncated']:,} strings overran the context; scores cover what fits"
-    rows = _rows(result)
-    texts = [[cell(score) for score in row] for row in rows.values()]
-    grid = plots.Grid(None, list(rows), list(result["last_tokens"]), texts)
-    return heading + "\n\n" + plots.table("R² of the belief", grid)
+# The script.
 
 
 @dataclass(frozen=True)
-class BeliefsConfig:
-    run: str = field(metadata={"help": "a run folder", "positional": True})
-    samples: int | None = field(
-        default=None,
-        metadata={"help": "fresh strings behind each score (default: up to 500)", "least": 1},
-    )
-    fit_samples: int | None = field(
-        default=None, metadata={"help": "strings to fit on (default: up to 1000)", "least": 1}
-    )
-    seed: int = field(
-        default=0, metadata={"help": "fixes the strings and the untrained control", "least": 0}
-    )
-    device: str = field(default="auto", metadata={"help": "cpu, cuda, cuda:N or mps"})
-    json: bool = field(default=False, metadata={"help": "print JSON in place of the table"})
-    checkpoint: str = field(
-        default="best", metadata={"help": "best, last, or a snapshot such as step100"}
-    )
-    out: str | None = field(
-        default=None, metadata={"help": "the folder for the results (default: in the run's)"}
-    )
-    layer_file: str | None = field(
-        default=None,
-        metadata={
-            "help": "the file that defines the run's own layer, for a run trained with --layer"
-        },
-    )
+class BeliefsConfig(runs.RunFlags):
+    run: str = flag(..., "a run folder", positional=True)
+    samples: int | None = flag(None, "strings behind each score (default: up to 500)", least=1)
+    fit_samples: int | None = flag(None, "strings to fit on (default: up to 1000)", least=1)
+    seed: int = flag(0, "fixes the strings and the untrained control", least=0)
 
 
-def _study(run: "Run", config: BeliefsConfig) -> dict[str, Any]:
+def _study(run: runs.Run, config: BeliefsConfig) -> dict[str, Any]:
     """All that beliefs.json holds."""
-    from cfglab import evaluate
-
-    g, model = run.grammar, run.model
+    g = run.grammar
+    model = run.model
     setup = evaluate.setup_for(model)
     most = Settings()
     settings = Settings(
@@ -371,15 +270,12 @@ def _study(run: "Run", config: BeliefsConfig) -> dict[str, Any]:
         "truncated": sum(len(x) >= setup.context for x in _scoring_strings(g, settings)),
         "layers": [as_json(scores) for scores in layers],
         "untrained_layers": [as_json(scores) for scores in control],
-        "last_tokens": as_json(from_last_tokens(g, _LAST_TOKENS, settings, setup)),
+        "last_tokens": as_json(from_last_tokens(g, LAST_TOKENS, settings, setup)),
         "next_token": as_json(from_next_token(g, settings, setup)),
     }
 
 
 def main() -> None:
-    from cfglab import machine, runs
-    from cfglab.cli import read_flags
-
     config = BeliefsConfig(**read_flags(BeliefsConfig, __doc__))
     machine.tune_cpu()
     device = machine.pick_device(config.device)
@@ -389,11 +285,9 @@ def main() -> None:
     try:
         with runs.saving(analysis, result) as folder:
             draw(result, folder)
-    finally:
-        print(json.dumps(result) if config.json else _as_text(result))
+    finally:  # even if it could not be saved
+        print(json.dumps(result) if config.json else as_text(result))
 
 
 if __name__ == "__main__":
-    from cfglab.cli import run_script
-
     run_script(main)

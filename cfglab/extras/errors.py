@@ -17,28 +17,23 @@ That says where errors fall. `rules_learned` says which level's rules the model 
     cfglab errors runs/cfg3b-rot-laptop-seed0
 """
 
-import copy
 import json
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
-from itertools import cycle
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from tqdm import tqdm
 
-from cfglab import parse
+from cfglab import controls, evaluate, machine, parse, runs
+from cfglab.cli import flag, notice, progress, read_flags, run_script
 from cfglab.generate import Model, Setup, adapt, check_model
 from cfglab.grammar import Derivation, Grammar, InputError, Rule
 from cfglab.intervals import Interval, mean_interval
-
-if TYPE_CHECKING:
-    from cfglab.runs import Run
+from cfglab.reports.errors import as_text, draw
 
 _SAMPLES = 300
 _RULE_SAMPLES = 100
@@ -90,7 +85,7 @@ def _log_predictions(
     check_model(model, g, setup)
     by_length = np.argsort([len(x) for x in xs], kind="stable")  # so that little is padding
     firsts = range(0, len(xs), _BATCH_SIZE)
-    for first in tqdm(firsts, desc="scoring", delay=2, leave=False, mininterval=1):
+    for first in progress(firsts, desc="scoring"):
         batch = by_length[first : first + _BATCH_SIZE].tolist()
         ids = pad_sequence([torch.tensor([g.bos, *xs[i]]) for i in batch], batch_first=True)
         log_q = model(ids.to(setup.device)).cpu().double().log_softmax(dim=2).numpy()
@@ -124,8 +119,11 @@ def measure(
     if g.levels:
         derivations = g.sample_derivations(samples, _rng(samples, seed))  # those of xs
         closed = [_highest_closed(d) for d in derivations]
-        result["by_level"] = _split_by_level(errors, g, closed)
-        result["by_nonterminal"] = _split_by_nonterminal(errors, g, closed)
+        level_of = {a: n for n, symbols in enumerate(g.levels[:-1], start=1) for a in symbols}
+        level_names = {a: f"NT{level}" for a, level in level_of.items()}
+        symbol_names = {a: f"NT{level} {g.symbols[a]}" for a, level in level_of.items()}
+        result["by_level"] = _split_by_symbol(errors, closed, level_names)
+        result["by_nonterminal"] = _split_by_symbol(errors, closed, symbol_names)
     result["by_position"] = _split_by_position(errors)
     return result
 
@@ -165,18 +163,6 @@ def _highest_closed(d: Derivation) -> list[int]:
     """For each token, the highest symbol that ends at it: the token itself, if no other does."""
     level = d.boundaries.argmax(axis=0)  # the first True, from the root down
     return d.ancestors[level, np.arange(len(d.tokens))].tolist()
-
-
-def _split_by_level(errors: list[TokenErrors], g: Grammar, closed: list[list[int]]) -> _Split:
-    levels = enumerate(g.require_levels()[:-1], start=1)
-    name_of = {a: f"NT{level}" for level, symbols in levels for a in symbols}
-    return _split_by_symbol(errors, closed, name_of)
-
-
-def _split_by_nonterminal(errors: list[TokenErrors], g: Grammar, closed: list[list[int]]) -> _Split:
-    levels = enumerate(g.require_levels()[:-1], start=1)
-    name_of = {a: f"NT{level} {g.symbols[a]}" for level, symbols in levels for a in symbols}
-    return _split_by_symbol(errors, closed, name_of)
 
 
 def _split_by_symbol(
@@ -262,7 +248,7 @@ def _partial_learners(
     """Fresh strings, and their next-token tables under each of p_1 to p_L."""
     grammars = [g, *(_any_order(g, symbols) for symbols in g.require_levels()[1:])]
     xs = [x[: context - 1] for x in g.sample(samples, _rng(samples, seed))]
-    each = tqdm(grammars, desc="parsing", delay=2, leave=False, mininterval=1)
+    each = progress(grammars, desc="parsing")
     return xs, [parse.next_token(partial, xs) for partial in each]
 
 
@@ -278,182 +264,19 @@ def _any_order(g: Grammar, symbols: list[int]) -> Grammar:
     return replace(g, rules=(*rules, *(rule for rule in g.rules if rule.lhs != g.start)))
 
 
-# The idea ends here. The rest shows the result, and is the command line.
-
-_SPLITS = {
-    "by_level": "the highest level just closed",
-    "by_nonterminal": "the highest nonterminal just closed",
-    "by_position": "tokens read",
-}
-_UNITS = {"kl": "KL, nats per token", "impossible": "probability of impossible tokens"}
-_MOST_BARS = 30
-
-
-def draw(result: dict[str, Any], folder: Path) -> None:
-    """From the contents of errors.json: errors.png and, given snapshots, errors_snapshots.png."""
-    from cfglab import plots
-
-    plots._needs_matplotlib(_draw_parts)(result, folder / "errors.png")
-    if result["snapshots"]:
-        plots._needs_matplotlib(_draw_snapshots)(result, folder / "errors_snapshots.png")
-
-
-def _draw_parts(result: dict[str, Any], path: Path) -> None:
-    from cfglab import plots
-
-    splits = {key: _largest(result[key]) for key in _SPLITS if result[key]}
-    first = next(iter(splits))
-    name, worst = max(result[first].items(), key=lambda item: item[1]["kl_part"])
-    title = (
-        f'{result["data"]}, step {result["step"]:,}: by {_SPLITS[first]}, "{name}" has the largest '
-        f"part of the KL, {worst['kl_part']:.2g} of {result['kl']:.2g} nats, on "
-        f"{worst['share']:.0%} of the positions"
-    )
-    widths = [len(groups) + 3 for groups in splits.values()]
-    with plots._figure(path, title, width=1 + 0.22 * sum(widths), height=6.5) as figure:
-        panels = figure.subplots(2, len(splits), squeeze=False, sharex="col", width_ratios=widths)
-        for row, (error, unit) in zip(panels, _UNITS.items(), strict=True):
-            row[0].set_ylabel(unit)
-            for axes, groups in zip(row, splits.values(), strict=True):
-                _draw_bars(axes, list(groups.values()), error, total=result[error])
-        for axes, (key, groups) in zip(panels[-1], splits.items(), strict=True):
-            axes.set_xticks(range(len(groups)), labels=list(groups), rotation=90, fontsize=8)
-            left_out = len(result[key]) - len(groups)
-            axes.set_xlabel(_SPLITS[key] + (f" (and {left_out} smaller)" if left_out else ""))
-        entries = panels[0, 0].get_legend_handles_labels()
-        figure.legend(*entries, loc="outside lower center", ncols=2, frameon=False)
-
-
-def _draw_bars(axes: Any, groups: list[dict[str, Any]], error: str, total: float) -> None:
-    from cfglab import plots
-
-    parts = [group[f"{error}_part"] for group in groups]
-    label = "part of the total, with its 95% interval"
-    axes.bar(range(len(groups)), parts, color=plots._COLOURS[0], label=label)
-    for n, group in enumerate(groups):
-        if group[f"{error}_part_interval"]:
-            axes.vlines(n, *group[f"{error}_part_interval"], color="black", linewidth=1)
-    even = [total * group["share"] for group in groups]
-    label = "the part if every position erred alike"
-    axes.plot(even, "D", color=plots._COLOURS[4], markersize=4, label=label)
-
-
-def _draw_snapshots(result: dict[str, Any], path: Path) -> None:
-    from cfglab import plots
-
-    history = result["snapshots"]
-    steps = [snapshot["step"] for snapshot in history]
-    title = f"{result['data']}: {_order_text(result)}"
-    with plots._figure(path, title, width=10, height=4.2) as figure:
-        rules, kl = figure.subplots(1, 2)
-        for level, colour in zip(result["learned_at"], cycle(plots._COLOURS)):
-            style = {"color": colour, "marker": "o", "markersize": 3}
-            fits = [snapshot["rules"][level] for snapshot in history]
-            rules.plot(steps, [fit["learned"] for fit in fits], label=level, **style)
-            if fits[0]["learned_interval"]:
-                low, high = np.transpose([fit["learned_interval"] for fit in fits])
-                rules.fill_between(steps, low, high, color=colour, alpha=0.2, linewidth=0)
-            kl.plot(steps, [snapshot["kl_mean"].get(level) for snapshot in history], **style)
-        rules.set(ylabel="share of the level's rules learned\n(95% interval)")
-        kl.set(ylabel="mean KL, in nats,\nwhere the level has just closed")
-        kl.set_yscale("log")
-        plots._label_log_ticks(kl.yaxis)
-        for axes in (rules, kl):
-            axes.set(xscale="log", xlabel="training step")
-            axes.set_xticks(steps, labels=steps, rotation=90, fontsize=8)
-            axes.set_xticks([], minor=True)
-            axes.grid(alpha=0.25)
-        figure.legend(loc="outside right center", frameon=False)
-
-
-def _largest(groups: _Split) -> _Split:
-    """As many groups as a figure can show: those with the most KL, in their own order."""
-    kept = sorted(groups, key=lambda name: -groups[name]["kl_part"])[:_MOST_BARS]
-    return {name: entry for name, entry in groups.items() if name in kept}
-
-
-def _order_text(result: dict[str, Any]) -> str:
-    learned_at = result["learned_at"]
-    steps = sorted({step for step in learned_at.values() if step is not None})
-    phrases = []
-    for step in [*steps, None]:
-        levels = ", ".join(level for level in learned_at if learned_at[level] == step)
-        if levels:
-            phrases.append(f"{levels} not yet" if step is None else f"{levels} from step {step:,}")
-    return "the levels whose rules are at least half learned: " + "; ".join(phrases)
-
-
-def _as_text(result: dict[str, Any]) -> str:
-    from cfglab import plots
-
-    def with_margin(entry: dict[str, Any], key: str, style: str = ".6f") -> str:
-        if entry[key] is None:
-            return "undefined"
-        interval = entry.get(f"{key}_interval")
-        margin = f" ±{abs(interval[1] - entry[key]):{style}}" if interval else ""
-        return f"{entry[key]:{style}}{margin}"
-
-    lines = [
-        "{run}: {data}, step {step:,}; {samples:,} fresh strings; ".format(**result)
-        + "± covers the 95% interval",
-        *(f"{unit}: {with_margin(result, name)}" for name, unit in _UNITS.items()),
-    ]
-    if result["truncated"]:
-        lines.append(f"{result['truncated']:,} strings overran the context; this covers what fits")
-    keys = ["kl_part", "kl_mean", "impossible_part", "impossible_mean"]
-    columns = ["positions", "part of the KL", "mean KL", "part of impossible", "mean impossible"]
-    for split, corner in _SPLITS.items():
-        if result[split]:
-            texts = [
-                [f"{entry['share']:.1%}", *(with_margin(entry, key) for key in keys)]
-                for entry in result[split].values()
-            ]
-            grid = plots.Grid(None, list(result[split]), columns, texts)
-            lines += ["", plots.table(corner, grid)]
-    if result["rules"]:
-        history = result["snapshots"] or [result]
-        texts = [
-            [with_margin(fit, "learned", ".2f") for fit in h["rules"].values()] for h in history
-        ]
-        rows = [f"step {h['step']:,}" for h in history]
-        grid = plots.Grid(None, rows, list(result["rules"]), texts)
-        lines += ["", plots.table("share of the rules learned", grid)]
-    if result["snapshots"]:
-        lines += ["", _order_text(result)]
-    return "\n".join(lines)
+# The script.
 
 
 @dataclass(frozen=True)
-class ErrorsConfig:
-    run: str = field(metadata={"help": "a run folder", "positional": True})
-    samples: int | None = field(
-        default=None, metadata={"help": "fresh strings (default: up to 300, by cost)", "least": 1}
-    )
-    all_snapshots: bool = field(
-        default=True, metadata={"help": "also score the run's snapshots, on the same strings"}
-    )
-    seed: int = field(default=0, metadata={"help": "fixes the strings", "least": 0})
-    device: str = field(default="auto", metadata={"help": "cpu, cuda, cuda:N or mps"})
-    json: bool = field(default=False, metadata={"help": "print JSON in place of the tables"})
-    checkpoint: str = field(
-        default="best", metadata={"help": "best, last, or a snapshot such as step100"}
-    )
-    out: str | None = field(
-        default=None, metadata={"help": "the folder for the results (default: in the run's)"}
-    )
-    layer_file: str | None = field(
-        default=None,
-        metadata={
-            "help": "the file that defines the run's own layer, for a run trained with --layer"
-        },
-    )
+class ErrorsConfig(runs.RunFlags):
+    run: str = flag(..., "a run folder", positional=True)
+    samples: int | None = flag(None, "fresh strings (default: up to 300, by cost)", least=1)
+    all_snapshots: bool = flag(True, "also score the run's snapshots, on the same strings")
+    seed: int = flag(0, "fixes the strings", least=0)
 
 
-def _study(run: "Run", config: ErrorsConfig) -> dict[str, Any]:
+def _study(run: runs.Run, config: ErrorsConfig) -> dict[str, Any]:
     """All that errors.json holds."""
-    from cfglab import evaluate
-    from cfglab.cli import notice
-
     g = run.grammar
     setup = evaluate.setup_for(run.model)
     samples = config.samples or evaluate.affordable(run.model, most=_SAMPLES)
@@ -461,7 +284,7 @@ def _study(run: "Run", config: ErrorsConfig) -> dict[str, Any]:
     if not g.levels:
         notice(f"{g.name} is not layered, so its errors are split by position alone")
     elif config.all_snapshots:
-        snapshots = _load_snapshots(run)  # now, so that a damaged one is found before the work
+        snapshots = controls.other_snapshots(run)
         if not snapshots:
             notice("the run has no other snapshots, so there is no figure over training")
 
@@ -481,21 +304,6 @@ def _study(run: "Run", config: ErrorsConfig) -> dict[str, Any]:
     history = [_summary(step, by_step[step]) for step in sorted(by_step)]
     result = {"run": config.run, "data": g.name, "step": run.step, **scores}
     return result | {"snapshots": history, "learned_at": _learned_at(history)}
-
-
-def _load_snapshots(run: "Run") -> dict[int, Any]:
-    """The models of the run's other snapshots by step, on the CPU."""
-    from cfglab import runs
-
-    models = {}
-    for step in runs.snapshots(run.folder):
-        if step != run.step:
-            models[step] = copy.deepcopy(run.model).cpu()
-            try:
-                runs.restore(run.folder / f"step{step}.pt", models[step])
-            except InputError as error:
-                raise InputError(f"{error}; delete it, or pass --no-all_snapshots") from None
-    return models
 
 
 def _summary(step: int, scores: dict[str, Any]) -> dict[str, Any]:
@@ -520,9 +328,6 @@ def _learned_at(history: list[dict[str, Any]]) -> dict[str, int | None]:
 
 
 def main() -> None:
-    from cfglab import machine, runs
-    from cfglab.cli import read_flags
-
     config = ErrorsConfig(**read_flags(ErrorsConfig, __doc__))
     machine.tune_cpu()
     device = machine.pick_device(config.device)
@@ -532,11 +337,9 @@ def main() -> None:
     try:
         with runs.saving(analysis, result) as folder:
             draw(result, folder)
-    finally:
-        print(json.dumps(result) if config.json else _as_text(result))
+    finally:  # even if it could not be saved
+        print(json.dumps(result) if config.json else as_text(result))
 
 
 if __name__ == "__main__":
-    from cfglab.cli import run_script
-
     run_script(main)

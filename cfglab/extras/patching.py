@@ -24,30 +24,27 @@ position where p and q hardly differ has hardly any weight, so no single one is 
 
 import json
 import logging
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
-from pathlib import Path
 from types import MethodType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
-from cfglab import parse
+from cfglab import evaluate, machine, parse, runs
+from cfglab.cli import flag, notice, progress, read_flags, run_script
+from cfglab.controls import untrained
 from cfglab.generate import Setup, adapt, check_model, check_vocabulary
 from cfglab.grammar import Derivation, Grammar, InputError, Rule
 from cfglab.intervals import mean_interval
-from cfglab.probe import probed_levels, untrained
-
-if TYPE_CHECKING:
-    from cfglab.model import GPT
-    from cfglab.runs import Run
+from cfglab.labels import probed_levels
+from cfglab.model import GPT
+from cfglab.reports.patching import as_text, draw
 
 # A model that can be patched is a callable model(ids, edit), which gives logits. At each layer n,
 # from 0 for the embeddings, it goes on with edit(n, states) in place of its (B, T, width) states.
@@ -69,12 +66,12 @@ class Pair:
     whole: bool  # False if these are prefixes, which stop where the second could go no further
 
 
-def editable(model: "GPT") -> Editable:
+def editable(model: GPT) -> Editable:
     """A GPT as a model that can be patched. Its layers are those of model.hidden_states."""
     return MethodType(_forward_with_hooks, model)  # as a method, it shows whose config to check
 
 
-def _forward_with_hooks(model: "GPT", ids: Tensor, edit: Edit) -> Tensor:
+def _forward_with_hooks(model: GPT, ids: Tensor, edit: Edit) -> Tensor:
     def edit_input(layer: int, _: torch.nn.Module, inputs: tuple) -> tuple:
         return (edit(layer, inputs[0]), *inputs[1:])
 
@@ -144,7 +141,7 @@ def measure(
     later_distances = []  # and the sum of |q - p|²
     own_distances = []
     truncated = 0
-    for pair in tqdm(pairs, desc="patching", delay=2, leave=False, mininterval=1):
+    for pair in progress(pairs, desc="patching"):
         way = _way(g, pair)
         truncated += len(way) > setup.context
         way = way[: setup.context]
@@ -374,137 +371,22 @@ def _checked_layers(model: Editable, g: Grammar, setup: Setup) -> int:
     return len(layers)
 
 
-# The idea ends here. The rest shows the result, and is the command line.
+# The script.
 
 _PAIRS = 50  # on each level
 _STREAM = 23
-_CURVES = {
-    "last_token": "last token",
-    "other_position": "another token of the subtree",
-    "same_nonterminal": "last token, same nonterminal",
-    "untrained": "last token, untrained model",
-}
-
-
-def draw(result: dict[str, Any], folder: Path) -> None:
-    """patching.png, from the contents of patching.json."""
-    from cfglab import plots
-
-    plots._needs_matplotlib(_draw_levels)(result, folder / "patching.png")
-
-
-def _draw_levels(result: dict[str, Any], path: Path) -> None:
-    from cfglab import plots
-
-    levels = result["levels"]
-    effects = [f"{s['last_token'][0]['effect']:.2f} on {name}" for name, s in levels.items()]
-    title = (
-        f"{result['data']}, step {result['step']:,}: all the states of a subtree's last token move "
-        f"the later predictions this share of the way to the second string's: {', '.join(effects)}"
-    )
-    count = len(levels) + 1  # the last panel holds the legend
-    across = 2 if count == 4 else min(count, 3)
-    down = math.ceil(count / across)
-    with plots._figure(path, title, width=3.6 * across, height=0.8 + 2.8 * down) as figure:
-        *panels, legend = plots._add_panels(figure, count, across)
-        for axes, (name, scores) in zip(panels, levels.items(), strict=True):
-            _draw_level(axes, scores)
-            axes.set_title(f"{name}: " + "\n".join(_about_pairs(scores)))
-            axes.sharey(panels[0])
-        panels[0].autoscale(axis="y")
-        legend.axis("off")
-        entries = panels[0].get_legend_handles_labels()
-        legend.legend(*entries, loc="center", frameon=False, title="with 95% intervals")
-
-
-def _draw_level(axes: Any, scores: dict[str, Any]) -> None:
-    from cfglab import plots
-
-    layers = np.arange(len(scores["last_token"]))
-    for (key, label), colour, marker in zip(_CURVES.items(), plots._COLOURS, "os^x", strict=False):
-        effects = [entry["effect"] for entry in scores[key]]
-        axes.plot(layers, effects, color=colour, marker=marker, markersize=4, label=label)
-        if scores[key][0]["effect_interval"]:
-            low, high = np.transpose([entry["effect_interval"] for entry in scores[key]])
-            axes.fill_between(layers, low, high, color=colour, alpha=0.2, linewidth=0)
-    reference = [scores["second_string"]["effect"]] * len(layers)
-    axes.plot(layers, reference, "k--", linewidth=1, label="reading the second string itself")
-    axes.set(xlabel="first patched layer (0: embeddings)", ylabel="effect on later predictions")
-    axes.set_xticks(layers)
-    axes.grid(alpha=0.25)
-
-
-def _about_pairs(scores: dict[str, Any]) -> list[str]:
-    kind = "whole strings" if scores["whole"] else "prefixes"
-    phrases = [f"{scores['pairs']} pairs of {kind}"]
-    if scores["identical_twins"]:
-        phrases.append(f"same nonterminal: same tokens too in {scores['identical_twins']}")
-    if scores["truncated"]:
-        phrases.append(f"{scores['truncated']} cut short by the context")
-    return phrases
-
-
-def _effect_text(entry: dict[str, Any]) -> str:
-    """An effect with its margin, here and on the results page."""
-    if entry["effect"] is None:
-        return "undefined"
-    effect = round(entry["effect"], 2) + 0.0  # adding 0.0 turns -0.0 into 0.0
-    interval = entry["effect_interval"]
-    margin = f" ±{interval[1] - entry['effect']:.2f}" if interval else ""
-    return f"{effect:.2f}{margin}"
-
-
-def _as_text(result: dict[str, Any]) -> str:
-    from cfglab import plots
-
-    parts = ["{run}: {data}, step {step:,}; ± covers the 95% interval".format(**result)]
-    for name, scores in result["levels"].items():
-        lines = [
-            f"{name}: " + "; ".join(_about_pairs(scores)),
-            f"reading the second string: {_effect_text(scores['second_string'])} on later "
-            f"predictions, {_effect_text(scores['own_prediction'])} at the subtree's last token",
-        ]
-        texts = [[_effect_text(entry) for entry in scores[key]] for key in _CURVES]
-        grid = plots.Grid(None, list(_CURVES.values()), range(len(texts[0])), texts)
-        parts.append("\n".join([*lines, plots.table("later predictions; from layer", grid)]))
-    return "\n\n".join(parts)
 
 
 @dataclass(frozen=True)
-class PatchingConfig:
-    run: str = field(metadata={"help": "a run folder", "positional": True})
-    samples: int | None = field(
-        default=None,
-        metadata={"help": "pairs on each level (default: up to 50, by cost)", "least": 1},
-    )
-    levels: tuple[int, ...] = field(
-        default=(),
-        metadata={"help": "the subtrees' levels; 2 is below the root (default: all)", "least": 2},
-    )
-    seed: int = field(
-        default=0, metadata={"help": "fixes the pairs and the untrained control", "least": 0}
-    )
-    device: str = field(default="auto", metadata={"help": "cpu, cuda, cuda:N or mps"})
-    json: bool = field(default=False, metadata={"help": "print JSON in place of the tables"})
-    checkpoint: str = field(
-        default="best", metadata={"help": "best, last, or a snapshot such as step100"}
-    )
-    out: str | None = field(
-        default=None, metadata={"help": "the folder for the results (default: in the run's)"}
-    )
-    layer_file: str | None = field(
-        default=None,
-        metadata={
-            "help": "the file that defines the run's own layer, for a run trained with --layer"
-        },
-    )
+class PatchingConfig(runs.RunFlags):
+    run: str = flag(..., "a run folder", positional=True)
+    samples: int | None = flag(None, "pairs on each level (default: up to 50, by cost)", least=1)
+    levels: tuple[int, ...] = flag((), "the subtrees' levels, from 2 on (default: all)", least=2)
+    seed: int = flag(0, "fixes the pairs and the untrained control", least=0)
 
 
-def _study(run: "Run", config: PatchingConfig) -> dict[str, Any]:
+def _study(run: runs.Run, config: PatchingConfig) -> dict[str, Any]:
     """All that patching.json holds."""
-    from cfglab import evaluate
-    from cfglab.cli import notice
-
     g = run.grammar
     setup = evaluate.setup_for(run.model)
     # affordable() counts one pass for each, and a pair takes dozens, on each level.
@@ -535,9 +417,6 @@ def _study(run: "Run", config: PatchingConfig) -> dict[str, Any]:
 
 
 def main() -> None:
-    from cfglab import machine, runs
-    from cfglab.cli import read_flags
-
     config = PatchingConfig(**read_flags(PatchingConfig, __doc__))
     machine.tune_cpu()
     device = machine.pick_device(config.device)
@@ -547,11 +426,9 @@ def main() -> None:
     try:
         with runs.saving(analysis, result) as folder:
             draw(result, folder)
-    finally:
-        print(json.dumps(result) if config.json else _as_text(result))
+    finally:  # even if it could not be saved
+        print(json.dumps(result) if config.json else as_text(result))
 
 
 if __name__ == "__main__":
-    from cfglab.cli import run_script
-
     run_script(main)

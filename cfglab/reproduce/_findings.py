@@ -7,7 +7,7 @@ Each section is followed by its rules; claims.py says what those are.
 
 from pathlib import Path
 
-from cfglab.extras.patching import _effect_text
+from cfglab.reports.patching import effect_text
 from cfglab.reproduce.claims import (
     SAME_MODEL,
     Claim,
@@ -162,7 +162,7 @@ def patching(found: Folders, figures: Path) -> list[Part]:
     (folder,) = found["beyond"]
     levels = read(folder, "patching")["levels"]
     rows = _effect_rows(levels, first_layer=0)
-    whole_string = [_effect_text(scores["second_string"]) for scores in levels.values()]
+    whole_string = [effect_text(scores["second_string"]) for scores in levels.values()]
     rows.append(["reading the second string itself", *whole_string])
     rows.append(["pairs", *(str(scores["pairs"]) for scores in levels.values())])
 
@@ -200,7 +200,7 @@ def patching(found: Folders, figures: Path) -> list[Part]:
 
 def _effect_rows(levels: Result, first_layer: int) -> list[list[str]]:
     return [
-        [label, *(_effect_text(scores[key][first_layer]) for scores in levels.values())]
+        [label, *(effect_text(scores[key][first_layer]) for scores in levels.values())]
         for key, label in ({"last_token": "last token"} | _CONTROLS).items()
     ]
 

@@ -7,15 +7,13 @@ probe.json, and the rest its attention_stats.json. The paper's numbers were read
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from cfglab import attention_stats
-from cfglab.attention_stats import Stats, View
 from cfglab.intervals import percent_text
+from cfglab.peaks import View, views
 from cfglab.reproduce.claims import (
     SAME_MODEL,
     Claim,
@@ -468,7 +466,7 @@ def _peaks_above_the_lowest_level(view: View, values: np.ndarray) -> tuple[int, 
 def _without_self_pairs(result: Result) -> list[Part]:
     """On the top levels, a cell with equal offsets is mostly tokens attending to themselves."""
     others = np.array(result["ends_to_other_ends"], float)
-    view = attention_stats.views(replace(_stats(result["by_head"]), ends_to_ends=others))["8"]
+    view = views(_stats(result["by_head"]) | {"ends_to_ends": others})["8"]
     means = view.values.mean(axis=(0, 1))
     hits, rows = _peaks_above_the_lowest_level(view, means)
     finding = Finding(
@@ -532,14 +530,14 @@ def _true_in_most_rows(
     result = read(folder, "attention_stats")
 
     def count(arrays: Result) -> tuple[int, int]:
-        view = attention_stats.views(_stats(arrays))[number]
+        view = views(_stats(arrays))[number]
         return test(view, view.values.mean(axis=(0, 1)))
 
     def is_enough(hits: int, rows: int) -> bool:
         return rows > 0 and bool(hits >= _MIN_SHARE_OF_ROWS * rows)
 
     hits, rows = count(result["by_head"])
-    view = attention_stats.views(_stats(result["by_head"]))[number]
+    view = views(_stats(result["by_head"]))[number]
     heads = [head for layer in view.values for head in layer]
     heads_that_pass = sum(is_enough(*test(view, head)) for head in heads)
     ours = (
@@ -563,5 +561,5 @@ def _true_in_most_rows(
     return unless_in_doubt(claim, _doubt_of_model(folder), doubt_of_method)
 
 
-def _stats(arrays: Result) -> Stats:
-    return Stats(**{name: np.array(values, float) for name, values in arrays.items()})
+def _stats(arrays: Result) -> dict[str, np.ndarray]:
+    return {name: np.array(values, float) for name, values in arrays.items()}

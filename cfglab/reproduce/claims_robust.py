@@ -16,6 +16,7 @@ import numpy as np
 
 from cfglab import plots, robust
 from cfglab.intervals import spread, spread_text
+from cfglab.reports import robustness as robustness_report
 from cfglab.reproduce.claims import (
     COMPETENT,
     Claim,
@@ -179,8 +180,10 @@ def _show_grid(grid: _Grid, figures: Path) -> list[Part]:
         about += f" **{doubt}.**"
 
     figure = figures / f"robust_{grid.folder.name}.png"
-    robust.report(results, figure)
-    tables = [plots.markdown(corner, cells) for corner, cells in robust.grids(results).items()]
+    robustness_report.draw(results, figure)
+    tables = [
+        plots.markdown(corner, cells) for corner, cells in robustness_report.grids(results).items()
+    ]
     return [about, figure, *tables, _impossible_table(results)]
 
 

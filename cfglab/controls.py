@@ -1,0 +1,108 @@
+"""What a probe's score is compared with, since alone it means little.
+
+majority          the commonest answer, which needs no states
+untrained         the same architecture with random weights
+other_snapshots   the same model, earlier in its training
+ideal             states that are known to hold the tree
+best_guesses      the most that a prefix can tell: probe.ceiling scores these
+"""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from cfglab import labels, parse, runs
+from cfglab.generate import Setup
+from cfglab.grammar import Grammar, InputError
+from cfglab.labels import Batch, Guesses, Scores, probed_levels
+from cfglab.model import GPT
+from cfglab.states import Hidden
+
+
+def majority(g: Grammar, samples: int, seed: int, setup: Setup = Setup()) -> Scores:
+    """The scores of always giving the commonest answer: try each constant, and keep the best."""
+    batches = list(labels.scoring_batches(g, samples, seed, setup))
+
+    def always(place: int, *, boundary: bool) -> Scores:
+        counts = []
+        for batch in batches:
+            ancestors = torch.full_like(batch.ancestors, place)
+            boundaries = torch.full_like(batch.boundaries, boundary)
+            counts.append(labels.count(batch, Guesses(ancestors, ancestors, boundaries)))
+        return labels.rates(counts)
+
+    most_symbols = max(len(symbols) for symbols in probed_levels(g))
+    tried = [always(place, boundary=False) for place in range(most_symbols)]
+    tried.append(always(0, boundary=True))
+    best: Scores = {}
+    for metric in ("ancestors", "ancestors_at_ends", "boundaries"):
+        best[metric] = {}
+        for level in tried[0][metric]:
+            rates = [scores[metric][level] for scores in tried]
+            best[metric][level] = max(rates, key=lambda rate: rate.value)
+    return best
+
+
+def untrained(model: GPT, seed: int = 0) -> GPT:
+    """The same architecture with random weights, to be probed as a control."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        control = type(model)(model.config)
+        for weights in control.parameters():
+            # The modern block's output matrices start at 0, which would hide all other tokens.
+            if weights.dim() == 2 and not weights.any():
+                nn.init.normal_(weights, std=weights.size(1) ** -0.5)
+    return control.to(next(model.parameters()).device).eval()
+
+
+def other_snapshots(run: runs.Run) -> dict[int, GPT]:
+    """The run's other snapshots by step, on the CPU.
+
+    All are read at once, so that a damaged one is found before the long work, and none can change
+    during it.
+    """
+    models = {}
+    for step in runs.snapshots(run.folder):
+        if step != run.step:
+            try:
+                snapshot = runs.load(run.folder, "cpu", f"step{step}", layer_file=run.layer_file)
+            except InputError as error:
+                cause, _, _ = str(error).partition("; ")  # its remedy is for another occasion
+                raise InputError(f"{cause}; delete it, or pass --no-all_snapshots") from None
+            models[step] = snapshot.model
+    return models
+
+
+def ideal(g: Grammar) -> Hidden:
+    """States that are known to hold the tree, to be probed as a positive control.
+
+    A token's state is the parser's own belief, from the prefix alone, of which symbols end there.
+    Where a probe fails on these, its failure on a model says nothing.
+    """
+    nonterminals = [symbol for symbols in probed_levels(g) for symbol in symbols]
+
+    def hidden(ids: Tensor) -> Tensor:
+        strings = []
+        for after_bos in ids[:, 1:].cpu().numpy():
+            before_eos = (after_bos == g.eos).cumsum() == 0
+            strings.append(after_bos[before_eos])
+        states = np.zeros((*ids.shape, len(nonterminals)), dtype=np.float32)
+        for row, ends in enumerate(parse.symbol_ends(g, strings)):  # each (length, symbols)
+            states[row, 1 : len(ends) + 1] = ends[:, nonterminals]
+        return torch.from_numpy(states).to(ids.device)
+
+    return hidden
+
+
+def best_guesses(g: Grammar, batch: Batch) -> Guesses:
+    """At each NT end, the symbol that is likeliest given the prefix. The other answers are true."""
+    lengths = batch.real.sum(dim=1).tolist()
+    after_bos = batch.ids[:, 1:].cpu().numpy()
+    strings = [ids[:length] for ids, length in zip(after_bos, lengths, strict=True)]
+    at_ends = np.zeros(batch.ancestors.shape, dtype=np.int64)
+    # table[i, a] is the probability, given the tokens up to i, that symbol a ends at token i.
+    for row, table in enumerate(parse.symbol_ends(g, strings)):
+        for n, symbols in enumerate(probed_levels(g)):
+            at_ends[row, : lengths[row], n] = table[:, symbols].argmax(axis=1)
+    ancestors_at_ends = torch.from_numpy(at_ends).to(batch.ids.device)
+    return Guesses(batch.ancestors, ancestors_at_ends, batch.boundaries)

@@ -1,0 +1,154 @@
+"""attention_stats.py's result as JSON, as tables, and as the paper's Figures 8 and 9."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cfglab import peaks, plots, trees
+from cfglab.grammar import Derivation, Grammar
+from cfglab.peaks import Arrays, View, median_distances, offsets, views
+
+_UNIT = "B × 1000"
+
+
+def as_json(stats: Arrays) -> dict[str, Any]:
+    """Results 7 to 9 as dicts, averaged over layers and heads; and all of Stats as nested lists."""
+
+    def as_dicts(values: np.ndarray, keys_by_axis: list[Sequence[int]]) -> Any:
+        if not keys_by_axis:
+            return _as_lists(values)
+        keys, *other_axes = keys_by_axis
+        return {str(key): as_dicts(values[n], other_axes) for n, key in enumerate(keys)}
+
+    *_, level_count, r_limit = stats["adjacent_ends"].shape
+    levels = range(2, 2 + level_count)
+    pair_offsets = offsets(stats["ends_to_ends"])
+    axes: dict[str, list[Sequence[int]]] = {
+        "to_ends": [levels, offsets(stats["to_ends"])],
+        "ends_to_ends": [levels, pair_offsets, pair_offsets],
+        "adjacent_ends": [levels, levels, range(r_limit)],
+    }
+    saved = {name: as_dicts(stats[name].mean(axis=(0, 1)), axes[name]) for name in axes}
+    saved["by_head"] = {name: _as_lists(values) for name, values in stats.items()}
+    saved["ends_to_other_ends"] = saved["by_head"].pop("ends_to_other_ends")
+    return saved
+
+
+def _as_lists(values: np.ndarray) -> Any:
+    rounded = np.array(values.round(8), dtype=object)
+    rounded[np.isnan(values)] = None  # JSON has no NaN
+    return rounded.tolist()
+
+
+def as_text(result: dict[str, Any], stats: Arrays) -> str:
+    heading = (
+        f"{result['run']}: {result['data']}, step {result['step']:,}, {result['samples']:,} strings"
+    )
+    if result["truncated"]:
+        heading += f"\n{result['truncated']:,} strings overran the context; means cover what fits"
+
+    distances = median_distances(stats)
+    heads = distances.shape[1]
+    layer_names = [f"layer {layer}" for layer in result["layers"]]
+    grid = plots.Grid(distances, layer_names, range(1, heads + 1))
+    parts = [heading, _distance_title(stats), plots.table("head", grid, style="d")]
+    parts.append("B is the attention that a key gets, less the mean at its distance.")
+
+    for number, view in views(stats).items():
+        grid = _grid(view, view.values.mean(axis=(0, 1)))
+        parts += [_view_title(number, view), plots.table(_UNIT, grid, style=".2f")]
+
+    if "ideal" in result:
+        ideal_views = views(peaks.arrays(result["ideal"]))
+        titles = [_view_title(number, view) for number, view in ideal_views.items()]
+        parts.append("\n".join(["For the ideal head:", *titles]))
+
+    lines = []
+    for name, (low, high) in result["intervals"].items():
+        value = result["findings"][name]
+        lines.append(f"{name.replace('_', ' ')}: {value:g} (95% interval {low:g} to {high:g})")
+    return "\n\n".join([*parts, "\n".join(lines)])
+
+
+def _distance_title(stats: Arrays) -> str:
+    distances = median_distances(stats)
+    least, greatest = distances.min(), distances.max()
+    return f"Result 6: the heads' median distances run from {least} to {greatest} tokens"
+
+
+def _view_title(number: str, view: View) -> str:
+    hits, rows = view.peaks(view.values.mean(axis=(0, 1)))
+    return (
+        f"Result {number}: in {hits} of {rows} rows, the heads' mean B peaks as in the paper, "
+        f"with {view.x} at {view.columns[view.peak]}"
+    )
+
+
+def _grid(view: View, table: np.ndarray) -> plots.Grid:
+    return plots.Grid(1000 * table, view.rows, view.columns)
+
+
+def draw(result: dict[str, Any], stats: Arrays, folder: Path) -> None:
+    _draw_distances(stats, result["layers"], folder)
+    for number, view in views(stats).items():
+        _draw_view(number, view, result["layers"], folder)
+
+
+def _draw_distances(stats: Arrays, layers: list[int], folder: Path) -> None:
+    """The paper's Figure 8: a panel for each layer, with a line for each head."""
+    _, heads, longest = stats["beyond"].shape
+    distances = range(1, longest + 1)  # plus 1, since a log axis has no 0
+    panels = {}
+    for layer, beyond in zip(layers, stats["beyond"], strict=True):
+        panels[f"layer {layer}"] = {f"head {h + 1}": (distances, beyond[h]) for h in range(heads)}
+    plots.lines(
+        folder / "attention_result6.png",
+        _distance_title(stats),
+        panels,
+        x="distance p, plus 1",
+        y="attention at distance p or further",
+        log_x=True,
+    )
+
+
+def _draw_view(number: str, view: View, layers: list[int], folder: Path) -> None:
+    """A part of the paper's Figure 9: over all heads, by layer, and by head."""
+
+    def draw(suffix: str, tables: dict[str, np.ndarray], across: int) -> None:
+        cells = sum(table.size for table in tables.values())
+        plots.heat_maps(
+            folder / f"attention_result{number}{suffix}.png",
+            _view_title(number, view),
+            {name: _grid(view, table) for name, table in tables.items()},
+            x=view.x,
+            y="level",
+            unit=_UNIT,
+            style=".1f" if cells < 1500 else "",  # more numbers than that could not be read
+            across=across,
+        )
+
+    heads = view.values.shape[1]
+    by_layer = {}
+    by_head = {}
+    for layer, values in zip(layers, view.values, strict=True):
+        by_layer[f"layer {layer}"] = values.mean(axis=0)
+        for head in range(heads):
+            by_head[f"layer {layer}, head {head + 1}"] = values[head]
+    draw("", {"all layers and heads": view.values.mean(axis=(0, 1))}, across=1)
+    draw("_by_layer", by_layer, across=3)
+    draw("_by_head", by_head, across=heads)
+
+
+def draw_example(
+    result: dict[str, Any], stats: Arrays, g: Grammar, d: Derivation, A: np.ndarray, folder: Path
+) -> None:
+    """One string's tree, over the attention of the head that most favours NT ends."""
+    at_ends = stats["to_ends"][..., offsets(stats["to_ends"]).index(0)]  # (layers, heads, levels)
+    by_head = np.nansum(at_ends, axis=-1)
+    layer, head = np.unravel_index(by_head.argmax(), by_head.shape)
+    where = f"layer {result['layers'][layer]}, head {head + 1}"
+    title = f"One string's attention in {where}, which most favours ends"
+    nodes = trees.named(g, trees.from_derivation(d))
+    plots.tree(folder / "attention_example.png", title, nodes, A[layer, head])

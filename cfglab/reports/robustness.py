@@ -1,0 +1,124 @@
+"""robust.py's results as the paper's Figure 12: a row for each test, and a column for each run."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cfglab import plots
+from cfglab.grammar import InputError
+from cfglab.intervals import percent_text
+
+
+def require_same_rules(digests: dict[str, str]) -> None:
+    """`digests` has the hash of each run's rules."""
+    run_by_digest = {digest: run for run, digest in digests.items()}  # one run for each grammar
+    if len(run_by_digest) > 1:
+        raise InputError(
+            f"a grid has one grammar, and {' and '.join(run_by_digest.values())} have different "
+            "rules; score them apart"
+        )
+
+
+def grids(results: list[dict[str, Any]]) -> dict[str, plots.Grid]:
+    """The models' grid, and the perfect learners', by their titles."""
+    # A saved result has a "record" of what it came from, with the hash of the grammar's rules.
+    require_same_rules({r["run"]: r["record"]["grammar"] for r in results if "record" in r})
+    # The clean run comes first, and then each perturbation by rising gamma.
+    results = sorted(results, key=lambda r: (r["gamma"] > 0, r["perturb"], r["gamma"]))
+    tests = _tests(results[0])
+    rows = [f"{prompt.replace('none', 'no')} prompt, τ = {tau}" for prompt, tau in tests]
+    columns = [_column_name(result) for result in results]
+    learners = [result["learner"] for result in results]
+
+    tables = {}
+    for who, scores_by_run in (("model", results), ("perfect learner", learners)):
+        values = np.full((len(rows), len(columns)), np.nan)
+        texts = [[""] * len(columns) for _ in rows]
+        for i, (prompt, temperature) in enumerate(tests):
+            for j, scores in enumerate(scores_by_run):
+                # The perfect learner may not have been run, or be undefined on every prompt.
+                if scores and scores["accuracy"][prompt][temperature] is not None:
+                    accuracy = scores["accuracy"][prompt][temperature]
+                    interval = scores["accuracy_interval"][prompt][temperature]
+                    values[i, j] = 100 * accuracy
+                    texts[i][j] = percent_text(accuracy, interval)
+        sample_counts = sorted({scores["samples"] for scores in scores_by_run if scores})
+        if sample_counts:
+            out_of = " or ".join(f"{count:,}" for count in sample_counts)
+            if any(_left_out(scores) for scores in scores_by_run if scores):
+                out_of = f"the possible prompts among {out_of}"
+            tables[f"{who}, % of {out_of}"] = plots.Grid(values, rows, columns, texts)
+    return tables
+
+
+def _tests(scores: dict[str, Any]) -> list[tuple[str, str]]:
+    """Each kind of prompt, with each temperature."""
+    return [(prompt, tau) for prompt, row in scores["accuracy"].items() for tau in row]
+
+
+def _left_out(scores: dict[str, Any]) -> int:
+    """How many corrupted prompts the accuracy leaves out. Older results scored every prompt."""
+    return scores["impossible"]["corrupted"]["1"] if "scored" in scores else 0
+
+
+def draw(results: list[dict[str, Any]], path: Path) -> None:
+    panels = {}
+    for name, grid in grids(results).items():
+        labels = [_narrow(str(column)) for column in grid.columns]
+        panels[name] = plots.Grid(grid.values, grid.rows, labels)
+    robustness = [result["accuracy"]["corrupted"]["0.1"] for result in results]
+    low = f"{min(robustness):.0%}"
+    high = f"{max(robustness):.0%}"
+    span = low if low == high else f"{low} to {high}"
+    plots.heat_maps(
+        path,
+        f"{results[0]['data']}: at τ = 0.1, {span} of corrupted prompts get a valid completion",
+        panels,
+        x="the training data's perturbation, and γ",
+        y="",
+        unit="valid, %",
+        limits=(0, 100),
+        across=1,
+    )
+
+
+def as_text(results: list[dict[str, Any]]) -> str:
+    tables = [plots.table(name, grid) for name, grid in grids(results).items()]
+    notes = ["± covers the 95% interval. Valid means: under the clean grammar."]
+    for result in results:
+        notes += _failure_notes(f"{result['run']}, model", result)
+        notes += _failure_notes(f"{result['run']}, perfect learner", result["learner"] or {})
+    return "\n\n".join([*tables, "\n".join(notes)])
+
+
+def _failure_notes(who: str, scores: dict[str, Any]) -> list[str]:
+    """The attempts that were not parsed, and what became of them."""
+    if "unfinished" not in scores:
+        return []
+    notes = []
+    tests = _tests(scores)
+    unfinished = sum(scores["unfinished"][prompt][temperature] for prompt, temperature in tests)
+    if unfinished:
+        notes.append(
+            f"{who}: {unfinished:,} of {len(tests) * scores['samples']:,} completions did not end "
+            "within the context, and count as invalid."
+        )
+    impossible = scores["impossible"]["corrupted"]["1"]  # the same at every temperature
+    if impossible:
+        fate = "are left out of its score" if _left_out(scores) else "count as invalid"
+        notes.append(
+            f"{who}: {impossible:,} of {scores['samples']:,} corrupted prompts are impossible in "
+            f"its data, and {fate}."
+        )
+    return notes
+
+
+def _column_name(result: dict[str, Any]) -> str:
+    return f"{result['perturb']} {result['gamma']:g}" if result["gamma"] else "clean"
+
+
+def _narrow(label: str) -> str:
+    """A column's name with one word on each line."""
+    words = label.replace("deterministic", "determ.").replace("_", " ").split()
+    return "\n".join(words)
