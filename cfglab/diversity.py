@@ -3,24 +3,20 @@
 The first test counts the distinct sequences that each symbol became: by the birthday paradox, n
 samples without a repeat suggest at least about n^2 possibilities. The second compares how often
 each symbol stands above each position. Both look at the hidden trees, so the model's valid strings
-are parsed first. evaluate.py runs them, on as many strings from the grammar as from the model.
+are parsed first. Each is run on as many strings from the grammar as from the model.
 
     python -m cfglab evaluate runs/cfg3b-rot-laptop-seed0
 """
 
 import logging
 from collections import Counter, defaultdict
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from cfglab import parse, trees
+from cfglab.cli import progress
 from cfglab.grammar import Derivation, Grammar, InputError
-
-if TYPE_CHECKING:
-    from cfglab.plots import Grid
 
 _MOST_PARSES = 1000  # with more, a string's best parse says little about how it was made
 _STRINGS_COUNTED = 21  # whose parses are counted to find that out
@@ -115,7 +111,7 @@ def _derivations(g: Grammar, valid: list[np.ndarray]) -> list[Derivation]:
     """The labels of each string's most probable parse."""
     found = []
     firsts = range(0, len(valid), _STRINGS_AT_ONCE)
-    for first in tqdm(firsts, desc="parsing", delay=2, leave=False, mininterval=1):
+    for first in progress(firsts, desc="parsing"):
         parses = parse.best_parse(g, valid[first : first + _STRINGS_AT_ONCE], auxiliary=True)
         found += [trees.to_derivation(tree) for tree in parses if tree is not None]
     if not found:
@@ -129,74 +125,3 @@ def _derivations(g: Grammar, valid: list[np.ndarray]) -> list[Derivation]:
 def _distinct_and_collisions(seen: Counter) -> dict[str, int]:
     """A collision is a sequence that has been seen before."""
     return {"distinct": len(seen), "collisions": seen.total() - len(seen)}
-
-
-# The idea ends here. The rest shows compare()'s result, and needs plots.py.
-
-
-def to_text(result: dict[str, Any]) -> str:
-    """Figure 14's tables, and the gap between the marginals."""
-    from cfglab import plots
-
-    tables = [plots.table(f"{side}, to level", _grid(result, side)) for side in ("model", "truth")]
-    return "\n\n".join([_title(result), *tables, _gap_text(result)])
-
-
-def report(result: dict[str, Any], folder: Path) -> str:
-    """Draw Figures 14 and 18 in the folder, and return the result as text."""
-    from cfglab import plots
-
-    plots.heat_maps(
-        folder / "diversity.png",
-        _title(result),
-        {side: _grid(result, side) for side in ("model", "truth")},
-        x="down to level",
-        y="symbol",
-        unit="log10 of the distinct count",
-    )
-    symbols = list(result["marginals"]["model"])
-    if symbols:  # a grammar of two levels has no symbol between its root and its terminals
-        model_p = np.array(list(result["marginals"]["model"].values()))
-        true_p = np.array(list(result["marginals"]["truth"].values()))
-        length = model_p.shape[1]
-        positions = plots.sparse_labels(length, every=50 if length > 100 else 10, first=1)
-        maps = {"model": model_p, "truth": true_p, "the difference": abs(model_p - true_p)}
-        plots.heat_maps(
-            folder / "marginals.png",
-            _gap_text(result),
-            {name: plots.Grid(p, symbols, positions) for name, p in maps.items()},
-            x="position i",
-            y="symbol a",
-            unit="p",
-            style="",
-        )
-    return to_text(result)
-
-
-def _grid(result: dict[str, Any], side: str) -> "Grid":
-    """One side's counts, with a row for each symbol and a column for each lower level."""
-    from cfglab.plots import Grid
-
-    symbols = list(dict.fromkeys(entry["symbol"] for entry in result["diversity"]))
-    levels = sorted({entry["to_level"] for entry in result["diversity"]})
-    values = np.full((len(symbols), len(levels)), np.nan)
-    texts = [[""] * len(levels) for _ in symbols]
-    for entry in result["diversity"]:
-        row = symbols.index(entry["symbol"])
-        column = levels.index(entry["to_level"])
-        counts = entry[side]
-        values[row, column] = np.log10(max(counts["distinct"], 1))
-        texts[row][column] = f"{counts['distinct']} ({counts['collisions']})"
-    return Grid(values, symbols, levels, texts)
-
-
-def _title(result: dict[str, Any]) -> str:
-    samples = result["diversity_samples"]
-    return f"Distinct expansions of each symbol (and collisions), in {samples:,} valid strings"
-
-
-def _gap_text(result: dict[str, Any]) -> str:
-    return (
-        f"The marginals p(a, i) differ by at most {result['marginal_gap']:.3f}; "
-        f"two draws from the grammar, by {result['marginal_gap_by_chance']:.3f}"
-    )

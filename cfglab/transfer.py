@@ -15,11 +15,11 @@ import numpy as np
 import torch
 
 from cfglab import evaluate
-from cfglab.generate import Model, Setup, adapt
+from cfglab.generate import Model, Setup, borrowed
 from cfglab.grammar import Grammar, InputError
 from cfglab.intervals import mean_interval
 from cfglab.limits import sample_with_lengths, with_depths
-from cfglab.model import GPT
+from cfglab.model import GPT, PositionAttention, RelativeAttention
 
 _STREAM = 12  # sets this test's random numbers apart from other uses of a seed
 
@@ -42,7 +42,6 @@ def score_range(
     completions of their first `cut` tokens that are in g's language, within the range or not.
     By default `cut` is as long as 65% of the strings allow, so it is never below the low length.
     """
-    model, setup = adapt(model, setup)
     prompt_rng = np.random.default_rng([seed, _STREAM, 0])
     model_rng = np.random.default_rng([seed, _STREAM, 1])
     truth_rng = np.random.default_rng([seed, _STREAM, 2])
@@ -54,17 +53,18 @@ def score_range(
     typical = sample(200, np.random.default_rng(0))
     if cut is None:
         cut = int(np.percentile([len(x) for x in typical], 35))
-    _check_request(typical, samples, cut, setup)
 
-    prompts: list[np.ndarray] = []
-    while len(prompts) < samples:
-        prompts += [x[:cut] for x in sample(samples - len(prompts), prompt_rng) if len(x) >= cut]
-    summaries = {}
-    for temperature in dict.fromkeys([1.0, *temperatures]):  # in order, without repeats
-        done = evaluate.complete(model, g, np.stack(prompts), model_rng, temperature, setup)
-        summaries[temperature] = done.summary()
-
-    diverged = evaluate.divergence(model, g, sample(samples, truth_rng), setup)
+    with borrowed(model, g, setup) as (model, g, setup):
+        _check_request(typical, samples, cut, setup)
+        prompts: list[np.ndarray] = []
+        while len(prompts) < samples:
+            drawn = sample(samples - len(prompts), prompt_rng)
+            prompts += [x[:cut] for x in drawn if len(x) >= cut]
+        summaries = {}
+        for temperature in dict.fromkeys([1.0, *temperatures]):  # in order, without repeats
+            done = evaluate.complete(model, g, np.stack(prompts), model_rng, temperature, setup)
+            summaries[temperature] = done.summary()
+        diverged = evaluate.divergence(model, g, sample(samples, truth_rng), setup)
     return {
         **summaries[1.0],
         "kl": float(diverged.kl.mean()),
@@ -92,8 +92,8 @@ def _check_request(typical: list[np.ndarray], samples: int, cut: int, setup: Set
         )
 
 
-# The weights that have an entry for each distance, in rel and in pos, with the axis of distances.
-_BY_DISTANCE = {"attention.distances.weight": 0, "attention.scores": 1}
+# The attentions that learn something for each distance: the weight, and its axis of distances.
+_BY_DISTANCE = {RelativeAttention: ("distances.weight", 0), PositionAttention: ("scores", 1)}
 
 
 def with_context(model: GPT, context: int) -> GPT:
@@ -111,14 +111,12 @@ def with_context(model: GPT, context: int) -> GPT:
     weights = model.state_dict()
     device = next(model.parameters()).device
     distances = torch.arange(context, device=device).clamp(max=own_context - 1)
-    for name, wanted in other.state_dict().items():
-        axis = _BY_DISTANCE.get(name.split(".", 2)[-1])  # without "blocks.N."
-        if (
-            axis is not None
-            and model.config.pos in ("rel", "pos")
-            and getattr(model.config, "causal", True)
-        ):
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        if type(module) in _BY_DISTANCE:
+            table, axis = _BY_DISTANCE[type(module)]
+            name = f"{prefix}.{table}"
             weights[name] = weights[name].index_select(axis, distances)
+    for name, wanted in other.state_dict().items():
         if weights[name].shape != wanted.shape:
             raise InputError(
                 f"the model's {name} was learned for {own_context} positions, and has nothing for "

@@ -147,11 +147,6 @@ def test_a_runs_model_knows_its_tokens(tiny_run):
         generate.check_vocabulary(model.hidden_states, other)
 
 
-def test_dropout_is_not_taken_for_looking_ahead(caplog):
-    generate.check_model(random_model(dropout=0.5).train(), DEMO, SMALL)
-    assert "call model.eval()" in caplog.text
-
-
 def test_a_layer_that_ignores_its_cache_is_caught():
     model, prompts = random_model(), torch.full((2, 1), DEMO.bos, device=DEVICE)
     generate.generate(model, prompts, DEMO.eos, 24)

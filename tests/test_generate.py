@@ -10,6 +10,7 @@ from release import pins
 
 from cfglab import grammar, runs, samples
 from cfglab.grammar import InputError
+from cfglab.reports import samples as report
 
 TRAINED = pins.FOLDERS / "finished"
 G = grammar.from_text("S -> a b [3] | a b c [1] | c [4]")
@@ -49,7 +50,7 @@ def test_the_table_sets_the_model_beside_the_truth():
         return torch.tensor([0.1, 0.2, 0.3, 0.15, 0.25, 0.0]).log().expand(*ids.shape, -1)
 
     (sample,) = samples.judge(G, [np.array([0, 1, G.bos, 0])], np.array([True]))
-    table = samples.table(G, sample, samples.predictions(model, G, sample))
+    table = report.table(samples.choices(G, sample, samples.predictions(model, G, sample)))
     assert [" ".join(line.split()) for line in table.splitlines()] == [
         "at written" + " token model exact" * 4,
         "1 a a 0.100 0.500 b 0.200 0 c 0.300 0.500 <eos> 0.150 0",

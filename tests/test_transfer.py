@@ -11,7 +11,8 @@ import torch
 from conftest import DEVICE, random_model
 from release import pins
 
-from cfglab import evaluate, files, grammar, parse, plots, runs, transfer
+from cfglab import files, grammar, parse, plots, runs, transfer
+from cfglab.commands.evaluate import EvaluateConfig
 from cfglab.generate import Setup
 from cfglab.grammar import InputError
 from cfglab.reports import curves
@@ -108,7 +109,7 @@ def test_another_test_is_saved_apart_from_the_runs_own(run, tmp_path):
 
 def test_a_result_from_before_these_flags_is_not_out_of_date(run):
     saved = scored(run, "--no-diversity")
-    flags = asdict(evaluate.EvaluateConfig(samples=8, diversity=False))
+    flags = asdict(EvaluateConfig(samples=8, diversity=False))
     older = ("samples", "cut", "diversity", "temperature", "seed")
     saved["record"]["settings"] = {name: saved["record"]["settings"][name] for name in older}
     del saved["record"]["scored_grammar"]

@@ -118,17 +118,13 @@ def test_the_wrong_vocabulary_gets_one_line(measure):
         measure(stock(vocab_size=50), G)
 
 
-def test_other_special_ids_get_one_warning(caplog):
+def test_other_special_ids_are_refused():
     model = stock()
-    generate.check_model(model, G)
     model.config.bos_token_id = 50256  # GPT-2's default, which cannot be meant
     generate.check_model(model, G)
-    assert not caplog.messages
     model.config.eos_token_id = 0
-    generate._warn_once.cache_clear()
-    evaluate.score(model, G, 2, cut=3)
-    (warning,) = caplog.messages
-    assert warning.startswith("the model's config has eos_token_id=0, but mini's is 3")
+    with pytest.raises(InputError, match="has eos_token_id=0, but mini's is 3"):
+        evaluate.score(model, G, 2, cut=3)
 
 
 def test_the_default_setup_takes_a_gpts_shorter_context():

@@ -27,8 +27,8 @@ from cfglab import grammar, runs
 from cfglab.attention_stats import AttentionStatsConfig
 from cfglab.brackets import dyck
 from cfglab.cli import InputError, flag, notice, progress, read_flags, run_script
+from cfglab.commands.evaluate import EvaluateConfig
 from cfglab.config import clean_grammar, differences
-from cfglab.evaluate import EvaluateConfig
 from cfglab.extras.beliefs import BeliefsConfig
 from cfglab.extras.errors import ErrorsConfig
 from cfglab.extras.patching import PatchingConfig
