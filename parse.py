@@ -7,9 +7,10 @@ Then come the same two with sparse matrices, which take many strings at once and
 
     python grammar.py --data cfg3f --samples 3 | python parse.py --data cfg3f
 
-This file needs only grammar.py. Recursive grammars, trees and the command line need cfglab too.
+This file needs only grammar.py. Recursive grammars, trees and most flags need cfglab too.
 """
 
+import argparse
 import itertools
 import operator
 import sys
@@ -17,14 +18,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
 try:
-    from cfglab.grammar import Grammar, InputError
+    from cfglab.grammar import PAPER_GRAMMARS, Grammar, InputError, load
 except ModuleNotFoundError:  # the two files have been copied out
-    from grammar import Grammar, InputError
+    from grammar import PAPER_GRAMMARS, Grammar, InputError, load
 
 if TYPE_CHECKING:
     from cfglab import trees
@@ -661,9 +663,17 @@ def _as_ids(x: Any, name: str) -> np.ndarray:
 
 
 def main() -> None:
-    from cfglab.commands.parse import run
+    if find_spec("cfglab") is not None:
+        from cfglab.commands import parse as command
 
-    run(sys.modules[__name__])  # this very module, so that an edited copy runs as edited
+        command.run(sys.modules[__name__])  # this very module, so an edited copy runs as edited
+    else:  # the two files have been copied out
+        parser = argparse.ArgumentParser(description="Judge the strings on the lines of stdin.")
+        parser.add_argument("--data", choices=PAPER_GRAMMARS, default="cfg3f")
+        g = load(parser.parse_args().data)
+        lines = sys.stdin.read().rstrip().splitlines()
+        for logp in log_prob(g, [g.encode(line) for line in lines]):
+            print(f"valid    ln P = {logp:.6f}" if logp > -np.inf else "invalid")
 
 
 if __name__ == "__main__":

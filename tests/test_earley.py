@@ -275,11 +275,12 @@ def test_long_strings_do_not_underflow_or_recurse():
 @pytest.mark.skipif(
     np.finfo(np.longdouble).minexp == np.finfo(float).minexp, reason="no wider type"
 )
-def test_a_reading_that_seemed_hopeless_can_still_win():
-    g = grammar.from_text("S -> A x | B y\nA -> A a [1] | a [1]\nB -> B a [1e-9] | a [1]")
-    assert parse.log_prob(g, [[0] * 51 + [2]])[0] == pytest.approx(
-        math.log(0.5) + 50 * math.log(1e-9)
-    )
+def test_a_reading_that_seemed_hopeless_can_still_win(tmp_path):
+    """As a script, parse.py is a second copy of the module that earley.py imports."""
+    path = tmp_path / "g.cfg"
+    path.write_text("S -> A x | B y\nA -> A a [1] | a [1]\nB -> B a [1e-9] | a [1]")
+    answer = json.loads(script("parse", "--json --data", path, input="a" * 51 + "y").stdout)
+    assert answer["log_prob"] == pytest.approx(math.log(0.5) + 50 * math.log(1e-9))
 
 
 def test_the_script_shows_only_the_users_symbols(tmp_path):
