@@ -1,0 +1,217 @@
+"""How far is a pretrained language model from a grammar? Its KL and accuracy, in its own tokens.
+
+    spelling = spell(grammar.load("english"), tokenizer)
+    result = score(model, spelling, samples=100)
+
+spelling.py defines a sentence's text, and gives the exact distribution p of each next token. Summed
+over a sentence's tokens and its end, KL(p || model) has as its mean the KL between whole sentences.
+We divide by the number of words, with the end as one, so that tokenizers can be compared.
+
+The model gets credit only for the tokenizer's own spelling, though it could write the same text in
+other tokens. So the KL is an upper bound on that of the text, and the accuracy a lower bound.
+
+    python examples/pretrained.py
+"""
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from cfglab import adapters, cli, evaluate, parse
+from cfglab.extras.spelling import Spelling
+from cfglab.generate import Setup, check_model
+from cfglab.grammar import InputError
+from cfglab.intervals import Interval, mean_interval
+
+_LONGEST = 8192  # the context of a model that names no limit
+_SENTENCES_AT_ONCE = 4  # each of their tokens has logits over the model's whole vocabulary
+
+
+def score(
+    model: Any,
+    spelling: Spelling,
+    samples: int = 200,
+    examples: Sequence[np.ndarray] = (),
+    seed: int = 0,
+    setup: Setup = Setup(),
+) -> dict[str, Any]:
+    """Score a causal model from transformers, after the example sentences in its prompt.
+
+    kl          nats per word, on `samples` sentences of the grammar
+    kl_inside   the same, if the model could choose only among the grammar's tokens and the end
+    outside     the probability that it gives to all other tokens, as a mean over the positions
+    accuracy    the share of its own sentences that are valid, sampled with all of its tokens
+    unfinished  how many of those ran on and on, and so count as invalid
+
+    The first four have 95% intervals, such as "kl_interval": over sentences, for these examples.
+    """
+    if samples < 1:
+        raise InputError(f"samples must be 1 or more, not {samples}")
+    truth_rng, model_rng = np.random.default_rng(seed).spawn(2)
+    sentences = spelling.words.sample(samples, truth_rng)
+    with adapters.adapted(model) as model:
+        prompted = _Prompted(model, spelling, examples, setup)
+        sums = _divergence(prompted, sentences)
+        written = _write(prompted, samples, model_rng)
+
+    words = np.array([len(x) + 1 for x in sentences])
+    positions = np.array([len(spelling.spelled(x)) + 1 for x in sentences])
+    result = written.summary()
+    for name, counts in [("kl", words), ("kl_inside", words), ("outside", positions)]:
+        result[name], result[f"{name}_interval"] = _ratio(sums[name], counts)
+    return result
+
+
+def divergence(
+    model: Any,
+    spelling: Spelling,
+    sentences: Sequence[np.ndarray],
+    examples: Sequence[np.ndarray] = (),
+    setup: Setup = Setup(),
+) -> dict[str, np.ndarray]:
+    """For each sentence, "kl", "kl_inside" and "outside", summed over its tokens and its end."""
+    with adapters.adapted(model) as model:
+        return _divergence(_Prompted(model, spelling, examples, setup), sentences)
+
+
+def _divergence(model: "_Prompted", sentences: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+    g = model.spelling.tokens
+    xs = [model.spelling.spelled(x) for x in parse.checked_strings(model.spelling.words, sentences)]
+    if not parse.accepts(g, xs).all():
+        raise InputError(f"a sentence is not in the language of {g.name}, so it has no true table")
+    longest = max(map(len, xs), default=0)
+    if longest >= model.setup.context:  # to cut it short or leave it out would bias the KL
+        raise InputError(_context_fault(len(model.prompt) + longest, model.whole_context))
+    check_model(model, g, model.setup)
+
+    sums = {name: np.zeros(len(xs)) for name in ("kl", "kl_inside", "outside")}
+    by_length = np.argsort([len(x) for x in xs])  # so that a batch needs little padding
+    for first in cli.progress(range(0, len(xs), _SENTENCES_AT_ONCE), desc="scoring"):
+        batch = by_length[first : first + _SENTENCES_AT_ONCE]
+        tables = parse.next_token(g, [xs[i] for i in batch])
+        ids = pad_sequence([torch.tensor([g.bos, *xs[i]]) for i in batch], batch_first=True)
+        predictions = model(ids.to(model.setup.device)).cpu().double()
+        for i, table, padded in zip(batch, tables, predictions, strict=True):
+            p = torch.from_numpy(table)  # (length + 1, terminals + 1)
+            logits = padded[: len(p)]
+            log_q = logits.log_softmax(dim=1)
+            log_q_inside = logits[:, : g.eos + 1].log_softmax(dim=1)
+            sums["kl"][i] = _kl(p, log_q[:, : g.eos + 1])
+            sums["kl_inside"][i] = _kl(p, log_q_inside)
+            sums["outside"][i] = log_q[:, g.mask].exp().sum()
+    return sums
+
+
+def _write(model: "_Prompted", samples: int, rng: np.random.Generator) -> evaluate.Completions:
+    """The model's own sentences. One that is longer than all of many true ones is unfinished.
+
+    After examples, a model may repeat "that the child" until its context is full. A perfect model
+    is stopped too, but on average in under a tenth of one of its samples.
+    """
+    g = model.spelling.tokens
+    longest = max(map(len, g.sample(max(1000, 10 * samples), np.random.default_rng(0))))
+    setup = replace(model.setup, context=min(model.setup.context, longest + 1))
+    no_words = np.zeros((samples, 0), dtype=int)
+    return evaluate.complete(model, g, no_words, rng, setup=setup)
+
+
+def _kl(p: Tensor, log_q: Tensor) -> float:
+    """The sum of p log(p / q), in which 0 log 0 counts as 0."""
+    return float((p * (p.log() - log_q))[p > 0].sum())
+
+
+def _ratio(sums: np.ndarray, counts: np.ndarray) -> tuple[float, Interval | None]:
+    """One total over another, and its interval by the delta method. Both vary by sentence."""
+    ratio = float(sums.sum() / counts.sum())
+    errors = (sums - ratio * counts) / counts.mean()
+    return ratio, mean_interval(ratio + errors)
+
+
+def _check_vocabulary(model: Any, spelling: Spelling) -> None:
+    if not hasattr(model, "get_input_embeddings"):
+        raise InputError("pass a model from transformers; evaluate.score takes any other")
+    size = model.get_input_embeddings().num_embeddings
+    if max(spelling.bos, *spelling.model_ids) >= size:
+        raise InputError(f"the model has only {size:,} tokens; use its own tokenizer")
+
+
+def _context_fault(tokens: int, context: int) -> str:
+    return (
+        f"the prompt and a sentence need {tokens:,}+ tokens, but the context is {context:,}; "
+        "use fewer examples, or a grammar with shorter sentences"
+    )
+
+
+class _Prompted:
+    """A pretrained model that has read its prompt, as a model of the grammar `spelling.tokens`.
+
+    It is called as generate.py describes. BOS stands for the prompt, EOS for the end token, and
+    MASK for all the model's other tokens together. The prompt is read once, into a cache.
+    """
+
+    @torch.no_grad()
+    def __init__(
+        self,
+        model: adapters.Adapter,
+        spelling: Spelling,
+        examples: Sequence[np.ndarray],
+        setup: Setup,
+    ) -> None:
+        _check_vocabulary(adapters.owner(model), spelling)
+        self.model = model
+        self.spelling = spelling
+        self.prompt = spelling.text_ids(examples)
+        self.whole_context = min(setup.context, adapters.own_context(model) or _LONGEST)
+        if len(self.prompt) > self.whole_context:
+            raise InputError(_context_fault(len(self.prompt), self.whole_context))
+        *early, last = self.prompt  # the last is read with the sentence, and predicts its start
+        device = adapters.own_device(model) or setup.device
+        self.setup = Setup(self.whole_context - len(early), setup.batch_size, device)
+
+        self.inside = torch.tensor(spelling.model_ids, device=device)
+        # For the terminals, EOS, BOS and MASK. What the model makes of a MASK is never used.
+        self.model_ids = torch.tensor([*spelling.model_ids, last, last], device=device)
+        ids = torch.tensor([early], dtype=torch.long, device=device)
+        self.after_prompt = _Cache(ids, model.new_caches(self.whole_context)[0])
+        if early:
+            self.model(ids, [self.after_prompt.of_model])
+
+    @torch.no_grad()
+    def __call__(self, ids: Tensor, caches: list["_Cache"] | None = None) -> Tensor:
+        g = self.spelling.tokens
+        (cache,) = caches or self.new_caches(self.setup.context)
+        if cache.length == 0:
+            cache.keep(ids.new_zeros(len(ids)))  # the prompt's one row, once for each of ours
+        cache.length += ids.size(1)
+        cache.ids = torch.cat([cache.ids, self.model_ids[ids]], dim=1)
+        unread = cache.ids[:, cache.of_model.length :]
+        all_logits = self.model(unread, [cache.of_model])[:, -ids.size(1) :].float()
+
+        logits = all_logits.new_full((*ids.shape, g.vocab_size), -math.inf)
+        logits[:, :, : g.eos + 1] = all_logits[:, :, self.inside]
+        logits[:, :, g.mask] = all_logits.index_fill(2, self.inside, -math.inf).logsumexp(dim=2)
+        # After a token from outside, nothing can make a sentence valid, so it ends at once.
+        logits[ids == g.mask] = -math.inf
+        logits[:, :, g.eos][ids == g.mask] = 0
+        return logits
+
+    def new_caches(self, capacity: int) -> list["_Cache"]:
+        return [copy.deepcopy(self.after_prompt)]
+
+
+@dataclass
+class _Cache:
+    ids: Tensor  # all the model's ids so far, since a model that keeps no cache reads them again
+    of_model: Any
+    length: int = 0  # how many of the ids came after the prompt
+
+    def keep(self, rows: Tensor) -> None:
+        self.ids = self.ids[rows]
+        self.of_model.keep(rows)
