@@ -9,10 +9,12 @@ two other ways to fill a row, here with `<` for BOS, `>` for EOS and `.` for pad
 
 A target is the next token, the parser's distribution of it, or a token that was masked.
 
-Each row of the batch has its own random generator. So a process can make just its own rows, and
-they are the same however many processes there are. The sampler and the parser are quicker on many
-strings at once, so the rows of several steps, a chunk, are made together.
+get_batch is the paper's way in its plainest form. train.py calls `batches`, which has all of these.
+There each row of the batch has its own random generator. So a process can make just its own rows,
+and they are the same however many processes there are. The sampler and the parser are quicker on
+many strings at once, so the rows of several steps, a chunk, are made together.
 
+    inputs, targets = get_batch(grammar.load("cfg3f"), 8, 512, np.random.default_rng(0))
     batch = next(batches(grammar.load("cfg3f"), TrainConfig(batch_size=8)))
 
 For a trainer of your own there is GrammarDataset, at the end of this file.
@@ -21,13 +23,9 @@ For a trainer of your own there is GrammarDataset, at the end of this file.
 """
 
 import itertools
-import multiprocessing
 import os
-import threading
-from collections import deque
 from collections.abc import Generator, Iterator
-from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -37,22 +35,39 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.data import IterableDataset, get_worker_info
 
-from cfglab import parse, robust
-from cfglab.cli import InputError, _OwnFault, progress
-from cfglab.config import Stream, TrainConfig, mean_string_length, sample_strings
+from cfglab import parse, prefetch
+from cfglab.cli import InputError, progress
+from cfglab.config import Stream, TrainConfig
 from cfglab.grammar import Grammar
+from cfglab.strings import mean_string_length, sample_strings
 
 IGNORE = -100  # the target of padding, which torch's cross_entropy skips
 _MASKED_SHARE = 0.15
+
+
+def get_batch(
+    g: Grammar, batch_size: int, context: int, rng: np.random.Generator
+) -> tuple[Tensor, Tensor]:
+    """Rows from anywhere in a stream of fresh strings, and their next tokens: each (B, T)."""
+    rows = []
+    for _ in range(batch_size):
+        start = rng.integers(round(8 * (g.finite.mean_length + 2)))  # anywhere in some string
+        stream: list[int] = []
+        while len(stream) <= start + context:
+            (x,) = g.sample(1, rng)
+            stream += [g.bos, *x.tolist(), g.eos]
+        rows.append(stream[start : start + context + 1])
+    ids = torch.tensor(rows)
+    return ids[:, :-1], ids[:, 1:]
 
 
 class Batch(NamedTuple):
     inputs: Tensor  # (B, T) ids
     targets: Tensor  # (B, T) ids, or (B, T, vocabulary) probabilities that are all zero on padding
     tokens: int  # how many of these targets count
-    # What the summed loss is divided by: the targets in an average batch, over all processes. With
+    # How many do in an average batch, over all processes. The summed loss is divided by this: with
     # the batch's own count, short strings would weigh more, and the model would prefer them.
-    divisor: float
+    usual_tokens: float
 
 
 class _Rows(NamedTuple):
@@ -72,7 +87,7 @@ class _Corpus(NamedTuple):
     ends: np.ndarray  # the place of its EOS
 
 
-_Step = tuple[np.ndarray, np.ndarray, float]  # a batch's inputs, targets and divisor
+_Step = tuple[np.ndarray, np.ndarray, float]  # a batch's inputs, targets and usual_tokens
 
 
 def batches(
@@ -82,34 +97,34 @@ def batches(
     *,
     rank: int = 0,
     processes: int = 1,
-    workers: int = 0,
+    mistake_rate: float = 0.0,
 ) -> Generator[Batch, None, None]:
     """The batches of steps first, first + 1, and so on: the rows of one of several processes.
 
-    The coming chunks are made meanwhile, by so many worker processes, or else by one thread.
+    `mistake_rate` is for informed targets: the chance that t_random draws a token anew.
     """
     share = config.batch_size // processes
     own_rows = range(rank * share, (rank + 1) * share)
     corpus = _corpus(g, config) if config.train_tokens else None
-    if corpus is not None:
-        workers = 0  # nothing is sampled or parsed, and the corpus is too large to send
-    make_chunk = partial(_revision_1_chunk if config.revision == 1 else _chunk, g, config, corpus)
-    first_chunk, steps_done = divmod(first, _steps_per_chunk(g, config))
+    make_chunk = partial(_chunk, g, config, corpus, own_rows, mistake_rate)
+    # A corpus is too large to send to workers, and leaves them nothing to sample or to parse.
+    workers = 0 if config.train_tokens else config.workers or 0
 
-    with _pool(workers) as pool:
-        orders = (pool.submit(make_chunk, i, own_rows) for i in itertools.count(first_chunk))
-        ahead = deque(itertools.islice(orders, max(workers, 1)))
-        while True:
-            chunk = ahead.popleft().result()
-            ahead.append(next(orders))
-            for inputs, targets, divisor in chunk[steps_done:]:
-                tokens = _count_targets(targets)
-                yield Batch(torch.from_numpy(inputs), torch.from_numpy(targets), tokens, divisor)
-            steps_done = 0
+    first_chunk, steps_done = divmod(first, _steps_per_chunk(g, config))
+    with closing(prefetch.ahead(make_chunk, first_chunk, workers)) as chunks:
+        steps = itertools.chain.from_iterable(chunks)
+        for inputs, targets, usual_tokens in itertools.islice(steps, steps_done, None):
+            tokens = _count_targets(targets)
+            yield Batch(torch.from_numpy(inputs), torch.from_numpy(targets), tokens, usual_tokens)
 
 
 def _chunk(
-    g: Grammar, config: TrainConfig, corpus: _Corpus | None, index: int, own_rows: range
+    g: Grammar,
+    config: TrainConfig,
+    corpus: _Corpus | None,
+    own_rows: range,
+    mistake_rate: float,
+    index: int,
 ) -> list[_Step]:
     """The given rows of each step in chunk number `index`."""
     steps = _steps_per_chunk(g, config)
@@ -117,7 +132,7 @@ def _chunk(
     rngs = [np.random.default_rng([config.seed, Stream.ROWS, index, row]) for row in own_rows]
     rows = _concatenate([draw(g, config, corpus, steps, rng) for rng in rngs])
     targets = _targets(g, config, rows)
-    divisor = config.batch_size * _mean_targets_per_row(g, config)
+    usual_tokens = config.batch_size * _mean_targets_per_row(g, config)
 
     # Aligned strings come sorted by length. A step takes the n-th string of every generator, so
     # its strings are about as long as each other, and little of the batch is padding.
@@ -132,9 +147,9 @@ def _chunk(
         if config.targets == "informed":
             for row, rng in enumerate(rngs):
                 step_inputs[row], step_targets[row] = _perturb_row(
-                    g, step_inputs[row], step_targets[row], config.gamma, rng
+                    g, step_inputs[row], step_targets[row], config.gamma, mistake_rate, rng
                 )
-        chunk.append((step_inputs, step_targets, divisor))
+        chunk.append((step_inputs, step_targets, usual_tokens))
     return chunk
 
 
@@ -220,7 +235,7 @@ def masked(g: Grammar, ids: np.ndarray, rng: np.random.Generator) -> Batch:
     """A masked LM's batch, from (B, T) ids."""
     inputs, targets = _mask(g, ids.astype(np.int64), rng)
     tokens = max(_count_targets(targets), 1)
-    return Batch(torch.from_numpy(inputs), torch.from_numpy(targets), tokens, divisor=tokens)
+    return Batch(torch.from_numpy(inputs), torch.from_numpy(targets), tokens, usual_tokens=tokens)
 
 
 def _mask(g: Grammar, ids: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -235,7 +250,12 @@ def _mask(g: Grammar, ids: np.ndarray, rng: np.random.Generator) -> tuple[np.nda
 
 
 def _perturb_row(
-    g: Grammar, ids: np.ndarray, truth: np.ndarray, gamma: float, rng: np.random.Generator
+    g: Grammar,
+    ids: np.ndarray,
+    truth: np.ndarray,
+    gamma: float,
+    rate: float,
+    rng: np.random.Generator,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Apply t_random to a row's (T,) ids, and turn its (T, vocabulary) truth to informed targets.
 
@@ -246,12 +266,12 @@ def _perturb_row(
     The model sees neither the clean prefix nor which strings are perturbed. So its best prediction
     is the mean of these targets given what it does see, and that is the exact distribution.
     """
-    rate = robust.RATES["t_random"]
     string_number = (ids == g.bos).cumsum()
     is_chosen = rng.random(len(ids) + 1) < gamma  # by string number
     in_perturbed_string = is_chosen[string_number]  # (T,)
     is_terminal = ids < g.eos
-    inputs = np.where(in_perturbed_string & is_terminal, robust.t_random(g, ids, rng), ids)
+    is_drawn_anew = (rng.random(len(ids)) < rate) & in_perturbed_string & is_terminal
+    inputs = np.where(is_drawn_anew, rng.integers(g.eos, size=len(ids)), ids)
 
     p = truth[in_perturbed_string, : g.eos]
     targets = truth.copy()
@@ -272,8 +292,6 @@ def _mean_targets_per_row(g: Grammar, config: TrainConfig) -> float:
 def _steps_per_chunk(g: Grammar, config: TrainConfig) -> int:
     """Enough for each generator to draw many strings, but few enough for the targets to fit."""
     tokens_per_step = config.batch_size * config.context
-    if config.revision == 1:
-        return max(1, 100_000 // tokens_per_step)
     wanted = 2**15 // config.context
     numbers_per_target = 1 if config.targets == "sampled" else g.vocab_size
     most = 2**24 // (tokens_per_step * numbers_per_target)
@@ -341,62 +359,6 @@ def _corpus(g: Grammar, config: TrainConfig) -> _Corpus:
     return _Corpus(stream, np.flatnonzero(stream == g.bos) + 1, np.flatnonzero(stream == g.eos))
 
 
-# Working ahead
-
-
-@contextmanager
-def _pool(workers: int) -> Iterator[Executor]:
-    pool: Executor = ThreadPoolExecutor(1)
-    if workers:
-        spawn = multiprocessing.get_context("spawn")  # a forked worker would hold the folder's lock
-        pool = ProcessPoolExecutor(workers, spawn, initializer=_follow_the_trainer)
-    try:
-        with pool:
-            yield pool
-    except BrokenExecutor:
-        raise _OwnFault(
-            "a process that makes batches has died, perhaps for lack of memory; "
-            "add --workers 0 to continue from the last checkpoint without them"
-        ) from None
-
-
-def _follow_the_trainer() -> None:
-    """A worker leaves Ctrl-C to the trainer, which saves first, and ends if the trainer dies."""
-    if hasattr(os, "setsid"):
-        os.setsid()  # out of the group to which a terminal or torchrun sends its signals
-    trainer = multiprocessing.parent_process()
-    assert trainer is not None
-
-    def end_with_the_trainer() -> None:
-        trainer.join()
-        os._exit(0)
-
-    threading.Thread(target=end_with_the_trainer, daemon=True).start()
-
-
-def _revision_1_chunk(
-    g: Grammar, config: TrainConfig, corpus: _Corpus | None, index: int, own_rows: range
-) -> list[_Step]:
-    """As _chunk, for runs that draw all rows from one generator: every process makes them all."""
-    steps = _steps_per_chunk(g, config)
-    rng = np.random.default_rng([config.seed, Stream.REVISION_1_BATCHES, index])
-    rows = _WINDOWS[config.windows](g, config, corpus, steps * config.batch_size, rng)
-    targets = _targets(g, config, rows)
-    divisor = float(rows.lengths.sum() / steps)
-
-    rows_of_step = np.arange(steps * config.batch_size).reshape(steps, -1)
-    if config.windows == "aligned":
-        rows_of_step = rng.permutation(rows_of_step)
-    chunk = []
-    for chosen in rows_of_step:
-        step_inputs, step_targets = _cut(rows, targets, chosen)
-        if config.objective == "masked":
-            step_inputs, step_targets = _mask(g, step_inputs, rng)
-            divisor = max(_count_targets(step_targets), 1)
-        chunk.append((step_inputs[own_rows], step_targets[own_rows], divisor))
-    return chunk
-
-
 # Data for any trainer
 
 
@@ -413,7 +375,7 @@ class GrammarDataset(IterableDataset):
 
     So next_token[i] is the distribution of input_ids[i + 1]. Nothing is learned after an EOS.
     Each worker, each rank and each new iteration has strings of its own. They depend on `seed`,
-    and in a DataLoader's workers on torch's seed too.
+    which by default is drawn from torch's generator, and in a DataLoader's workers on torch's seed.
     """
 
     def __init__(
@@ -421,13 +383,15 @@ class GrammarDataset(IterableDataset):
         g: Grammar,
         context: int = 512,
         *,
-        seed: int = 0,
+        seed: int | None = None,
         windows: Literal["packed", "random"] = "packed",
         exact: bool = False,
         tree: bool = False,
     ) -> None:
         if not isinstance(g, Grammar):
             raise InputError("GrammarDataset takes a grammar, such as grammar.load('cfg3f')")
+        if seed is None:  # so that a training set and an evaluation set never share their rows
+            seed = int(torch.randint(2**62, (), device="cpu"))
         if context < 2 or seed < 0:
             raise InputError(f"context is 2 or more and seed 0 or more, not {context} and {seed}")
         if windows not in ("packed", "random"):

@@ -120,7 +120,7 @@ def _speaks_for_all() -> bool:
     return os.environ.get("LOCAL_RANK", "0") == "0"
 
 
-class _OwnFault(InputError):
+class OwnFault(InputError):
     """A fault that one of torchrun's processes meets alone, so no other will report it."""
 
 
@@ -135,7 +135,7 @@ def run_script(main: Callable[[], None]) -> None:
         sys.stdout.flush()
     except BrokenPipeError:  # `| head` has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except _OwnFault as error:
+    except OwnFault as error:
         sys.exit(f"error: {error}")
     except InputError as error:
         sys.exit(f"error: {error}" if _speaks_for_all() else 0)

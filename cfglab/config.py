@@ -6,43 +6,62 @@ beats the preset.
     python train.py --help
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields
 from enum import IntEnum
 from typing import Any, Literal
 
-import numpy as np
-
-from cfglab import grammar, limits
 from cfglab.cli import InputError, flag
-from cfglab.grammar import Grammar
+from cfglab.model import ATTENTION, Architecture
+from cfglab.modern import VariantConfig
+from cfglab.optim import OPTIMIZERS, Recipe
 
-_Preset = Literal["paper", "demo", "laptop", "hard", "gpt2_demo", "gpt2_laptop", "reference"]
 
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(Recipe, Architecture):
+    """Every flag of train.py: those of model.py and of optim.py, and these."""
 
-@dataclass(frozen=True)
-class TrainConfig:
-    preset: _Preset = flag(
+    preset: str = flag(
         "paper",
-        "replaces the defaults below: demo learns in a minute, laptop in ten, and hard takes "
-        "about an hour; the gpt2 ones and reference are slower, and keep the GPT-2 block and "
-        "random windows",
+        "replaces the other defaults. With the paper's GPT: paper, demo (a minute), gpt2_demo, "
+        "gpt2_laptop, reference or reference-ambiguous. With the faster modern block: quick (a "
+        "minute), laptop (ten) or hard (an hour)",
     )
     data: str = flag("cfg3f", "a built-in grammar, or a grammar file")
     out: str | None = flag(None, "the run folder (default: runs/DATA-POS-PRESET-seedSEED)")
     seed: int = flag(0, "fixes the initial weights and every batch", least=0)
     overwrite: bool = flag(False, "delete the run in the folder and start afresh")
-    # The model
+    init_from: str | None = flag(
+        None,
+        "start from this run's best weights; its model and its grammar, and without --preset its "
+        "other settings, become the defaults (and --out's is runs/RUN-continued)",
+    )
+    # The model. Architecture's fields are named again only to give them their help.
+    pos: str = flag(Architecture.pos, f"the type of attention: {', '.join(ATTENTION)}")
+    layers: int = flag(Architecture.layers, "blocks with attention", least=1)
+    heads: int = flag(Architecture.heads, "attention heads; with --pos uni, 8", least=1)
+    dim: int = flag(Architecture.dim, "the model's width; the paper's uni has 1024", least=1)
+    context: int = flag(
+        Architecture.context,
+        "the most tokens that the model sees at once; the default grows to fit long strings",
+        least=2,
+    )
+    dropout: float = flag(Architecture.dropout, "the dropout rate", least=0)
+    # The other models, of modern.py
     objective: Literal["causal", "masked"] = flag(
         "causal", "predict the next token, or masked tokens as the paper's DeBERTa does"
     )
-    pos: str = flag("rot", "the type of attention: abs, rel, rot, pos or uni")
-    layers: int = flag(12, "blocks with attention", least=1)
-    heads: int = flag(12, "attention heads; --pos uni changes the default to 8", least=1)
-    dim: int = flag(768, "the model's width; --pos uni changes the paper's to 1024", least=1)
-    context: int = flag(512, "the most tokens that the model sees at once", least=2)
-    dropout: float = flag(0.0, "the dropout rate", least=0)
     block: Literal["gpt2", "modern"] = flag("gpt2", "the GPT-2 block, or one that learns faster")
     canon: bool = flag(False, "add Canon layers, short causal convolutions, to each block")
+    reach: tuple[int, ...] = flag(
+        (),
+        "with rel and the modern block: how many tokens each layer sees; the last number serves "
+        "all further layers (default: 256)",
+        least=1,
+    )
+    shaw: bool = flag(False, "with rel and the modern block: learn a key and a value per distance")
+    layer: str | None = flag(
+        None, "FILE.py:CLASS, an nn.Module of your own to take attention's place, and --pos's"
+    )
     # The data
     batch_size: int = flag(96, "rows in a step, over all processes", least=1)
     windows: Literal["random", "aligned", "packed"] = flag(
@@ -55,6 +74,9 @@ class TrainConfig:
     )
     invalid_penalty: float = flag(
         0.0, "add this times the probability given to impossible tokens to the loss", least=0
+    )
+    penalty_growth: float = flag(
+        1.0, "the factor by which --invalid_penalty grows from the first step to the last", least=1
     )
     train_tokens: int | None = flag(
         None, "reuse a training set of this size (default: fresh)", least=1
@@ -69,16 +91,12 @@ class TrainConfig:
         "none", "put mistakes into the training strings; see robust.py"
     )
     gamma: float = flag(1.0, "the share of strings that --perturb acts on", least=0)
-    # The optimiser
-    steps: int = flag(100_000, "optimiser steps", least=1)
-    optimizer: Literal["adamw", "soap"] = flag("adamw", "what updates the blocks' matrices")
-    lr: float = flag(3e-4, "the peak learning rate", least=0)
-    weight_decay: float = flag(0.1, "decoupled weight decay, on the weight matrices", least=0)
-    warmup: int = flag(0, "steps over which the learning rate rises", least=0)
-    cooldown: float = flag(
-        1.0, "the last share of the steps, over which the rate falls to 0", least=0
+    lengths: tuple[int, ...] = flag(
+        (), "LOW HIGH: train only on strings with so many tokens; needs sampled targets", least=0
     )
-    cooldown_power: float = flag(1.0, "1 falls in a line; 2 spends longer at low rates", least=0)
+    depths: tuple[int, ...] = flag(
+        (), "LOW HIGH: train only on derivations that are so deep; see cfglab/limits.py", least=0
+    )
     # Measuring and saving
     eval_every: int = flag(1000, "steps between held-out evaluations", least=1)
     save_every: int = flag(1000, "steps between checkpoints", least=1)
@@ -101,37 +119,10 @@ class TrainConfig:
         "processes that make batches (default: 2 for each GPU that needs the parser)",
         least=0,
     )
-    # Added at the end, so that the settings above keep their places
-    reach: tuple[int, ...] = flag(
-        (),
-        "with rel and the modern block: how many tokens each layer sees; the last number serves "
-        "all further layers (default: 256)",
-        least=1,
-    )
-    soap_refresh: int = flag(10, "steps between SOAP's refreshes of its bases", least=1)
-    soap_bfloat16: bool = flag(False, "where the model runs in bfloat16, let SOAP's products too")
-    revision: int = flag(
-        2, "1 trains as version 0.1 did; a run that is continued keeps its own", least=1
-    )
-    init_from: str | None = flag(
-        None,
-        "start from this run's best weights; its model, and without --preset its other settings, "
-        "become the defaults (and --out's is runs/RUN-continued)",
-    )
-    lengths: tuple[int, ...] = flag(
-        (), "LOW HIGH: train only on strings with so many tokens; needs sampled targets", least=0
-    )
-    depths: tuple[int, ...] = flag(
-        (), "LOW HIGH: train only on derivations that are so deep; see extras/limits.py", least=0
-    )
-    layer: str | None = flag(
-        None, "FILE.py:CLASS, an nn.Module of your own to take attention's place, and --pos's"
-    )
-    penalty_growth: float = flag(
-        1.0, "the factor by which --invalid_penalty grows from the first step to the last", least=1
-    )
 
     def __post_init__(self) -> None:
+        if self.optimizer not in OPTIMIZERS:
+            raise InputError(f"--optimizer is one of {', '.join(OPTIMIZERS)}, not {self.optimizer}")
         if self.targets != "sampled" and self.train_tokens:
             raise InputError(
                 f"{self.targets} targets would tell the model more than a finite training set "
@@ -155,10 +146,6 @@ class TrainConfig:
             raise InputError("--dropout must be below 1")
         if self.cooldown > 1:
             raise InputError("--cooldown is a share of the steps, so it must be at most 1")
-        if self.revision == 1 and self.targets == "informed":
-            raise InputError("--revision 1 has no informed targets")
-        if self.revision > 2:
-            raise InputError("--revision is 1 or 2")
         for name, limit in (("lengths", self.lengths), ("depths", self.depths)):
             if limit and (len(limit) != 2 or limit[0] > limit[1]):
                 raise InputError(f"--{name} takes two numbers, the lowest and then the highest")
@@ -171,7 +158,7 @@ class TrainConfig:
     @property
     def is_papers_gpt(self) -> bool:
         """Whether the model is model.py's GPT as it stands, with no part from modern.py."""
-        is_gpt2 = self.block == "gpt2" and not self.canon and not self.reach
+        is_gpt2 = self.block == "gpt2" and not (self.canon or self.reach or self.shaw)
         return is_gpt2 and self.objective == "causal" and not self.layer
 
 
@@ -210,6 +197,22 @@ _QUICK_RECIPE: dict[str, Any] = {
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {},
     "demo": {
+        **_SOAP_ON_EXACT_TARGETS,
+        "data": "demo",
+        "layers": 3,
+        "heads": 4,
+        "dim": 64,
+        "context": 128,
+        "windows": "aligned",
+        "batch_size": 16,
+        "invalid_penalty": 1.0,
+        "lr": 0.008,
+        "compile": False,
+        "steps": 2000,
+        "eval_every": 100,
+        "save_every": 500,
+    },
+    "quick": {
         **_QUICK_RECIPE,
         "data": "demo",
         "layers": 3,
@@ -285,7 +288,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "samples": 200,
     },
 }
-PRESETS["reference"] = {  # of the model in the folder reference/
+PRESETS["reference"] = {  # of the model that comes with cfglab under this name
     **PRESETS["gpt2_laptop"],
     "seed": 1,
     "invalid_penalty": 2.0,
@@ -299,49 +302,64 @@ PRESETS["reference"] = {  # of the model in the folder reference/
     "snapshots": (25, 50, 100, 200, 400, 800, 1600, 3200, 6400, 12_800),
     "samples": 2000,
 }
+PRESETS["reference-ambiguous"] = {  # likewise
+    **PRESETS["reference"],
+    "data": "demo3f",
+    "seed": 0,
+    "pos": "rel",
+    "layers": 5,
+    "heads": 4,
+    "context": 96,
+    "batch_size": 16,
+    "steps": 16_000,
+    "held_out": 200,
+}
 
 
 def train_config(flags: dict[str, Any], source: TrainConfig | None = None) -> TrainConfig:
     """Lay the given flags over their preset, and the preset over the defaults.
 
-    A few flags move other defaults too, to what suits them. `source` is the config of the run
-    that --init_from names. It gives the model, and it stands in for a preset if none is named.
+    `source` is the config of the run that --init_from names.
     """
-    defaults = dict(PRESETS[flags.get("preset", "paper")])
+    preset = flags.get("preset", "paper")
+    if preset not in PRESETS:
+        raise InputError(f"--preset is one of {', '.join(PRESETS)}, not {preset}")
+    defaults = PRESETS[preset]
     if flags.get("layer"):
         flags = flags | {"pos": _layer_name(flags)}  # so tables and folders are named after it
     if source is not None:
-        flags = _model_of(source, flags) | flags
         if "preset" not in flags:
             defaults = _recipe_of(source, flags)
-    if flags.get("pos") == "uni":
-        defaults.setdefault("dim", 1024)
-        defaults["heads"] = 8  # with fewer, its long windows are lost
-    if flags.get("objective") == "masked":
-        defaults.setdefault("lr", 1e-4)  # this rate and this warm-up are Appendix A.3's
-        defaults.setdefault("warmup", 2000)
-        defaults.update(pos="rel", targets="sampled", windows="random")
-    if flags.get("perturb") == "t_random" and flags.get("gamma") != 0:
-        defaults["targets"] = "sampled"  # every span is possible, so parsing is slow
-    if flags.get("lengths"):
-        defaults["targets"] = "sampled"
+        flags = _model_of(source, flags) | _grammar_of(source, flags) | flags
+    return TrainConfig(**_to_suit(flags, defaults) | flags)
 
+
+def _to_suit(flags: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    """The defaults, changed where a flag calls for it. All such cases are here."""
+    if flags.get("pos") == "uni":  # the paper's size; with fewer heads, its long windows are lost
+        defaults = {"dim": 1024} | defaults | {"heads": 8}
+    if flags.get("objective") == "masked":  # Appendix A.3
+        defaults = {"lr": 1e-4, "warmup": 2000} | defaults
+        defaults = defaults | {"pos": "rel", "targets": "sampled", "windows": "random"}
+    if flags.get("perturb") == "t_random" and flags.get("gamma") != 0:  # which is slow to parse
+        defaults = defaults | {"targets": "sampled"}
+    if flags.get("lengths"):  # a limit that the parser does not know
+        defaults = defaults | {"targets": "sampled"}
+
+    # A preset's setting goes if what it belongs to has gone.
     chosen = vars(TrainConfig()) | defaults | flags
     if chosen["targets"] != "exact":
-        defaults["invalid_penalty"] = 0.0
-    is_modern_rel = chosen["block"] == "modern" and chosen["pos"] == "rel"
-    if is_modern_rel and chosen["objective"] == "causal" and chosen["revision"] > 1:
-        defaults.setdefault("reach", (256,))
-    else:
-        defaults["reach"] = ()
-    return TrainConfig(**defaults | flags)
+        defaults = defaults | {"invalid_penalty": 0.0}
+    if (chosen["block"], chosen["pos"], chosen["objective"]) == ("modern", "rel", "causal"):
+        return {"reach": (256,)} | defaults
+    return defaults | {"reach": ()}
 
 
 def _layer_name(flags: dict[str, Any]) -> str:
     file, _, name = flags["layer"].rpartition(":")
     if not file or not name.isidentifier():
         raise InputError("--layer takes a file and a class in it, such as my_layers.py:GRU")
-    if name in ("abs", "rel", "rot", "pos", "uni"):
+    if name in ATTENTION:
         raise InputError(f"{name} is a type of attention; give your layer another name")
     if flags.get("pos", name) != name:
         raise InputError("--layer takes the place of --pos; give only one of them")
@@ -349,26 +367,38 @@ def _layer_name(flags: dict[str, Any]) -> str:
 
 
 def _model_of(source: TrainConfig, flags: dict[str, Any]) -> dict[str, Any]:
-    """The settings that a run's weights belong to. Only the context may be given anew."""
+    """The settings that a run's weights belong to: all that the model is built from."""
     if source.layer and not flags.get("layer"):  # a run's own word never makes a file run
         raise InputError(
             f"{flags['init_from']} has a layer of its own, and only you can say which file to "
             f"run for it; add --layer FILE.py:{source.pos}"
         )
-    names = ("objective", "pos", "layers", "heads", "dim", "block", "canon", "reach")
-    model = {name: getattr(source, name) for name in names}
+    built_from = {field.name for field in fields(VariantConfig)} | {"objective"}
+    fixed = built_from - {"context", "dropout"}
+    model = {name: value for name, value in vars(source).items() if name in fixed}
     for name, theirs in model.items():
         if flags.get(name, theirs) != theirs:
             raise InputError(
-                f"{flags['init_from']} has --{name} {theirs}, so its weights do not fit "
-                f"--{name} {flags[name]}; leave that flag out"
+                f"{flags['init_from']} has {as_flag(name, theirs)}, so its weights do not fit "
+                f"{as_flag(name, flags[name])}; leave that flag out"
             )
     return model | {"context": source.context}
 
 
+def _grammar_of(source: TrainConfig, flags: dict[str, Any]) -> dict[str, Any]:
+    """The settings that made a run's saved grammar, which is used again unless --data is given."""
+    if "data" in flags:
+        return {}
+    bags = {name: getattr(source, name) for name in ("implicit", "overlapping", "nonuniform")}
+    for name, theirs in bags.items():
+        if flags.get(name, theirs) != theirs:
+            raise InputError(f"--{name} would change {flags['init_from']}'s grammar; add --data")
+    return bags | {"data": source.data, "mean_length": source.mean_length}
+
+
 def _recipe_of(source: TrainConfig, flags: dict[str, Any]) -> dict[str, Any]:
     """The settings that a run hands on to one that starts from its weights."""
-    left_out = ["out", "overwrite", "snapshots", "revision", "device", "micro_batch", "workers"]
+    left_out = ["out", "overwrite", "snapshots", "device", "micro_batch", "workers"]
     if "data" in flags:  # these were chosen for the other grammar
         left_out += ["mean_length", "lengths", "depths"]
     if "perturb" in flags:
@@ -376,79 +406,33 @@ def _recipe_of(source: TrainConfig, flags: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in vars(source).items() if name not in left_out}
 
 
-def from_saved(saved: dict[str, Any]) -> TrainConfig:
-    """The config of a run, from its config.json."""
-    settings: dict[str, Any] = {"revision": 1} | saved  # format 1 has no such setting
-    for name, value in saved.items():
-        if isinstance(value, list):  # JSON has no tuples
-            settings[name] = tuple(value)
-    return TrainConfig(**settings)
-
-
-def differences(saved: TrainConfig, wanted: TrainConfig) -> list[str]:
-    """The settings that forbid continuing a saved run. runs.py compares the files they name."""
-    wanted = replace(wanted, held_out=wanted.held_out or saved.held_out)
-    if saved.revision == 1:  # which it keeps, with the form of rel that goes with it
-        wanted = replace(wanted, revision=1, reach=saved.reach)
+def conflicts(saved: TrainConfig, wanted: TrainConfig) -> list[str]:
+    """The settings that forbid continuing a saved run. A file counts by its contents, not here."""
     found = []
     for name, old in vars(saved).items():
         new = getattr(wanted, name)
-        if old != new and name not in (*MAY_CHANGE, "data", "layer"):
-            found.append(f"--{name} {old} (not {new})")
+        is_left_to_us = name == "held_out" and new is None
+        if old != new and not is_left_to_us and name not in (*MAY_CHANGE, "data", "layer"):
+            found.append(f"--{name} {shown(old)} (not {shown(new)})")
     return found
 
 
-def clean_grammar(config: TrainConfig) -> Grammar:
-    """The grammar that a run saves, and to which its accuracy and its analyses refer."""
-    g = grammar.load(config.data)
-    if config.mean_length:
-        g = g.with_mean_length(config.mean_length)
-    g = g.finite
-    if config.implicit:
-        from cfglab.implicit import with_bags
-
-        g = with_bags(g, config.implicit, config.overlapping, config.nonuniform)
-    return g
+def as_flag(name: str, value: Any) -> str:
+    """A setting as a user would type it."""
+    if isinstance(value, bool):
+        return f"--{name}" if value else f"--no-{name}"
+    return f"--{name} {shown(value)}"
 
 
-def limited_grammar(g: Grammar, config: TrainConfig) -> Grammar:
-    """The grammar of the held-out strings: the clean one, held to any --depths."""
-    return limits.with_depths(g, *config.depths) if config.depths else g
-
-
-def training_grammar(g: Grammar, config: TrainConfig) -> Grammar:
-    """The grammar of the training strings: that of the held-out ones, unless they are perturbed."""
-    g = limited_grammar(g, config)
-    if config.perturb == "none":
-        return g
-    from cfglab.robust import perturb
-
-    perturbed = perturb(g, config.perturb, config.gamma)
-    if config.targets == "informed":  # batches.py parses the clean strings, and then perturbs them
-        return replace(g, name=perturbed.name)
-    return perturbed
-
-
-def sample_strings(
-    g: Grammar, config: TrainConfig, n: int, rng: np.random.Generator
-) -> list[np.ndarray]:
-    """n strings of either of those grammars, held to any --lengths."""
-    if config.lengths:
-        return limits.sample_with_lengths(g, n, rng, *config.lengths)
-    return g.sample(n, rng)
-
-
-def mean_string_length(g: Grammar, config: TrainConfig) -> float:
-    """The mean length of sample_strings' strings. Under --lengths it is an estimate."""
-    if config.lengths:
-        return limits.mean_with_lengths(g, *config.lengths)
-    return g.finite.mean_length
+def shown(value: Any) -> str:
+    if isinstance(value, tuple | list):
+        return " ".join(map(str, value)) or "unset"
+    return "unset" if value is None else str(value)
 
 
 class Stream(IntEnum):
     """Each use of random numbers has its own stream, as in default_rng([seed, Stream.ROWS])."""
 
-    REVISION_1_BATCHES = 0
     HELD_OUT = 1  # used without the seed
     CORPUS = 3
     FINAL_SAMPLES = 4

@@ -14,7 +14,7 @@ import os
 import platform
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -23,7 +23,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from cfglab.cli import InputError, notice
+from cfglab.cli import InputError, OwnFault, notice
 from cfglab.model import GPT, ModelConfig
 
 _T = TypeVar("_T")
@@ -68,8 +68,16 @@ class Machine:
             return tensor.pin_memory().to(self.device, non_blocking=True)
         return tensor.to(self.device)
 
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16)
+
     def prepare(
-        self, model: GPT, *, compile: bool | None = None, dynamic: bool = False
+        self,
+        model: GPT,
+        *,
+        compile: bool | None = None,
+        dynamic: bool = False,
+        all_weights_used: bool = True,
     ) -> nn.Module:
         """The model as training calls it: compiled, and sharing its gradients under torchrun.
 
@@ -88,15 +96,15 @@ class Machine:
             network = DistributedDataParallel(
                 network,
                 gradient_as_bucket_view=True,
-                find_unused_parameters=getattr(model.config, "own_layer", None) is not None,
+                find_unused_parameters=not all_weights_used,
             )
         return network
 
-    def rows_that_fit(self, model: ModelConfig) -> int:
+    def rows_that_fit(self, model: ModelConfig, *, causal: bool = True) -> int:
         """How many rows' activations fill about half of a GPU's free memory, or else 1 GiB."""
         numbers_per_token = 24 * model.dim  # in one block
         if model.pos == "rel":  # which stores its scores
-            copies = 2 if getattr(model, "causal", True) else 8
+            copies = 2 if causal else 8
             numbers_per_token += copies * model.heads * model.context
         bytes_per_number = 2 if self.bfloat16 else 4
         block_bytes = bytes_per_number * numbers_per_token * model.context
@@ -139,10 +147,21 @@ class Machine:
             torch.set_num_threads(min(threads, os.cpu_count() or 1))
 
 
+def sharing_gradients(network: nn.Module, *, now: bool) -> AbstractContextManager:
+    """Processes share their gradients once a step, in the last micro-batch's backward pass."""
+    if isinstance(network, DistributedDataParallel) and not now:
+        return network.no_sync()
+    return nullcontext()
+
+
+def process_count() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
 @contextmanager
 def start(device_name: str, precision: str) -> Iterator[Machine]:
     """Choose this process's device and precision, and under torchrun join the other processes."""
-    processes = int(os.environ.get("WORLD_SIZE", 1))
+    processes = process_count()
     device = pick_device(device_name)
     if processes > 1:
         device = _own_device(device)
@@ -160,7 +179,7 @@ def start(device_name: str, precision: str) -> Iterator[Machine]:
         bfloat16=bfloat16,
         rank=dist.get_rank(),
         processes=processes,
-        host_group=dist.new_group(backend="gloo"),  # in no variable, which would keep it alive
+        host_group=_new_host_group(),  # in no variable, which would keep it alive
     )
     try:
         yield machine
@@ -168,6 +187,17 @@ def start(device_name: str, precision: str) -> Iterator[Machine]:
         _end_host_group(machine)
     # Only on success. After a fault this could wait for ever, and torchrun ends the others anyway.
     dist.destroy_process_group()
+
+
+def _new_host_group() -> Any:
+    try:
+        return dist.new_group(backend="gloo")
+    except RuntimeError as error:  # gloo listens at the host's name, which may be a loopback
+        cause = str(error).splitlines()[0]
+        raise OwnFault(
+            f"the machines cannot reach each other ({cause}); on each of them, set "
+            "GLOO_SOCKET_IFNAME to its network interface, such as eth0"
+        ) from None
 
 
 def _end_host_group(machine: Machine) -> None:
@@ -243,6 +273,9 @@ def _compiled(model: GPT, *, dynamic: bool) -> GPT:
     # Under torchrun, torch would cut a large block's graph into parts, to share their gradients
     # sooner. Separate blocks already allow that, and so a model of any size compiles the same way.
     torch._dynamo.config.optimize_ddp = False
+    # Rows of many lengths, and layers of several reaches, need more than the usual 8 versions of
+    # a block. Past its limit, torch would run the block uncompiled.
+    torch._dynamo.config.recompile_limit = 64
     shared = {id(tensor): tensor for tensor in [*model.parameters(), *model.buffers()]}
     twin = copy.deepcopy(model, memo=shared)
     for block in twin.blocks:

@@ -27,6 +27,7 @@ class VariantConfig(ModelConfig):
     canon: bool = False
     causal: bool = True  # False makes the masked LM
     reach: tuple[int, ...] = ()  # for ModernRelativeAttention: the tokens that each layer sees
+    shaw: bool = False  # ShawAttention in that one's place
     own_layer: type[nn.Module] | None = None
 
     def __post_init__(self) -> None:
@@ -39,7 +40,9 @@ class VariantConfig(ModelConfig):
             raise ValueError(f"the masked LM has rel attention, not {self.pos}")
         if self.reach and not (self.pos == "rel" and self.block == "modern" and self.causal):
             raise ValueError("reach needs the modern block with causal rel attention")
-        if self.reach and self.dim // self.heads % 2:
+        if self.shaw and not self.reach:
+            raise ValueError("shaw needs the modern block with causal rel attention")
+        if self.reach and not self.shaw and self.dim // self.heads % 2:
             raise ValueError("the modern rel turns pairs of channels: dim / heads must be even")
 
 
@@ -94,7 +97,8 @@ def _new_attention(config: VariantConfig, layer: int) -> nn.Module:
         return ModernAttention(*shape)
     if config.reach:
         entry = min(layer, len(config.reach) - 1)  # the last one serves all further layers
-        return ModernRelativeAttention(*shape, reach=config.reach[entry])
+        relative = ShawAttention if config.shaw else ModernRelativeAttention
+        return relative(*shape, reach=config.reach[entry])
     return new_attention(config)
 
 
@@ -485,3 +489,50 @@ class ModernRelativeAttention(nn.Module):
         attention = F.dropout(scores.softmax(dim=-1), self.dropout, self.training)
         y = attention @ in_bands(v)
         return y.flatten(2, 3)[:, :, :T]
+
+
+class ShawAttention(nn.Module):
+    """Another rel for the modern block (Shaw et al., arXiv 1803.02155), in its plain form only.
+
+    Each distance r = j - i within its reach has a learned key Kr[r] and a learned value Vr[r]:
+
+        a[j, i] = softmax(1.5 q_j . (k_i + Kr[r]) / sqrt(D) - ln(1 + r))
+        y_j = the sum over i of a[j, i] (v_i + Vr[r])
+    """
+
+    def __init__(
+        self, dim: int, heads: int, context: int, dropout: float = 0.0, *, reach: int = 128
+    ) -> None:
+        super().__init__()
+        self.heads = heads
+        self.dropout = dropout
+        self.reach = reach
+        self.qkv = nn.Linear(dim, 3 * dim, bias=False)
+        self.out = nn.Linear(dim, dim, bias=False)
+        self.kr = nn.Parameter(0.3 * torch.randn(heads, reach, dim // heads))
+        self.vr = nn.Parameter(0.3 * torch.randn(heads, reach, dim // heads))
+
+    def forward(self, x: Tensor, cache: Cache | None = None, weights: list | None = None) -> Tensor:
+        B, T, C = x.shape
+        D = C // self.heads
+        qkv = self.qkv(x).view(B, T, 3, self.heads, D)
+        q, k, v = qkv.permute(2, 0, 3, 1, 4)  # each (B, H, T, D)
+        q = F.layer_norm(q, (D,)) * (1.5 / D**0.5)
+        k = F.layer_norm(k, (D,))
+        if cache is not None:
+            k = cache.extend("k", k)  # (B, H, S, D)
+            v = cache.extend("v", v)
+        positions = torch.arange(k.size(2), device=x.device)
+        distance = positions[-T:, None] - positions[None, :]  # (T, S)
+        r = distance.clamp(0, self.reach - 1).expand(B, self.heads, T, -1)
+
+        scores = q @ k.mT + (q @ self.kr.mT).gather(3, r) - distance.log1p()
+        hidden = (distance < 0) | (distance >= self.reach)
+        attention = scores.masked_fill(hidden, -torch.inf).softmax(dim=-1)
+        if weights is not None:
+            weights.append(attention)
+        attention = F.dropout(attention, self.dropout, self.training)
+        by_distance = attention.new_zeros(B, self.heads, T, self.reach)
+        by_distance = by_distance.scatter_add(3, r, attention)  # from [j, i] to [j, r]
+        y = attention @ v + by_distance @ self.vr  # (B, H, T, D)
+        return self.out(y.transpose(1, 2).reshape(B, T, C))

@@ -11,6 +11,7 @@ input is changed from each position on, and its output before that position must
 import hashlib
 import importlib.util
 import inspect
+import re
 import sys
 from pathlib import Path
 
@@ -26,9 +27,9 @@ _CUTS_AT_ONCE = 8
 
 def load(file: str | Path, name: str) -> type[nn.Module]:
     """Run a Python file, and return its class of this name. Only a user may choose the file."""
-    path = Path(file)
+    path = _path(file)
     if path.suffix != ".py":
-        raise InputError(f"{file} is not a Python file; name the .py file that defines {name}")
+        raise InputError(f"{path} is not a Python file; name the .py file that defines {name}")
     if not path.is_file():
         raise InputError(f"there is no file {path.resolve()}; name the one that defines {name}")
     module_name = f"_cfglab_layers_{digest(path)}"
@@ -44,7 +45,7 @@ def load(file: str | Path, name: str) -> type[nn.Module]:
             raise
     layer = getattr(sys.modules[module_name], name, None)
     if not (isinstance(layer, type) and issubclass(layer, nn.Module)):
-        raise InputError(f"{file} has no nn.Module called {name}; check the name and the file")
+        raise InputError(f"{path} has no nn.Module called {name}; check the name and the file")
     signature = inspect.signature(layer)
     options = {"heads", "context", "dropout"} & set(signature.parameters)
     try:
@@ -59,7 +60,12 @@ def load(file: str | Path, name: str) -> type[nn.Module]:
 
 def digest(file: str | Path) -> str:
     """A short hash of a file's text, whatever its line endings."""
-    return hashlib.sha256(Path(file).read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:12]
+    return hashlib.sha256(_path(file).read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:12]
+
+
+def _path(file: str | Path) -> Path:
+    """my_layers.py, from that or from my_layers.py:GRU."""
+    return Path(re.sub(r":\w+$", "", str(file)))
 
 
 @torch.no_grad()

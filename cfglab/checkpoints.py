@@ -1,0 +1,185 @@
+"""A checkpoint: a model's weights, and a sample of what the model computes with them.
+
+Weights mean something only beside the code that they were trained in, and people edit that code.
+So a checkpoint holds a few logits on one fixed row, and loading it computes them again. That
+notices an edited model.py, layer or import of a layer, and ignores an edited comment.
+
+    save(folder / "best.pt", model, {"step": 100})
+    step = restore(folder / "best.pt", fresh_model)["step"]
+"""
+
+import hashlib
+import json
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+from torch import Tensor
+
+from cfglab import files, formats
+from cfglab.cli import InputError
+from cfglab.model import GPT
+
+_SHORT_ROW = 32  # tokens, for the attention's plain form
+_JITTER = 3e-5  # hundreds of times float32's rounding
+
+
+def save(path: Path, model: GPT, state: dict[str, Any]) -> None:
+    """Write the weights, and `state`, which holds at least the step."""
+    shape = asdict(model.config)
+    shape.pop("own_layer", None)  # a checkpoint holds no code
+    weights = model.state_dict()
+    write(path, state | {"model_config": shape, "model": weights, "computes": fingerprint(model)})
+
+
+def restore(path: Path, model: GPT) -> dict[str, Any]:
+    """Put a checkpoint's weights into the model. Return the rest of it, and its "identity"."""
+    with formats.reading(path), open(path, "rb") as file:  # once, since training may replace it
+        saved = _read_open(path, file) | {"identity": identity(file)}
+        weights = saved.pop("model")
+        shape = saved["model_config"]
+        # A shipped model has its logits beside it, so that its identity never changes.
+        beside = path.with_suffix(".computes.json")
+        if "computes" not in saved and beside.exists():
+            saved["computes"] = json.loads(beside.read_bytes())
+
+    if any(getattr(model.config, name, value) != value for name, value in shape.items()):
+        raise InputError(f"{path} holds another model than the run's config.json describes")
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError:
+        raise _has_changed(path, "it has other weights now") from None
+    if "computes" in saved:  # which the formats before 4 lack
+        on_cpu = model if next(model.parameters()).is_cpu else _rebuilt(model)
+        expected = torch.tensor(saved["computes"]["logits"], device="cpu")
+        if not _agree(_logits(on_cpu), expected, saved["computes"]["tolerance"]):
+            raise _has_changed(path, "the same weights give other logits now")
+    return saved
+
+
+def _has_changed(path: Path, evidence: str) -> InputError:
+    return InputError(
+        f"the model's code has changed since {path} was saved: {evidence}. Use the code that "
+        "trained it, or train anew with another --out or with --overwrite"
+    )
+
+
+# What a model computes
+
+
+def fingerprint(model: GPT) -> dict[str, Any]:
+    """The logits that loading must repeat, and by how much rounding may move them.
+
+    They are taken on a CPU, in float32 and uncompiled, however the model trains.
+    """
+    twin = _rebuilt(model)
+    logits = _logits(twin)
+    # Some models magnify rounding far more than others, so measure that.
+    with _private_randomness(seed=0), torch.no_grad():
+        for p in twin.parameters():
+            if p.is_floating_point():
+                p.mul_(1 + _JITTER * torch.randn_like(p))
+    tolerance = max((_logits(twin) - logits).abs().max().item(), 1e-6)
+
+    # A GPU's convolutions and recurrent layers keep only ten bits.
+    allowed = tolerance if next(model.parameters()).is_cpu else 100 * tolerance
+    if logits.isfinite().all():  # if not, training has diverged, and says so itself
+        _, fast, plain = logits
+        if not _agree(_logits(model), logits, allowed):
+            raise InputError(
+                "the model holds a tensor that a checkpoint would lose; make it an nn.Parameter, "
+                "or give it to register_buffer"
+            )
+        if not _agree(fast, plain, tolerance):
+            raise InputError(
+                "the attention's pattern() and its faster form disagree; change both, or delete "
+                "the faster one's branch in forward()"
+            )
+    return {"logits": logits.tolist(), "tolerance": tolerance}
+
+
+@torch.no_grad()
+def _logits(model: GPT) -> Tensor:
+    """A few logits, in evaluation mode: (3, places, tokens).
+
+    The first are spread over a row as long as the context. The others are of that row's start,
+    by the attention's fast form and by its plain one, which the analyses of attention read.
+    """
+    n = torch.arange(model.config.context, device=next(model.parameters()).device)
+    row = (n * n + n // 3)[None] % model.config.vocab_size
+    short = row[:, :_SHORT_ROW]
+    spread = torch.linspace(0, row.size(1) - 1, short.size(1)).long()
+
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    with _private_randomness(seed=0):
+        whole = model(row)[0, spread]
+    with _private_randomness(seed=0):
+        fast = model.head(model.hidden_states(short)[-1])[0]
+    with _private_randomness(seed=0):
+        plain = model.head(model.hidden_states(short, weights=[])[-1])[0]
+    for module, was_training in modes.items():
+        module.training = was_training
+    return torch.stack([whole, fast, plain])[:, :, :8].float().cpu()
+
+
+def _rebuilt(model: GPT) -> GPT:
+    """A new model on the CPU, which shares with this one only what a checkpoint holds."""
+    with _private_randomness(seed=2**63):  # a seed that no run has
+        twin = type(model)(model.config)
+    twin.load_state_dict(model.state_dict())
+    return twin
+
+
+def _agree(a: Tensor, b: Tensor, tolerance: float) -> bool:
+    return a.shape == b.shape and torch.allclose(a, b, rtol=0, atol=tolerance, equal_nan=True)
+
+
+@contextmanager
+def _private_randomness(seed: int) -> Iterator[None]:
+    """Draw random numbers without changing those that training will draw."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+# The file
+
+
+def write(path: Path, state: dict[str, Any]) -> None:
+    with files.replacing(path) as file:
+        torch.save({"cfglab_format": formats.FORMAT} | state, file)
+
+
+def read(path: Path) -> dict[str, Any]:
+    with formats.reading(path), open(path, "rb") as file:
+        return _read_open(path, file)
+
+
+def _read_open(path: Path, file: IO[bytes]) -> dict[str, Any]:
+    # A checkpoint is a zip file, with a checksum for each tensor. torch.load does not check them.
+    if zipfile.ZipFile(file).testzip() is not None:
+        raise zipfile.BadZipFile
+    file.seek(0)
+    saved = torch.load(file, map_location="cpu", weights_only=True)
+    formats.check(path, saved)
+    return saved
+
+
+def identity(checkpoint: Path | IO[bytes]) -> str:
+    """A hash of a checkpoint's checksums. They are in its index, so its size does not matter."""
+    with zipfile.ZipFile(checkpoint) as archive:
+        checksums = [member.CRC for member in archive.infolist()]
+    return hashlib.sha256(repr(checksums).encode()).hexdigest()[:12]
+
+
+def is_another(checkpoint: Path, known_identity: str) -> bool:
+    """Whether the file holds another model by now. One that is deleted or damaged does not."""
+    try:
+        return identity(checkpoint) != known_identity
+    except (FileNotFoundError, zipfile.BadZipFile):
+        return False

@@ -1,0 +1,110 @@
+"""What train.py says before and after training, and its curve."""
+
+from pathlib import Path
+from typing import Any
+
+from cfglab import evaluate, plots, runs
+from cfglab.cli import notice
+from cfglab.config import TrainConfig
+from cfglab.grammar import Grammar
+from cfglab.machine import Machine
+from cfglab.model import GPT
+from cfglab.strings import limited_grammar, mean_string_length
+
+
+def print_plan(
+    folder: Path, model: GPT, g: Grammar, config: TrainConfig, machine: Machine, first_step: int
+) -> None:
+    g = limited_grammar(g, config)
+    row_length: float = config.context
+    if config.windows == "aligned":
+        row_length = min(mean_string_length(g, config) + 1, config.context)
+    tokens = config.steps * config.batch_size * row_length
+    precision = "bfloat16" if machine.bfloat16 else "float32"
+    notice(
+        f"{folder}: {g.name}, {_model_name(config)} ({_classes(model)}), "
+        f"{model.parameter_count:,} parameters"
+    )
+    notice(
+        f"{config.steps:,} steps, about {tokens:,.0f} tokens, on {machine.processes} x "
+        f"{machine.device.type} in {precision}; {config.held_out} held-out strings"
+    )
+    origin = runs.described(folder).get("origin")
+    if origin and first_step == 0:
+        notice(f"starting from the weights of {origin['folder']} at step {origin['step']:,}")
+    elif runs.is_started(folder):
+        notice(f"resuming at step {first_step}")
+    print_missed_snapshots(folder, config)
+
+
+def _classes(model: GPT) -> str:
+    """The classes that really run, each with its file, for whoever wants to edit them."""
+    block = model.blocks[-1]
+    parts = [getattr(block, "attention", block), block]
+    names = [f"{type(part).__module__.split('.')[-1]}.{type(part).__name__}" for part in parts]
+    return " in ".join(dict.fromkeys(names))
+
+
+def print_missed_snapshots(folder: Path, config: TrainConfig) -> None:
+    reached = runs.steps_logged(folder)
+    for step in sorted(set(config.snapshots) - set(runs.snapshots(folder))):
+        if step > config.steps:
+            notice(f"no snapshot at step {step:,}, since training ends at step {config.steps:,}")
+        elif step <= reached:
+            notice(f"no snapshot at step {step:,}, since the run has passed it")
+
+
+def long_run_text(seconds: float, device_type: str) -> str:
+    hours = seconds / 3600
+    if hours < 48:
+        return f"at this pace, training will take {hours:.1f} more hours"
+    text = f"at this pace, training will take {hours / 24:,.0f} more days"
+    if device_type == "cpu":
+        text += "; without a GPU, try --preset demo or --preset laptop"
+    return text
+
+
+def _model_name(config: TrainConfig) -> str:
+    return f"{config.pos} layers" if config.layer else f"{config.pos} attention"
+
+
+def _measure(config: TrainConfig) -> tuple[str, str]:
+    """The key and the name of the figure that training is judged by."""
+    if config.objective == "masked":
+        return "loss", "loss on masked tokens"
+    if config.lengths:
+        return "loss", "loss at lengths {} to {}".format(*config.lengths)
+    if config.depths:
+        return "kl", "KL to the grammar at depths {} to {}".format(*config.depths)
+    return "kl", "KL to the grammar"
+
+
+def print_result(config: TrainConfig, result: dict[str, Any]) -> None:
+    key, name = _measure(config)
+    print(f"best model: step {result['step']:,}, after {result['tokens']:,} tokens")
+    print(f"{name}: {result[key]:.6f} nats per token, on {config.held_out} strings")
+    if config.perturb != "none":
+        print(f"trained on perturbed strings; KL and accuracy refer to the clean {config.data}")
+    if config.objective == "causal":
+        print(f"accuracy: {evaluate.rate_text(result)}")
+        if config.samples is None and result["samples"] < evaluate.MOST_SAMPLES:
+            notice(f"only {result['samples']} strings, to save time; --samples scores more")
+    for number, example in enumerate(result.get("examples", []), start=1):
+        print(f"sample {number}: {example['verdict']}\n  {example['text']}")
+
+
+def draw_curve(
+    path: Path, config: TrainConfig, log: list[dict], result: dict[str, Any] | None = None
+) -> None:
+    key, name = _measure(config)
+    if result is not None and "accuracy" in result:
+        finding = f"{result['accuracy']:.2%} of the best model's strings are valid"
+    else:
+        best = min(line[key] for line in log)
+        finding = f"by step {log[-1]['step']:,}, the best {name} is {best:.4f}"
+    title = f"{Path(config.data).stem}, {_model_name(config)}: {finding}"
+    millions = [line["tokens"] / 1e6 for line in log]
+    values = [line[key] for line in log]
+    panels = {"": {name: (millions, values)}}
+    x_label = "training tokens, millions"
+    plots.lines(path, title, panels, x=x_label, y=f"{name}, nats per token", log_y=True)
