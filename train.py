@@ -57,7 +57,8 @@ def plain_loop(
 
     with closing(own_batches(g, config, first_batch, machine)) as data:
         for step in range(first_step, config.steps):
-            torch.manual_seed(hash((config.seed, step, machine.rank)))  # for dropout, on a restart
+            if config.dropout or config.layer:  # so that a restart draws the same random numbers
+                torch.manual_seed(hash((config.seed, step, machine.rank)))
             batch = next(data)
             loss = accumulate_gradients(network, batch, config, machine, step, journal)
             optim.step(optimizers, config, step)  # sets the rate, updates, and clears the gradients

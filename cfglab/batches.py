@@ -375,7 +375,7 @@ class GrammarDataset(IterableDataset):
 
     So next_token[i] is the distribution of input_ids[i + 1]. Nothing is learned after an EOS.
     Each worker, each rank and each new iteration has strings of its own. They depend on `seed`,
-    which by default is drawn from torch's generator, and in a DataLoader's workers on torch's seed.
+    which by default is drawn from torch's generator, and in workers on torch's seed too.
     """
 
     def __init__(

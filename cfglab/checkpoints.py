@@ -39,7 +39,8 @@ def save(path: Path, model: GPT, state: dict[str, Any]) -> None:
 def restore(path: Path, model: GPT) -> dict[str, Any]:
     """Put a checkpoint's weights into the model. Return the rest of it, and its "identity"."""
     with formats.reading(path), open(path, "rb") as file:  # once, since training may replace it
-        saved = _read_open(path, file) | {"identity": identity(file)}
+        saved = _read_open(path, file)
+        saved["identity"] = identity(file)
         weights = saved.pop("model")
         shape = saved["model_config"]
         # A shipped model has its logits beside it, so that its identity never changes.
@@ -129,7 +130,7 @@ def _logits(model: GPT) -> Tensor:
 
 def _rebuilt(model: GPT) -> GPT:
     """A new model on the CPU, which shares with this one only what a checkpoint holds."""
-    with _private_randomness(seed=2**63):  # a seed that no run has
+    with _private_randomness(seed=3_141_592_653):  # not the seed that the model was built with
         twin = type(model)(model.config)
     twin.load_state_dict(model.state_dict())
     return twin

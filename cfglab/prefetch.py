@@ -1,7 +1,6 @@
 """Make the next pieces of work while the current one is in use, so that a GPU never waits.
 
-for chunk in ahead(make_chunk, first=0, workers=2):
-    ...
+With workers, `make` and what it returns are pickled.
 """
 
 import itertools

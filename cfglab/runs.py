@@ -159,8 +159,10 @@ def read_config(folder: str | Path) -> TrainConfig:
                 f"{folder} has the setting {', '.join(unknown)}, which this cfglab lacks. Did a "
                 "fork train it? Then use the fork's code: `python -m cfglab` in its folder"
             )
-        tuples = {name: tuple(value) for name, value in settings.items() if type(value) is list}
-        return TrainConfig(**settings | tuples)
+        for name, value in settings.items():
+            if isinstance(value, list):  # JSON has no tuples
+                settings[name] = tuple(value)
+        return TrainConfig(**settings)
 
 
 def described(folder: str | Path) -> dict[str, Any]:

@@ -1,7 +1,4 @@
-"""The grammar and the strings that a run's settings ask for, before any mistakes are put in.
-
-g = clean_grammar(train_config({"data": "english", "mean_length": 12}))
-"""
+"""The grammar and the strings that a run's settings ask for, before any mistakes are put in."""
 
 import numpy as np
 

@@ -1,10 +1,11 @@
 import itertools
+import json
 import math
 import os
 import subprocess
 import sys
 from collections import defaultdict
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from cfglab import grammar
+from cfglab import grammar, request
 from cfglab.model import GPT, ModelConfig
 from cfglab.modern import VariantConfig, VariantGPT
 
@@ -59,6 +60,17 @@ def refusal(name, *args, **options):
     done = script(name, *args, code=1, **options)
     assert done.stdout == "" and done.stderr.count("\n") == 1, done.stderr
     return done.stderr
+
+
+def new_run(folder, config, g):
+    """Begin an untrained run in the folder, as --overwrite does."""
+    asked = request.Request({"context": config.context}, replace(config, overwrite=True), g)
+    folder.mkdir(exist_ok=True)
+    request.begin(folder, asked)
+
+
+def write_log(folder, log):
+    (folder / "log.jsonl").write_text("".join(json.dumps(line) + "\n" for line in log))
 
 
 def random_model(**settings):

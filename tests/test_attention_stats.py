@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from conftest import DEVICE, random_model, script
+from conftest import DEVICE, new_run, random_model, script
 
 from cfglab import attention_stats, grammar, plots, runs
 from cfglab.generate import Setup
@@ -182,7 +182,7 @@ def run_folder(tiny_run, tmp_path, monkeypatch):
 
 def test_a_run_replaced_meanwhile_is_not_written_to(run_folder, monkeypatch, capsys):
     def replace_the_run(*args, **options):
-        runs.create(run_folder, runs.read_config(run_folder), G)
+        new_run(run_folder, runs.read_config(run_folder), G)
 
     monkeypatch.setattr(plots, "tree", replace_the_run)
     with pytest.raises(InputError, match="replaced"):

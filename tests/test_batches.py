@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from cfglab import grammar, parse, robust
-from cfglab.batches import IGNORE, batches
+from cfglab.batches import IGNORE, batches, get_batch
 from cfglab.cli import InputError, run_script
-from cfglab.config import TrainConfig, training_grammar
+from cfglab.config import TrainConfig
 
 G = grammar.load("demo")
 
@@ -39,7 +39,6 @@ def test_a_batch_depends_only_on_the_seed_and_the_step(windows, train_tokens):
     assert len({batch.inputs.numpy().tobytes() for batch in unbroken}) > 225
 
 
-@pytest.mark.parametrize("revision", [1, 2])
 @pytest.mark.parametrize(
     "settings",
     [
@@ -51,14 +50,17 @@ def test_a_batch_depends_only_on_the_seed_and_the_step(windows, train_tokens):
     ],
     ids=str,
 )
-def test_processes_share_out_the_same_rows(settings, revision):
-    config = TrainConfig(batch_size=8, context=128, revision=revision, **settings)
+def test_processes_share_out_the_same_rows(settings):
+    config = TrainConfig(batch_size=8, context=128, **settings)
     parts = [batches(G, config, 250, rank=rank, processes=4) for rank in range(4)]
     for whole, *shares in islice(zip(batches(G, config, 250), *parts, strict=True), 10):
         assert sum(share.tokens for share in shares) == whole.tokens
         for rank, share in enumerate(shares):
             own = slice(2 * rank, 2 * rank + 2), slice(share.inputs.size(1))  # with less padding
-            assert torch.equal(share.inputs, whole.inputs[own]) and share.divisor == whole.divisor
+            assert (
+                torch.equal(share.inputs, whole.inputs[own])
+                and share.usual_tokens == whole.usual_tokens
+            )
             torch.testing.assert_close(share.targets, whole.targets[own])
 
 
@@ -85,7 +87,7 @@ def test_a_process_samples_and_parses_only_its_own_rows(monkeypatch):
 def test_a_dead_worker_gives_one_line_in_any_process(monkeypatch):
     monkeypatch.setenv("LOCAL_RANK", "1")  # which leaves other faults for the first to report
     monkeypatch.setattr(logging.getLogger("cfglab"), "disabled", False)  # to be restored
-    data = batches(G, TrainConfig(batch_size=8, context=128), workers=1)
+    data = batches(G, TrainConfig(batch_size=8, context=128, workers=1))
     next(data)
     (worker,) = multiprocessing.active_children()
     worker.kill()
@@ -102,13 +104,18 @@ def test_packed_rows_begin_with_bos_and_are_full():
             assert parse.accepts(G, whole_strings(row)).all() and len(whole_strings(row)) >= 1
 
 
-def test_random_windows_hold_fresh_strings_and_start_anywhere():
-    rows = torch.cat([batch.inputs for batch in take(300)])
+@pytest.mark.parametrize("plain", [True, False])
+def test_random_windows_hold_fresh_strings_and_start_anywhere(plain):
+    if plain:
+        rows, targets = get_batch(G, 400, 128, np.random.default_rng(0))
+    else:
+        rows = torch.cat([batch.inputs for batch in take(50)])
+        targets = torch.cat([batch.targets for batch in take(50)])
+    assert rows.shape == (400, 128) and torch.equal(rows[:, 1:], targets[:, :-1])
     xs = [x for row in rows for x in whole_strings(row)]
     assert parse.accepts(G, xs).all() and len({x.tobytes() for x in xs}) > 0.98 * len(xs)
-    assert (rows[:, 0] == G.bos).float().mean() == pytest.approx(1 / (G.mean_length + 2), rel=0.4)
-    (batch,) = take(1)
-    assert torch.equal(batch.inputs[:, 1:], batch.targets[:, :-1]) and batch.tokens == 8 * 128
+    first_bos = (rows == G.bos).int().argmax(dim=1)  # is about even over a string's length
+    assert first_bos.float().mean() == pytest.approx((G.mean_length + 2) / 2, rel=0.15)
 
 
 def test_aligned_rows_are_whole_strings():
@@ -143,7 +150,7 @@ def test_informed_targets_average_to_the_perturbed_grammars_own(windows, tmp_pat
     config = TrainConfig(batch_size=32, context=24, **settings)
 
     by_prefix = defaultdict(list)
-    for batch in islice(batches(training_grammar(g, config), config), 300):
+    for batch in islice(batches(g, config, mistake_rate=robust.RATES["t_random"]), 300):
         for ids, targets in zip(batch.inputs.tolist(), batch.targets.numpy(), strict=True):
             for token, target in zip(ids, targets, strict=True):
                 if token == g.bos:
@@ -172,7 +179,6 @@ def test_informed_targets_average_to_the_perturbed_grammars_own(windows, tmp_pat
         ({"perturb": "nt_random"}, "needs --perturb t_random"),
         ({"train_tokens": 100}, "more than a finite training set holds"),
         ({"lengths": (1, 5)}, "not exact under --lengths"),
-        ({"revision": 1}, "has no informed targets"),
     ],
 )
 def test_informed_targets_are_refused_where_they_would_be_wrong(settings, message):
@@ -198,7 +204,7 @@ def test_grouping_by_length_gives_short_strings_no_extra_weight():
     for batch in islice(
         batches(g, TrainConfig(batch_size=8, context=128, windows="aligned")), 1024
     ):
-        weights += np.bincount(batch.targets[:, 0], minlength=2) / batch.divisor
+        weights += np.bincount(batch.targets[:, 0], minlength=2) / batch.usual_tokens
     assert weights[0] / weights.sum() == pytest.approx(0.5, abs=0.02)
 
 

@@ -22,11 +22,11 @@ def rows(dataset, n=6):
 
 @pytest.mark.parametrize("windows", ["packed", "random"])
 def test_every_label_is_in_its_place(windows):
-    dataset = GrammarDataset(G, context=150, windows=windows, exact=True, tree=True)
+    dataset = GrammarDataset(G, context=150, seed=0, windows=windows, exact=True, tree=True)
     batch = next(iter(DataLoader(dataset, batch_size=4)))
     assert batch["next_token"].shape == (4, 150, G.vocab_size)
     assert (batch["input_ids"][:, 0] == G.bos).all() == (windows == "packed")
-    assert rows(GrammarDataset(G, 150, windows=windows), 4) == [
+    assert rows(GrammarDataset(G, 150, seed=0, windows=windows), 4) == [
         tuple(row) for row in batch["input_ids"].tolist()
     ]
     if windows == "random":  # its rows join up into one stream
@@ -64,24 +64,24 @@ def test_workers_ranks_and_iterations_never_repeat_each_other(monkeypatch):
     seen = []
     for rank in (0, 1):
         monkeypatch.setenv("RANK", str(rank))
-        dataset = GrammarDataset(G, context=100)
+        dataset = GrammarDataset(G, context=100, seed=0)
         seen += rows(dataset) + rows(dataset)
         torch.manual_seed(0)  # as every rank of a trainer does
         loader = DataLoader(dataset, batch_size=None, num_workers=2)
         seen += rows(loader) + rows(loader)
     assert len(set(seen)) == len(seen) == 48
-    assert rows(GrammarDataset(G, context=100)) == seen[24:30]
+    assert rows(GrammarDataset(G, context=100, seed=0)) == seen[24:30]
     assert not set(rows(GrammarDataset(G, context=100, seed=1))) & set(seen)
 
 
 def test_a_pickled_dataset_keeps_the_rank_of_its_process_group(monkeypatch):
-    dataset = GrammarDataset(G, context=100)
+    dataset = GrammarDataset(G, context=100, seed=0)
     with monkeypatch.context() as in_a_group:
         in_a_group.setattr(dist, "is_initialized", lambda: True)
         in_a_group.setattr(dist, "get_rank", lambda: 3)
         pickled = pickle.dumps(dataset)
         of_rank_3 = rows(dataset)
-    assert rows(pickle.loads(pickled)) == of_rank_3 != rows(GrammarDataset(G, context=100))
+    assert rows(pickle.loads(pickled)) == of_rank_3 != rows(GrammarDataset(G, context=100, seed=0))
 
 
 def test_bad_arguments():
@@ -89,3 +89,12 @@ def test_bad_arguments():
         GrammarDataset("demo")
     with pytest.raises(InputError, match="is recursive"):
         GrammarDataset(grammar.load("english"), tree=True)
+
+
+def test_two_datasets_differ_unless_a_seed_is_given_and_follow_torchs_seed():
+    torch.manual_seed(0)
+    training, evaluation = GrammarDataset(G, context=100), GrammarDataset(G, context=100)
+    training_rows = rows(training)
+    assert not set(training_rows) & set(rows(evaluation))
+    torch.manual_seed(0)
+    assert rows(GrammarDataset(G, context=100)) == training_rows

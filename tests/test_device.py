@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -69,7 +68,7 @@ def test_the_pretend_gpu_allows_what_a_real_one_would():
 IN_THIS_PROCESS = "--no-compile --workers 0"
 MODELS = {
     **{f"gpt2 {pos}": f"--pos {pos}" for pos in ATTENTION},
-    **{f"modern {pos}": f"--preset demo --pos {pos} --invalid_penalty 3" for pos in ATTENTION},
+    **{f"modern {pos}": f"--preset quick --pos {pos} --invalid_penalty 3" for pos in ATTENTION},
     "hard": "--preset hard --pos rel --layers 2 --reach 4 32",
     "masked": "--objective masked",
     "dropout and micro-batches": "--pos rel --dropout 0.1 --micro_batch 2 --canon",
@@ -87,10 +86,11 @@ def test_training_in_bfloat16(flags):
 
 @pytest.mark.parametrize("name", ["rel", "modern_rot", "masked"])
 def test_a_run_from_the_cpu_continues_as_it_would_have_there(name):
-    shutil.copytree(pins.FOLDERS / name, name)
-    call_on_gpu("train", f"{pins.STOPPED[name]} {IN_THIS_PROCESS} --out {name}", bfloat16=False)
-    expected = pins.read("folders")[name]["end"]["logits"]
-    assert pins.logits(name, "last")["logits"] == pytest.approx(expected, abs=1e-3)
+    shutil.copytree(pins.HERE / "format3" / name, name)
+    saved = pins.read("format3/pins")[name]
+    flags = saved["flags"].replace("--preset demo", "--preset quick")
+    call_on_gpu("train", f"{flags} {IN_THIS_PROCESS} --out {name}", bfloat16=False)
+    assert pins.logits(name, "last")["logits"] == pytest.approx(saved["end"]["logits"], abs=1e-3)
 
 
 @pytest.mark.parametrize("block", ["gpt2", "modern"])
@@ -148,9 +148,8 @@ def test_an_analysis(script, name, more):
 )
 def test_an_analysis_beyond_the_paper(script, more):
     shutil.copytree(pins.FOLDERS / "finished", "run")
-    with patch(f"extras.{script}.draw"):
-        on_cpu = json.loads(pins.call(f"extras.{script}", f"run {more} --json --device cpu"))
-        on_gpu = json.loads(call_on_gpu(f"extras.{script}", f"run {more} --json", bfloat16=False))
+    on_cpu = json.loads(pins.call(script, f"run {more} --json --device cpu"))
+    on_gpu = json.loads(call_on_gpu(script, f"run {more} --json", bfloat16=False))
     assert numbers_in(on_gpu) == pytest.approx(numbers_in(on_cpu), abs=1e-3)
 
 

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from conftest import TINY
 from release.pins import call
 
-from cfglab import optim, runs, train
+from cfglab import optim, request, runs, train
 from cfglab.cli import InputError
 
 SHORT = "--steps 2 --eval_every 1 --samples 2"
@@ -35,7 +36,7 @@ def test_a_run_takes_the_weights_and_settings_and_records_their_origin(source):
     old, new = runs.load(source), runs.load("runs/source-continued")
     assert logits(new.folder, "1 2 3") == pytest.approx(logits(source, "1 2 3"), abs=1e-6)
     assert (new.config.data, new.config.batch_size, new.config.context) == ("demo", 4, 90)
-    assert runs.read_origin(new.folder) == {
+    assert runs.described(new.folder)["origin"] == {
         "folder": "source",
         "step": old.step,
         "identity": old.identity,
@@ -45,11 +46,11 @@ def test_a_run_takes_the_weights_and_settings_and_records_their_origin(source):
     assert contents(source) == before
 
 
-def test_a_preset_gives_all_but_the_model():
+def test_a_preset_gives_all_but_the_model_and_the_grammar():
     flags = {"init_from": "source", "preset": "laptop", "perturb": "t_random"}
-    config = runs.config_for(Path("new"), flags)
+    config = request.read(flags).config
     assert (config.dim, config.block, config.canon, config.context) == (16, "gpt2", False, 80)
-    assert (config.data, config.optimizer, config.targets) == ("cfg3b", "soap", "sampled")
+    assert (config.data, config.optimizer, config.targets) == ("demo", "soap", "sampled")
 
 
 def test_another_grammar_with_the_same_terminals(source):
@@ -95,14 +96,18 @@ def test_what_does_not_fit_is_refused(source, flags, message):
     before = contents(source)
     with pytest.raises(InputError, match=message):
         call("train", f"--init_from source {flags}")
-    assert contents(source) == before
+    assert contents(source) == before and not Path("runs").exists()
 
 
-@pytest.mark.parametrize("place", ["installed/reference", "reference"])
-def test_the_reference_run_is_found_by_name_and_never_written(source, place, monkeypatch, capsys):
-    shipped = Path(shutil.copytree(source, place)).resolve()
+@pytest.mark.parametrize("package", ["installed", "clone"])
+def test_the_reference_run_is_found_by_name_and_never_written(source, package, monkeypatch, capsys):
+    shipped = Path(shutil.copytree(source, "installed/reference")).resolve()
+    Path("installed/runs.py").touch()
+    monkeypatch.setattr(runs, "_PACKAGE", shipped.parent)
+    if package == "clone":  # whose copy another cfglab must leave alone too
+        shutil.copytree("installed", "clone")
+        assert runs.open_analysis("new", "clone/reference", {}).out == Path("runs/reference")
     (shipped / "last.pt").unlink()
-    monkeypatch.setattr(runs, "_REFERENCE", shipped)
     before = contents(shipped)
 
     assert runs.load("reference").identity == runs.load(source).identity
@@ -113,11 +118,11 @@ def test_the_reference_run_is_found_by_name_and_never_written(source, place, mon
     assert f"saved {Path('runs/reference/new.json')}" in capsys.readouterr().err
     assert runs.out_of_date("reference", "new") is None
     call("train", f"--init_from reference {SHORT}")
-    assert runs.read_origin("runs/reference-continued")["folder"] == "reference"
+    assert runs.described("runs/reference-continued")["origin"]["folder"] == "reference"
 
     for out in ("reference", shipped, shipped / "inside"):
         with pytest.raises(InputError, match="is never changed"):
-            call("train", f"--preset demo --overwrite --out {out}")
+            call("train", f"--preset quick --overwrite --out {out}")
     with pytest.raises(InputError, match="is never changed"):
         runs.open_analysis("new", "reference", {"out": shipped})
     assert contents(shipped) == before
@@ -126,3 +131,47 @@ def test_the_reference_run_is_found_by_name_and_never_written(source, place, mon
 def test_a_run_of_ones_own_may_be_called_reference(source):
     source.rename("reference")
     assert runs.load("reference").folder == Path("reference")
+
+
+def test_a_baseline_is_never_answered_with_its_variants_figure():
+    call("train", f"--init_from source {SHORT} --lr 0.00001")
+    with pytest.raises(InputError, match=r"--lr 1e-05 \(not 0.0003\)"):
+        call("train", f"--init_from source {SHORT}")
+    shutil.rmtree("source")
+    with pytest.raises(InputError, match=r"--lr 1e-05 \(not given now\)"):
+        call("train", f"--init_from source {SHORT}")
+
+
+def test_a_source_that_was_trained_anew_is_another_start():
+    call("train", f"--init_from source {SHORT}")
+    call("train", f"{TINY} --steps 2 --seed 1 --out source --overwrite")
+    with pytest.raises(InputError, match="source .whose weights have changed since"):
+        call("train", f"--init_from source {SHORT}")
+
+
+def test_the_sources_saved_grammar_is_used_whatever_became_of_its_file():
+    Path("g.cfg").write_text("S -> a b | b a a")
+    call("train", f"{TINY} --data g.cfg --steps 2 --out a")
+    Path("g.cfg").write_text("S -> a b | b b a")
+    call("train", f"--init_from a {SHORT} --out edited")
+    call("train", f"--init_from a {SHORT} --data g.cfg --out named")
+    Path("g.cfg").unlink()
+    call("train", f"--init_from a {SHORT} --out gone")
+    a, edited, named, gone = (runs.read_grammar(f).digest for f in ("a", "edited", "named", "gone"))
+    assert a == edited == gone != named
+
+
+def test_a_run_that_has_lost_last_pt_restarts_from_its_source():
+    flags = f"--init_from source {SHORT} --device cpu --out new"
+    call("train", flags)
+    whole = torch.load("new/last.pt")["model"]
+    for name in ("last.pt", "train.json"):
+        Path("new", name).unlink()
+    call("train", flags)
+    torch.testing.assert_close(torch.load("new/last.pt")["model"], whole, rtol=0, atol=0)
+
+    for name in ("last.pt", "train.json"):
+        Path("new", name).unlink()
+    shutil.rmtree("source")
+    with pytest.raises(InputError, match="source is not a run folder"):
+        call("train", flags)

@@ -108,9 +108,9 @@ def test_batches_keep_to_the_lengths(windows, train_tokens):
 @pytest.mark.parametrize("limit", ["depths", "lengths"])
 def test_training_is_judged_within_its_limit(limit, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    printed = call("train", f"--preset demo {TINY} --data english --steps 3 --{limit} 3 5")
+    printed = call("train", f"--preset quick {TINY} --data english --steps 3 --{limit} 3 5")
     assert f"at {limit} 3 to 5: " in printed
-    run = runs.load(f"runs/english-{limit}3to5-rot-demo-seed0")
+    run = runs.load(f"runs/english-{limit}3to5-rot-quick-seed0")
     g = grammar.load("english")
     assert run.grammar.digest == g.digest
 

@@ -6,6 +6,7 @@ from conftest import random_model
 
 from cfglab import optim
 from cfglab.config import TrainConfig
+from cfglab.soap import Soap
 from cfglab.train import summed_loss
 
 
@@ -74,7 +75,7 @@ def test_soap_is_the_papers_algorithm(bfloat16, tolerance, reverse):
         return t.flip(-2, -1) if reverse else t.clone()
 
     weights = [arranged(w).requires_grad_() for w in start]
-    soap = optim.Soap(weights, 0.02, 0.1, refresh_every=1, bfloat16=bfloat16)
+    soap = Soap(weights, 0.02, 0.1, refresh_every=1, bfloat16=bfloat16)
     for step in gradients:
         for w, gradient in zip(weights, step, strict=True):
             w.grad = arranged(gradient)
@@ -89,7 +90,7 @@ def test_soap_solves_a_badly_conditioned_problem_that_adam_cannot():
     torch.manual_seed(0)
     a, b = (torch.linalg.qr(torch.randn(n, n)).Q * torch.logspace(0, -1.3, n) for n in (8, 12))
     goal, errors = torch.randn(8, 12), []
-    for kind in (optim.Soap, torch.optim.Adam):
+    for kind in (Soap, torch.optim.Adam):
         optimizer = kind([w := torch.zeros(8, 12, requires_grad=True)], 0.1)
         for _ in range(400):
             optimizer.zero_grad()

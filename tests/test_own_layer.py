@@ -15,10 +15,10 @@ from torch import nn
 
 from cfglab import optim, own_layer, probe, runs
 from cfglab.cli import InputError
-from cfglab.model import GPT, ModelConfig
+from cfglab.modern import VariantConfig, VariantGPT
 
 EXAMPLES = runpy.run_path(str(ROOT / "examples/layers.py"))
-FLAGS = f"--preset demo {TINY} --steps 4 --save_every 2 --device cpu"
+FLAGS = f"--preset quick {TINY} --steps 4 --save_every 2 --device cpu"
 # It draws random numbers, and has a frozen weight, an unused one and a computed one.
 FILE = """
 from pathlib import Path
@@ -61,7 +61,7 @@ def layer_of(function):
 
 
 def check(layer):
-    own_layer.check(ModelConfig(6, layers=1, heads=2, dim=16, context=40, own_layer=layer))
+    own_layer.check(VariantConfig(6, layers=1, heads=2, dim=16, context=40, own_layer=layer))
 
 
 def peek_at(position):
@@ -103,7 +103,9 @@ def test_sound_layers_pass_and_leave_the_random_state_alone():
 
 @pytest.mark.parametrize("block", ["gpt2", "modern"])
 def test_a_layer_keeps_its_initialisation_and_the_control_has_it_too(block):
-    model = GPT(ModelConfig(6, layers=1, heads=2, dim=8, block=block, own_layer=EXAMPLES["GLA"]))
+    model = VariantGPT(
+        VariantConfig(6, layers=1, heads=2, dim=8, block=block, own_layer=EXAMPLES["GLA"])
+    )
     layer = model.blocks[0].attention.module
     assert layer.gate.bias.tolist() == [1, 4] and not layer.out.weight.any()
     assert probe.untrained(model).blocks[0].attention.module.out.weight.all()
@@ -129,7 +131,7 @@ def trained(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patched:
         patched.chdir(folder)
         call("train", f"{FLAGS} --layer mine.py:Mine")
-    (folder / "runs/demo-Mine-demo-seed0").rename(folder / "run")
+    (folder / "runs/demo-Mine-quick-seed0").rename(folder / "run")
     (folder / "it-ran").unlink()
     return folder
 
@@ -151,7 +153,7 @@ def test_a_run_never_makes_its_file_run(here):
     with pytest.raises(InputError, match="holds a run with --pos Mine"):
         call("train", f"{FLAGS} --out run")
     with pytest.raises(InputError, match="no model like this one, which has a layer of its own"):
-        call("extras.export", "run exported")
+        call("export", "run exported")
     assert not Path("it-ran").exists()
     runs.load("run", layer_file="mine.py")
     assert Path("it-ran").exists()
@@ -166,7 +168,7 @@ def test_a_run_is_scored_and_probed_and_goes_on(here):
     with pytest.raises(InputError, match="no attention weights"):
         call("attention_stats", flags)
     call("train", "--init_from run --layer mine.py:Mine --steps 1")
-    assert runs.read_origin("runs/run-continued")["folder"] == "run"
+    assert runs.described("runs/run-continued")["origin"]["folder"] == "run"
 
 
 def test_a_killed_run_continues_bit_for_bit_from_a_moved_file(here, monkeypatch):
@@ -180,14 +182,13 @@ def test_a_killed_run_continues_bit_for_bit_from_a_moved_file(here, monkeypatch)
     torch.testing.assert_close(killed, whole, rtol=0, atol=0)
 
 
-def test_another_text_is_noticed(here, capsys):
+def test_another_text_is_noticed(here):
     Path("other.py").write_text(FILE.replace("0.1", "0.2"))
-    runs.load("run", layer_file="other.py")
-    assert "other.py is not the text that run began with" in capsys.readouterr().err
+    runs.load("run", layer_file="other.py")  # which computes the same, outside training
     with pytest.raises(InputError, match=r"--layer mine.py:Mine \(not other.py:Mine\)"):
         call("train", f"{FLAGS} --layer other.py:Mine --out run")
     Path("renamed.py").write_text(FILE.replace("unused", "spare"))
-    with pytest.raises(InputError, match="Mine has other weights than those in"):
+    with pytest.raises(InputError, match="has changed since .* other weights"):
         runs.load("run", layer_file="renamed.py")
 
 

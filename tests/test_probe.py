@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from conftest import DEVICE, TINY, random_model, refusal, script
+from conftest import DEVICE, TINY, new_run, random_model, refusal, script
 
-from cfglab import files, grammar, linear_probe, parse, probe, runs, trees
+from cfglab import checkpoints, files, grammar, linear_probe, parse, probe, runs, trees
 from cfglab.generate import Setup
 from cfglab.grammar import InputError
 from cfglab.model import ATTENTION, GPT, ModelConfig
@@ -280,7 +280,7 @@ def test_the_progress_of_another_fit_is_not_resumed(changed, tmp_path, caplog):
         g = grammar.from_text("S -> A B\nA -> a\nB -> a b")
     if changed == "version":  # as 0.1.0 writes it, with nothing that tells the model
         about = [asdict(settings), [(0, "full")], [6]]
-        runs.write_checkpoint(keep, {"probes": {}, "optimizer": {}, "about": about, "step": 6})
+        checkpoints.write(keep, {"probes": {}, "optimizer": {}, "about": about, "step": 6})
     fit(model, keep, settings, g)
     assert model.calls == 1 + 6 + 1
     assert "fitting afresh" in caplog.text
@@ -342,7 +342,7 @@ def test_the_script_on_a_masked_lm_with_snapshots(tmp_path):
 
     for name in ("evaluate", "attention_stats"):
         assert "needs a causal model" in refusal(name, tmp_path)
-    runs.create(tmp_path, runs.read_config(tmp_path), G)
+    new_run(tmp_path, runs.read_config(tmp_path), G)
     assert {path.name for path in tmp_path.iterdir()} == {"config.json", "grammar.json"}
 
 
@@ -408,7 +408,7 @@ def test_a_result_that_cannot_be_saved_is_printed(main, tmp_path, capsys):
 
 def test_a_run_replaced_meanwhile_is_not_written_to(main, folder, monkeypatch, capsys):
     def replace_the_run(g):
-        runs.create(folder, runs.read_config(folder), G)
+        new_run(folder, runs.read_config(folder), G)
 
     monkeypatch.setattr(linear_probe, "_warn_if_ambiguous", replace_the_run)
     with pytest.raises(InputError, match="replaced"):

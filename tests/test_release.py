@@ -37,7 +37,7 @@ def test_a_stopped_run_loads_and_continues(number, name):
     for checkpoint in ("best", "last"):
         assert_logits(name, checkpoint, saved[checkpoint], ROUNDING)
 
-    flags = saved["flags"].replace(" --revision 1", "")
+    flags = saved["flags"].replace(" --revision 1", "").replace("--preset demo", "--preset quick")
     pins.call("train", f"{flags} --out {name}")
     has_todays_batches = number > 1 and name != "revision1"
     for line, pinned in zip(pins.log(name), saved["log"], strict=True):

@@ -11,7 +11,7 @@ import extras
 import pytest
 from conftest import refusal, script
 
-from cfglab import grammar, plots, runs
+from cfglab import checkpoints, grammar, plots, runs
 from cfglab.brackets import dyck
 from cfglab.cli import InputError, read_flags
 from cfglab.config import MAY_CHANGE
@@ -154,9 +154,9 @@ def test_a_result_from_before_a_switch_counts_as_made_without_it(root):
 
 def test_an_analysis_of_a_replaced_or_unfinished_run_is_redone(root, capsys):
     best = root / ABS.name / "best.pt"
-    checkpoint = runs.read_checkpoint(best)
+    checkpoint = checkpoints.read(best)
     next(iter(checkpoint["model"].values())).add_(1)
-    runs.write_checkpoint(best, checkpoint)
+    checkpoints.write(best, checkpoint)
     (root / UNI.name / "train.json").unlink()
     assert left(root) == {ABS.name: ["evaluate"], UNI.name: ["train", "evaluate"]}
     notices = capsys.readouterr().err

@@ -1,11 +1,13 @@
 """Results and their records: when they are out of date, where they go, and what goes with them."""
 
+import errno
 import json
 import shutil
 from dataclasses import replace
 
 import pytest
 import torch
+from conftest import new_run, write_log
 from release import pins
 
 from cfglab import files, grammar, runs
@@ -40,11 +42,11 @@ def train_further(path):
 
 def make_unfinished(folder):
     (folder / "train.json").unlink()
-    runs.write_log(folder, runs.read_log(folder)[:1])
+    write_log(folder, runs.read_log(folder)[:1])
 
 
 def overwrite(folder):
-    runs.create(folder, runs.read_config(folder), runs.read_grammar(folder))
+    new_run(folder, runs.read_config(folder), runs.read_grammar(folder))
 
 
 def names(folder):
@@ -82,7 +84,7 @@ def test_each_way_of_being_out_of_date(folder):
     analyse(folder, checkpoint="last", out=folder)
     assert runs.out_of_date(folder, "new") == "it is from last.pt, not best.pt"
     (folder / "new.json").write_text('{"step": ')
-    assert runs.out_of_date(folder, "new") == "it is damaged"
+    assert runs.out_of_date(folder, "new") == "it has no record of what it came from"
 
 
 def test_a_result_outlives_its_checkpoint(folder):
@@ -108,9 +110,7 @@ def test_an_unfinished_run_is_named_and_scored_again_at_its_end(folder, tiny_run
 def test_a_result_without_a_record(folder):
     step = runs.load(folder).step
     files.write_json(folder / "evaluate.json", {"step": step})
-    assert runs.out_of_date(folder, "evaluate") == runs.NO_RECORD
-    files.write_json(folder / "evaluate.json", {"step": 2})
-    assert runs.out_of_date(folder, "evaluate").startswith("it is from step 2,")
+    assert runs.out_of_date(folder, "evaluate") == "it has no record of what it came from"
     (folder / "diversity.png").write_text("old")
     save(runs.open_analysis("evaluate", folder, {}))
     assert not (folder / "diversity.png").exists()
@@ -194,6 +194,25 @@ def test_a_damaged_or_missing_checkpoint_names_the_others(folder):
 
 def test_the_model_takes_its_settings_by_name(folder):
     config = replace(runs.read_config(folder), pos="rel", dropout=0.25, canon=True, layers=5)
-    model = runs.model_config(config, grammar.load("demo"))
+    model = runs.new_model(config, grammar.load("demo")).config
     assert (model.pos, model.dropout, model.canon, model.layers) == ("rel", 0.25, True, 5)
     assert (model.vocab_size, model.causal) == (6, True)
+    with pytest.raises(InputError, match="runs.new_model"):  # GPT would drop the Canon layers
+        runs.model_config(config, grammar.load("demo"))
+
+
+def test_a_full_disk_keeps_the_earlier_result_and_all_its_files(folder, monkeypatch):
+    analyse(folder, "a.png", "b.png")
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    opened = []
+
+    def open_until_full(*arguments):
+        opened.append(arguments)
+        if len(opened) == 3:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return open(*arguments)
+
+    monkeypatch.setattr(files, "open", open_until_full, raising=False)
+    with pytest.raises(InputError, match="is not saved .*No space left"):
+        analyse(folder, "a.png", "c.png", samples=6)
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before

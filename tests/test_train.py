@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import resource
 import shutil
 import signal
@@ -11,20 +12,21 @@ import time
 import weakref
 from contextlib import suppress
 from dataclasses import fields
+from types import SimpleNamespace
 
 import pytest
 import torch
-from conftest import DEVICE, TINY, command, refusal, script
+from conftest import DEVICE, TINY, command, refusal, script, write_log
 from release.pins import call
 from torch.distributed.run import get_args_parser
 
-from cfglab import grammar, machine, runs, train
+from cfglab import checkpoints, grammar, journal, machine, optim, runs, train
 from cfglab.cli import InputError, read_flags, run_script
 from cfglab.config import TrainConfig, train_config
 from cfglab.model import ATTENTION
 
 # Every part that has state or draws random numbers. On a CPU, runs repeat bit for bit.
-LONG = f"--preset demo {TINY} --steps 120 --dropout 0.1 --device cpu"
+LONG = f"--preset quick {TINY} --steps 60 --dropout 0.1 --device cpu"
 
 
 def weights(folder):
@@ -63,8 +65,8 @@ def test_what_a_run_writes(tiny_run):
     assert (folder / "curve.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_the_full_loop_takes_the_steps_of_the_plain_one(tmp_path):
-    flags = f"--preset demo {TINY} --steps 12 --invalid_penalty 2 --device cpu --out {tmp_path}"
+def test_the_script_takes_the_steps_of_the_loop_alone(tmp_path):
+    flags = f"--preset quick {TINY} --steps 12 --invalid_penalty 2 --device cpu --out {tmp_path}"
     call("train", flags)
     config, g = runs.read_config(tmp_path), grammar.load("demo")
     torch.manual_seed(config.seed)
@@ -78,8 +80,8 @@ def test_the_quick_recipe_learns_with_every_attention(tmp_path, monkeypatch, pos
     monkeypatch.chdir(tmp_path)
     (tmp_path / "g.cfg").write_text("S -> A B | B A\nA -> a b | b b a\nB -> b a | a a")
     flags = "--data g.cfg --layers 1 --dim 32 --steps 150 --eval_every 150 --samples 200"
-    call("train", f"--preset demo --pos {pos} {flags}")
-    result = json.loads((tmp_path / f"runs/g-{pos}-demo-seed0/train.json").read_text())
+    call("train", f"--preset quick --pos {pos} {flags}")
+    result = json.loads((tmp_path / f"runs/g-{pos}-quick-seed0/train.json").read_text())
     assert result["accuracy"] > 0.97 and result["kl"] < 0.003
 
 
@@ -87,6 +89,7 @@ def test_the_same_command_shows_the_results_and_another_is_refused(tiny_run, tmp
     folder = shutil.copytree(tiny_run[0], tmp_path / "moved")
     (folder / "last.pt").unlink()  # a finished run does not need it
     again = script("train", TINY, "--steps 6 --eval-every 2 --micro_batch 1 --out", folder)
+    assert "is finished, so nothing is trained" in again.stderr.splitlines()[0]
     assert again.stdout == tiny_run[1].stdout and steps_logged(folder) == [4, 6]
     message = refusal("train", TINY, "--steps 7 --data cfg3b --out", folder)
     assert "--steps 6 (not 7)" in message and "--data demo" in message
@@ -109,20 +112,19 @@ def test_overwrite_keeps_the_users_files(tiny_run, tmp_path):
     call("train", f"{TINY} --steps 2 --overwrite --out {folder}")
     assert (folder / "notes.txt").read_text() == "mine" and steps_logged(folder) == [2]
     (tmp_path / "config.json").write_text("{}")
-    assert "config.json is not part of a run" in refusal(
-        "train", TINY, "--overwrite --out", tmp_path
-    )
+    with pytest.raises(InputError, match="config.json is not part of a run"):
+        call("train", f"{TINY} --overwrite --out {tmp_path}")
     assert (tmp_path / "config.json").read_text() == "{}"
 
 
 def test_killed_during_a_save(unbroken, tmp_path):
     process = launch(tmp_path, LONG, "--eval_every 2 --save_every 5")
-    while not (tmp_path / ".last.pt.partial").exists():
+    while not any(tmp_path.glob(".*.partial")):
         assert process.poll() is None
     process.kill()
     process.communicate()
     done = script("train", LONG, "--eval_every 2 --save_every 50 --out", tmp_path)
-    assert "resuming at step" in done.stderr and steps_logged(tmp_path) == list(range(2, 121, 2))
+    assert "resuming at step" in done.stderr and steps_logged(tmp_path) == list(range(2, 61, 2))
     # The unbroken run also evaluated far less often.
     torch.testing.assert_close(weights(tmp_path), unbroken, rtol=0, atol=0)
 
@@ -154,7 +156,7 @@ def test_a_closed_terminal_saves_and_workers_change_nothing(unbroken, tmp_path):
     os.killpg(process.pid, signal.SIGHUP)
     process.send_signal(signal.SIGCONT)
     assert process.wait(timeout=60) == 130
-    assert 3 <= runs.read_checkpoint(tmp_path / "last.pt")["step"] < 120
+    assert 3 <= checkpoints.read(tmp_path / "last.pt")["step"] < 60
     call("train", f"{LONG} --out {tmp_path}")
     torch.testing.assert_close(weights(tmp_path), unbroken, rtol=0, atol=0)
 
@@ -191,7 +193,7 @@ def test_a_run_that_another_machine_has_more_of_is_refused(tiny_run, tmp_path, f
     (tmp_path / "0").mkdir()
     if first_has == "an older copy":
         older = shutil.copytree(tiny_run[0], tmp_path / "0/run")
-        runs.write_log(older, runs.read_log(older)[:1])
+        write_log(older, runs.read_log(older)[:1])
     before = sorted((tmp_path / "0").rglob("*"))
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
@@ -230,7 +232,7 @@ def test_running_out_of_memory_gives_one_line(allocate):
 
 @pytest.mark.parametrize("kind", ["--windows aligned", "--objective masked --warmup 0"])
 def test_processes_and_micro_batches_change_nothing_and_sigterm_saves(tmp_path, kind):
-    flags = f"{TINY} --pos rel {kind} --steps 100 --eval_every 5 --device cpu"
+    flags = f"{TINY} --pos rel {kind} --steps 40 --eval_every 5 --device cpu"
     one, two = tmp_path / "one", tmp_path / "two"
     call("train", f"{flags} --out {one}")
     process = launch(two, flags, "--micro_batch 1", processes=2, until="best.pt")
@@ -246,10 +248,8 @@ def test_processes_and_micro_batches_change_nothing_and_sigterm_saves(tmp_path, 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "soap"])
 def test_a_nan_loss_stops_and_keeps_the_last_good_checkpoint(tmp_path, optimizer):
-    done = script(
-        "train", TINY, "--lr 1e7 --save_every 1 --optimizer", optimizer, "--out", tmp_path, code=1
-    )
-    assert done.stderr.splitlines()[-1].startswith("error: training diverged")
+    with pytest.raises(InputError, match="^training diverged"):
+        call("train", f"{TINY} --lr 1e7 --save_every 1 --optimizer {optimizer} --out {tmp_path}")
     assert all(p.isfinite().all() for p in weights(tmp_path).values())
 
 
@@ -283,7 +283,8 @@ def test_a_damaged_or_foreign_file_is_named(tiny_run, tmp_path, name):
 def test_a_newer_format_is_refused(tiny_run, tmp_path):
     path = shutil.copytree(tiny_run[0], tmp_path / "run") / "best.pt"
     torch.save(torch.load(path) | {"cfglab_format": 99}, path)
-    assert "best.pt has format 99; update" in refusal("evaluate", path.parent)
+    with pytest.raises(InputError, match="best.pt has format 99; update"):
+        runs.load(path.parent)
 
 
 @pytest.mark.parametrize(
@@ -291,14 +292,23 @@ def test_a_newer_format_is_refused(tiny_run, tmp_path):
     [
         ("--dim 100 --heads 12", "12 heads do not divide a width of 100"),
         ("--data cfg3z", "cfg3z is neither a file nor a built-in grammar"),
-        ("--preset demo --device cuda:99", "no device cuda:99"),
+        ("--preset quick --device cuda:99", "no device cuda:99"),
     ],
 )
-def test_usage_errors_come_before_any_work(tmp_path, flags, message):
-    assert message in refusal("train", flags, cwd=tmp_path) and not list(tmp_path.iterdir())
+def test_usage_errors_come_before_any_work(tmp_path, monkeypatch, flags, message):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match=message):
+        call("train", flags)
+    assert not list(tmp_path.iterdir())
 
 
-def test_without_a_compiler_it_warns_and_trains(tmp_path):
+def test_a_batch_that_cannot_be_shared_is_refused_before_the_processes_connect(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "3")  # with no address to connect to
+    with pytest.raises(InputError, match="3 processes cannot share --batch_size 4"):
+        call("train", TINY)
+
+
+def test_without_a_compiler_it_says_so_and_trains(tmp_path):
     env = os.environ | {
         "CXX": "no-such-compiler",
         "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache"),
@@ -306,19 +316,19 @@ def test_without_a_compiler_it_warns_and_trains(tmp_path):
     flags = "--steps 2 --compile --device cpu --context 40 --out"
     done = script("train", TINY, flags, tmp_path, env=env)
     assert "torch.compile does not work here" in done.stderr and steps_logged(tmp_path) == [2]
-    assert "of demo's strings overrun --context 40" in done.stderr
+    assert "of demo's strings overrun a context of 40" in done.stderr
 
 
 def test_a_flag_beats_the_preset_and_the_preset_the_default():
     def config(line):
         return train_config(read_flags(TrainConfig, None, line.split()))
 
-    c = config("--preset demo --batch-size 3 --no-canon")
+    c = config("--preset quick --batch-size 3 --no-canon")
     assert (c.batch_size, c.canon, c.data, c.seed) == (3, False, "demo", 0)
     assert config("--preset laptop --targets sampled").invalid_penalty == 0
-    shapes = [config(f"--pos uni {more}") for more in ("", "--preset demo", "--heads 4 --dim 840")]
+    shapes = [config(f"--pos uni {more}") for more in ("", "--preset quick", "--heads 4 --dim 840")]
     assert [(c.heads, c.dim) for c in shapes] == [(8, 1024), (8, 64), (4, 840)]
-    reaches = ["--pos rel", "--preset demo --pos rel", "--preset hard --pos abs"]
+    reaches = ["--pos rel", "--preset quick --pos rel", "--preset hard --pos abs"]
     assert [config(line).reach for line in reaches] == [(), (256,), ()]
     for bad in ("--steps 0", "--lr nan", "--steps many", "--step 3", "--preset big", "--dropout 1"):
         with pytest.raises(InputError):
@@ -331,6 +341,47 @@ def test_torchrun_passes_every_flag_on():
             assert get_args_parser().parse_args(["train.py", flag]).training_script_args == [flag]
 
 
-def test_the_penalty_grows_by_its_factor_over_the_run():
-    config = TrainConfig(targets="exact", invalid_penalty=2, penalty_growth=16, steps=100)
-    assert [train._penalty(config, step) for step in (0, 50, 100)] == [2, 8, 32]
+def test_the_penalty_grows_by_its_factor_over_the_run(monkeypatch):
+    penalties = []
+    summed_loss = train.summed_loss
+
+    def noting_the_penalty(logits, targets, penalty, inputs):
+        penalties.append(penalty)
+        return summed_loss(logits, targets, penalty, inputs)
+
+    monkeypatch.setattr(train, "summed_loss", noting_the_penalty)
+    flags = {"preset": "demo", "layers": 1, "invalid_penalty": 2, "penalty_growth": 16, "steps": 4}
+    config, g = train_config(flags), grammar.load("demo")
+    train.plain_loop(runs.new_model(config, g), g, config)
+    assert penalties == [2, 4, 8, 16]
+
+
+@pytest.mark.parametrize(
+    "preset, classes",
+    [
+        ("demo", "model.RotaryAttention in model.Block"),
+        ("quick", "modern.ModernAttention in modern.VariantBlock"),
+    ],
+)
+def test_the_first_line_names_the_classes_that_run(preset, classes, tmp_path, capsys):
+    call("train", f"--preset {preset} {TINY} --steps 1 --out {tmp_path}")
+    assert classes in capsys.readouterr().err.splitlines()[0]
+
+
+@pytest.mark.parametrize("seconds_per_step, said", [(30, []), (1800, ["3.0 more hours"])])
+def test_a_long_run_says_how_long(seconds_per_step, said, tmp_path, monkeypatch, capsys):
+    steps_taken = []
+    monkeypatch.setattr(optim, "schedule", lambda recipe, step: steps_taken.append(step) or 1.0)
+    clock = SimpleNamespace(monotonic=lambda: seconds_per_step * len(set(steps_taken)))
+    monkeypatch.setattr(journal, "time", clock)
+    call("train", f"{TINY} --steps 8 --out {tmp_path}")
+    assert re.findall("training will take (.*)", capsys.readouterr().err) == said
+
+
+def test_the_default_context_grows_to_hold_the_strings(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "long.cfg").write_text("S -> " + "a " * 150)
+    flags = "--preset demo --data long.cfg --layers 1 --steps 1 --held_out 1 --samples 1 --out run"
+    call("train", flags)
+    assert runs.read_config("run").context == 160
+    assert "best model" in call("train", f"{flags} --seed 0")

@@ -8,7 +8,7 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 import torch
-from conftest import DEVICE, random_model
+from conftest import DEVICE, new_run, random_model, write_log
 from release import pins
 
 from cfglab import files, grammar, parse, plots, runs, transfer
@@ -103,7 +103,7 @@ def test_another_test_is_saved_apart_from_the_runs_own(run, tmp_path):
     assert other["accuracy"] == 0 and other["kl"] > 10 * own["kl"]
     assert long["completions"][0]["cut"] >= 23 and "entropy_bits" not in long
 
-    runs.create(run, runs.read_config(run), g)  # as --overwrite does
+    new_run(run, runs.read_config(run), g)  # as --overwrite does
     assert not list(run.glob("evaluate*"))
 
 
@@ -160,8 +160,8 @@ def test_the_curves_group_seeds_and_keep_other_settings_apart(tmp_path, monkeypa
         variant(tmp_path / "d", lengths=[1, 22], targets="sampled"),
     ]
     log = runs.read_log(tmp_path / "a")
-    runs.write_log(tmp_path / "c", [line | {"kl": 0.125} for line in log])
-    runs.write_log(tmp_path / "d", [line | {"kl": None} for line in log])
+    write_log(tmp_path / "c", [line | {"kl": 0.125} for line in log])
+    write_log(tmp_path / "d", [line | {"kl": None} for line in log])
     drawn = []
     monkeypatch.setattr(plots, "lines", lambda *args, **options: drawn.extend(args))
     table = pins.call("evaluate", f"{' '.join(folders)} --samples 2 --lengths 23 30")

@@ -201,7 +201,7 @@ def _limits(config: BenchConfig, hardware: Machine) -> Iterator[_Row]:
 def _data(config: BenchConfig, hardware: Machine) -> Iterator[_Row]:
     """Making batches with exact targets, beside training on them, for two quick presets."""
     trained, made = 20, 768  # batches are made in chunks of up to 256, so time whole chunks
-    for preset in ("demo", "laptop"):
+    for preset in ("quick", "laptop"):
         settings = train_config({"preset": preset})
         g = grammar.load(settings.data)
         model = runs.new_model(settings, g).to(hardware.device)

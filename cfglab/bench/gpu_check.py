@@ -190,7 +190,7 @@ def _short_run(stage: _Stage, folder: Path, *more: str) -> list[str]:
 
 def _resumable_run(stage: _Stage, folder: Path) -> list[str]:
     """SOAP and AdamW both have state to restore. Float32 keeps a GPU's rounding from growing."""
-    return _short_run(stage, folder, "--preset", "demo", "--precision", "float32")
+    return _short_run(stage, folder, "--preset", "quick", "--precision", "float32")
 
 
 def _resume(stage: _Stage) -> _Findings:
@@ -405,7 +405,7 @@ def _learn(stage: _Stage) -> _Findings:
 def _pace(stage: _Stage, config: TrainConfig) -> float:
     """The seconds that a step takes. Workers run ahead, so a slow supply may not show here."""
     g = grammar.load(config.data)
-    data = batches(g, config, workers=config.workers or 0)
+    data = batches(g, config)
     with machine.start(stage.device, config.precision) as hardware, closing(data):
         model = runs.new_model(config, g).to(hardware.device)
         return _seconds_per_step(model, config, hardware, data, steps=100 if stage.on_gpu else 2)
