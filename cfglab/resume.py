@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from cfglab import runs
+from cfglab import checkpoints
 from cfglab.grammar import InputError
 
 _LEAST_SECONDS_BETWEEN_SAVES = 30
@@ -42,7 +42,7 @@ class ProgressFile:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             return 0
         try:
-            saved = runs.read_checkpoint(self.path)
+            saved = checkpoints.read(self.path)
             same_settings = saved["about"] == self.about
         except (InputError, KeyError):
             raise InputError(
@@ -71,7 +71,7 @@ class ProgressFile:
             "optimizer": self.optimizer.state_dict(),
             "step": steps_done,
         }
-        runs.write_checkpoint(self.path, state)
+        checkpoints.write(self.path, state)
         cost = time.monotonic() - started
         wait = max(_LEAST_SECONDS_BETWEEN_SAVES, cost / _SHARE_OF_TIME_FOR_SAVING)
         self.next_save = time.monotonic() + wait

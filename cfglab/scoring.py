@@ -47,7 +47,6 @@ def on_held_out(model: GPT, config: TrainConfig, held_out: HeldOut) -> dict[str,
     g = held_out.grammar
     setup = evaluate.setup_for(model)
     scores: dict[str, Any]
-    model.eval()
     if config.objective == "causal":
         found = evaluate.divergence(model, g, held_out.strings, setup, tables=held_out.tables)
         kl = None if config.lengths else float(found.kl.mean())
@@ -57,7 +56,6 @@ def on_held_out(model: GPT, config: TrainConfig, held_out: HeldOut) -> dict[str,
         # Skip the random numbers that drew the strings, so that the masks do not use them again.
         sample_strings(g, config, len(held_out.strings), rng)
         scores = {"loss": evaluate.masked_loss(model, g, held_out.strings, rng, setup), "kl": None}
-    model.train()
     return scores
 
 

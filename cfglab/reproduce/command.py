@@ -28,7 +28,7 @@ from cfglab.attention_stats import AttentionStatsConfig
 from cfglab.brackets import dyck
 from cfglab.cli import InputError, flag, notice, progress, read_flags, run_script
 from cfglab.commands.evaluate import EvaluateConfig
-from cfglab.config import clean_grammar, differences
+from cfglab.config import conflicts
 from cfglab.extras.beliefs import BeliefsConfig
 from cfglab.extras.errors import ErrorsConfig
 from cfglab.extras.patching import PatchingConfig
@@ -36,6 +36,7 @@ from cfglab.probe import ProbeConfig
 from cfglab.reproduce import experiments, report
 from cfglab.reproduce.experiments import Job, Scale
 from cfglab.robust import RobustConfig
+from cfglab.strings import clean_grammar
 
 _Command = list[str]  # its words
 _Chains = dict[Path, list[_Command]]  # for each folder its commands, which must run in order
@@ -162,7 +163,7 @@ def _conflict(job: Job, folder: Path) -> str:
     saved = runs.read_config(folder)
     if saved.init_from:  # only the name counts, since the runs may have been moved together
         saved = replace(saved, init_from=Path(saved.init_from).name)
-    changes = differences(saved, wanted)
+    changes = conflicts(saved, wanted)
     if not changes and runs.read_grammar(folder).digest != clean_grammar(wanted).digest:
         changes.append(f"other rules than {wanted.data} has now")
     return ", ".join(changes)
