@@ -1,4 +1,7 @@
-"""Virtual environments that have this one's packages, but no cfglab until a test installs it."""
+"""Virtual environments that have this one's packages, but no cfglab until a test installs it.
+
+They have no matplotlib either, since a plain install does not bring it.
+"""
 
 import os
 import shutil
@@ -20,7 +23,8 @@ class Environment:
         for site in filter(lambda path: path.endswith("-packages"), sys.path):
             for package in Path(site).glob("*"):
                 link = self.site / package.name
-                if "cfglab" not in package.name and not link.exists():
+                left_out = "cfglab" in package.name or "matplotlib" in package.name
+                if not left_out and not link.exists():
                     link.symlink_to(package)
 
     def run(self, program, *args, cwd, input=""):

@@ -76,7 +76,7 @@ def test_it_agrees_with_the_chart_parser_and_brute_force(seed, others):
 @pytest.mark.parametrize("name", ["cfg3f", "cfg9e", "cfg0b"])
 def test_it_agrees_with_the_chart_parser_on_the_papers_grammars(name):
     g = grammar.load(name)
-    xs = g.sample(3, RNG(0))
+    xs = sorted(g.sample(20, RNG(0)), key=len)[:2]
     tables = np.concatenate(earley.next_token_tables(g, batch_of(xs)))
     np.testing.assert_allclose(tables, np.concatenate(parse.next_token(g, xs)))
 

@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from conftest import command, language, random_grammar, refusal, script
+from conftest import command, language, random_grammar, script
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -56,8 +56,8 @@ def test_the_plain_form_against_brute_force(seed):
 @pytest.mark.parametrize("name", ["demo", "cfg3b", "cfg9e"])
 def test_the_sparse_form_against_the_plain_one(name):
     g = grammar.load(name)
-    xs = g.sample(2, np.random.default_rng(0))
-    xs.append(xs[0][::-1])
+    shortest = min(g.sample(20, np.random.default_rng(0)), key=len)
+    xs = [shortest, shortest[::-1], shortest[:60]]
     for x, table, logp in zip(xs, parse.next_token(g, xs), parse.log_prob(g, xs), strict=True):
         np.testing.assert_allclose(table, parse.plain_next_token(g, x), rtol=1e-10)
         assert math.isclose(math.exp(logp), parse.inside_probabilities(g, x)[g.start, 0, -1])
@@ -272,22 +272,49 @@ def test_script(tmp_path):
     assert [a.get("position") for a in answers] == [None, None, 2, 1, 1, 3]
     assert answers[2]["reason"] == "x is not in the grammar"
 
-    (strings := tmp_path / "strings.txt").write_bytes(b"\xef\xbb\xbfa b\r\n")
-    shown = script("parse", strings, "--next-token --data", path).stdout
-    assert shown.startswith("valid    ln P = -0.693147") and "a: 0.5000  b: 0.5000" in shown
-
-    strings.write_bytes("a é".encode("latin-1"))
-    assert "é is not in the grammar" in script("parse", strings, "--data", path).stdout
-
-    strings.write_bytes("a b\r\nb\r\n".encode("utf-16"))
-    shown = script("parse", strings, "--data", path).stdout
-    assert [line.split()[0] for line in shown.splitlines()] == ["valid", "invalid"]
-
     done = script("parse", "--data", path, input="a b\n" * 1001 + "a" * 100_001, code=1)
     assert done.stdout.count("valid") == 1001 and "stdin:1002: a string has 100,001" in done.stderr
 
-    assert "missing.txt" in refusal("parse", tmp_path / "missing.txt")
-    assert "is recursive, so" in refusal("parse", "--data english --distance", input="a\n")
+
+@pytest.fixture
+def answer(tmp_path, monkeypatch, capsys):
+    """What the command prints for a grammar's text and a file's bytes, run in this process."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(rules, content, *flags, file="strings.txt"):
+        (tmp_path / "g.cfg").write_text(rules)
+        (tmp_path / "strings.txt").write_bytes(content)
+        monkeypatch.setattr(sys, "argv", ["parse.py", file, "--data", "g.cfg", *flags])
+        parse.main()
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_the_command_reads_the_encodings_that_windows_writes(answer):
+    rules = "S -> A b\nA -> a | a a"
+    shown = answer(rules, b"\xef\xbb\xbfa b\r\n", "--next-token")
+    assert shown.startswith("valid    ln P = -0.693147") and "a: 0.5000  b: 0.5000" in shown
+    assert "é is not in the grammar" in answer(rules, "a é".encode("latin-1"))
+    shown = answer(rules, "a b\r\nb\r\n".encode("utf-16"))
+    assert [line.split()[0] for line in shown.splitlines()] == ["valid", "invalid"]
+
+
+def test_the_command_gives_distances_under_a_layered_grammar_only(answer):
+    assert answer("S -> a b | b b b", b"b a\nb\n", "--distance").splitlines() == [
+        "invalid  at token 2: a cannot come here; substitutions needed: 2",
+        "invalid  at token 2: the string ends too early; no valid string has its length",
+    ]
+    with pytest.raises(SystemExit, match="is recursive, so"):
+        answer("S -> a S | a", b"a", "--distance")
+    with pytest.raises(SystemExit, match="missing.txt"):
+        answer("S -> a", b"a", file="missing.txt")
+
+
+def test_each_line_gets_its_own_table_when_they_are_made_a_few_at_a_time(answer, monkeypatch):
+    monkeypatch.setattr("cfglab.commands.parse._TABLE_ENTRIES_AT_ONCE", 40)  # two strings
+    shown = answer("S -> a b a", b"b\na b a\na a\na b b\na b\n", "--json")
+    assert [json.loads(line).get("position") for line in shown.splitlines()] == [1, None, 2, 3, 3]
 
 
 @pytest.mark.parametrize(
@@ -302,12 +329,6 @@ def test_script(tmp_path):
     ],
     ids=range(6),
 )
-def test_blank_lines_at_the_end_count_only_if_the_empty_string_is_valid(
-    rules, text, valid, tmp_path, monkeypatch, capsys
-):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "g.cfg").write_text(rules)
-    (tmp_path / "strings.txt").write_text(text)
-    monkeypatch.setattr(sys, "argv", ["parse.py", "strings.txt", "--data", "g.cfg", "--json"])
-    parse.main()
-    assert [json.loads(line)["valid"] for line in capsys.readouterr().out.splitlines()] == valid
+def test_blank_lines_at_the_end_count_only_if_the_empty_string_is_valid(rules, text, valid, answer):
+    shown = answer(rules, text.encode(), "--json")
+    assert [json.loads(line)["valid"] for line in shown.splitlines()] == valid

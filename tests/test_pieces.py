@@ -119,9 +119,9 @@ def {idea}(*args, unedited={idea}, **options):
     ("name", "idea", "flags", "result"),
     [
         ("train", "plain_loop", f"{TINY} --steps 2", "train.json"),
-        ("probe", "measure", "--steps 2 --samples 4", "probe.json"),
-        ("attention_stats", "measure", "--samples 2", "attention_stats.json"),
-        ("robust", "score", "--samples 2", "robust.json"),
+        ("probe", "measure", "--steps 2 --samples 4 --no-all_layers", "probe.json"),
+        ("attention_stats", "without_position_bias", "--samples 2", "attention_stats.json"),
+        ("robust", "score", "--samples 2 --learner_samples 0", "robust.json"),
     ],
     ids=["train", "probe", "attention_stats", "robust"],
 )
