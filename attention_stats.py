@@ -6,7 +6,7 @@ finds B high where the key is an NT end, the last token under a nonterminal (Res
 query is one too (Result 8); and most of all where the two ends are adjacent (Result 9).
 
 The model is any callable from (batch, length) ids to a list with a (batch, heads, length, length)
-tensor of weights for each layer. A model from the transformers library is taken as it is.
+tensor of weights for each layer. A GPT, ours or of transformers, is taken as it is.
 
     stats = attention_stats.measure(model.attention_weights, g)
 
@@ -30,12 +30,12 @@ from torch import Tensor
 
 from cfglab import evaluate, machine, parse, peaks, runs
 from cfglab.cli import flag, notice, progress, read_flags, run_script
-from cfglab.generate import Setup, adapt
+from cfglab.generate import Setup, borrowed
 from cfglab.grammar import Derivation, Grammar, InputError
 from cfglab.intervals import GroupedMeans
 from cfglab.labels import most_tokens, probed_levels
 from cfglab.reports import attention as report
-from cfglab.states import Attention, check_attention
+from cfglab.states import Attention, check_attention, own_method
 
 # The averages as section 5 defines them, for one head. Each walks over all pairs of tokens in a
 # pool of strings, and puts each pair's number into the cells whose condition the pair meets.
@@ -164,9 +164,9 @@ def measure(
     attention: Attention, g: Grammar, samples: int = 1000, seed: int = 0, setup: Setup = Setup()
 ) -> Stats:
     """The averages over `samples` fresh strings."""
-    attention, setup = adapt(attention, setup, output="attentions")
-    means = _add_up(attention, g, samples, seed, setup).means()
-    return _as_stats(means)
+    attention = own_method(attention, "attention_weights")
+    with borrowed(attention, g, setup, output="attentions") as (attention, g, setup):
+        return _as_stats(_add_up(attention, g, samples, seed, setup).means())
 
 
 def without_position_bias(A: Tensor, by_distance: np.ndarray) -> Tensor:

@@ -5,7 +5,7 @@ ancestors s_l(i), and to say whether the token is a boundary b_l(i): the last on
 on level l, also called an NT end. If a linear function can do that, the model has built the tree.
 
 The model is any callable from (batch, length) ids to (batch, length, width) states, or to a list
-of those with one for each layer. A model from the transformers library is taken as it is.
+of those with one for each layer. A GPT, ours or of transformers, is taken as it is.
 
     scores = probe.measure(model.hidden_states, g)
     scores[-1]["diagonal"]["ancestors_at_ends"][2].value
@@ -17,6 +17,7 @@ The script probes a run's layers and snapshots, beside the baselines of cfglab/c
 
 import json
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
@@ -30,7 +31,7 @@ from torch import Tensor, nn
 from cfglab import controls, evaluate, labels, machine, runs
 from cfglab.cli import flag, notice, progress, read_flags, run_script
 from cfglab.controls import ideal, untrained
-from cfglab.generate import Setup, adapt
+from cfglab.generate import Setup, borrowed
 from cfglab.grammar import Grammar, InputError
 from cfglab.intervals import Rate
 from cfglab.labels import Batch, Scores
@@ -38,7 +39,7 @@ from cfglab.model import GPT
 from cfglab.one_sided import OneSidedProbe
 from cfglab.reports import probes as report
 from cfglab.resume import ProgressFile
-from cfglab.states import Hidden, Whitening, autocast, example_states, token_states
+from cfglab.states import Hidden, Whitening, autocast, example_states, own_method, token_states
 
 # Shapes: B strings, T tokens, H heads of the probe.
 
@@ -186,22 +187,18 @@ def measure(
     To probe only some layers, pass the masks as {0: ["diagonal"], 2: ["full"]}. `keep` is a file
     in which to save progress, so that the same call on the same model resumes an interrupted fit.
     """
-    hidden, setup = adapt(hidden, setup, output="hidden_states")
-    examples = example_states(hidden, g, settings.seed, setup)
-    labels.count_truncated(g, settings.samples, settings.seed, setup, warn=True)
-    probes = _ProbeSet(examples, masks, g, settings, setup).to(setup.device)
-    _fit(probes, hidden, g, settings, setup, keep)
+    hidden = own_method(hidden, "hidden_states")
+    with borrowed(hidden, g, setup, output="hidden_states") as (hidden, g, setup):
+        examples = example_states(hidden, g, settings.seed, setup)
+        labels.count_truncated(g, settings.samples, settings.seed, setup, warn=True)
+        probes = _ProbeSet(examples, masks, g, settings, setup).to(setup.device)
+        _fit(probes, hidden, g, settings, setup, keep)
+        scores = _score(probes, hidden, g, settings, setup)
 
-    counts: dict[tuple[int, str], list[labels.Counts]] = {name: [] for name in probes.names}
-    with torch.no_grad():
-        for batch in labels.scoring_batches(g, settings.samples, settings.seed, setup):
-            for name, logits in zip(probes.names, probes.each_logits(hidden, batch), strict=True):
-                counts[name].append(labels.count(batch, labels.likeliest(logits, g)))
-
-    scores: list[dict[str, Scores]] = [{} for _ in examples]
+    by_layer: list[dict[str, Scores]] = [{} for _ in examples]
     for layer, mask in probes.names:
-        scores[layer][mask] = labels.rates(counts[layer, mask])
-    return scores
+        by_layer[layer][mask] = scores[layer, mask]
+    return by_layer
 
 
 class _ProbeSet(nn.Module):
@@ -256,6 +253,7 @@ def _layers_and_masks(
     return names
 
 
+@torch.enable_grad()
 def _fit(
     probes: _ProbeSet,
     hidden: Hidden,
@@ -308,6 +306,18 @@ def _loss(logits: labels.Logits, batch: Batch) -> Tensor:
     ancestors_at_ends = mean(cross_entropy(logits.ancestors_at_ends), among=batch.boundaries)
     boundaries = mean(logistic, among=real)
     return (ancestors + ancestors_at_ends + boundaries).sum()
+
+
+@torch.no_grad()
+def _score(
+    probes: _ProbeSet, hidden: Hidden, g: Grammar, settings: Settings, setup: Setup
+) -> dict[tuple[int, str], Scores]:
+    """Take each probe's likeliest answers on fresh strings, and count how many are right."""
+    counts = defaultdict(list)
+    for batch in labels.scoring_batches(g, settings.samples, settings.seed, setup):
+        for name, logits in zip(probes.names, probes.each_logits(hidden, batch), strict=True):
+            counts[name].append(labels.count(batch, labels.likeliest(logits, g)))
+    return {name: labels.rates(counts[name]) for name in probes.names}
 
 
 def ceiling(g: Grammar, settings: Settings = Settings(), setup: Setup = Setup()) -> dict[int, Rate]:

@@ -14,7 +14,8 @@ just exact inference.
 import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
-from itertools import product
+from functools import partial
+from itertools import compress, product
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ import numpy as np
 
 from cfglab import evaluate, learner, machine, parse, plots, runs
 from cfglab.cli import flag, notice, progress, read_flags, run_script
-from cfglab.generate import Model, Setup, adapt
+from cfglab.generate import Model, Setup, borrowed
 from cfglab.grammar import Derivation, Grammar, InputError, Rule
 from cfglab.intervals import wilson
 from cfglab.learner import Attempts
@@ -206,14 +207,13 @@ def score(
     for corrupted prompts. `setup` holds the model's context length, batch size and device.
     for corrupted prompts.
     """
-    model, setup = adapt(model, setup)
+    with borrowed(model, g, setup) as (model, g, setup):
 
-    def complete(prompts: np.ndarray, rng: np.random.Generator, temperature: float) -> Attempts:
-        done = evaluate.complete(model, g, prompts, rng, temperature, setup)
-        strings = [x if ended else None for x, ended in zip(done.strings, done.ended, strict=True)]
-        return Attempts(strings, unfinished=int((~done.ended).sum()))
+        def complete(prompts: np.ndarray, rng: np.random.Generator, temperature: float) -> Attempts:
+            done = evaluate.complete(model, g, prompts, rng, temperature, setup)
+            return Attempts(done.strings, done.ended, possible=np.ones_like(done.ended))
 
-    return _score_rows(complete, g, samples, cut, rho, seed, setup)
+        return _score_rows(complete, g, samples, cut, rho, seed, setup)
 
 
 def score_learner(
@@ -234,11 +234,10 @@ def score_learner(
         raise InputError(
             f"{data.name} and {g.name} have different terminals; pass perturb(g, kind, gamma) and g"
         )
-
-    def complete(prompts: np.ndarray, rng: np.random.Generator, temperature: float) -> Attempts:
-        return learner.complete(data.finite, prompts, rng, temperature, setup.context)
-
-    return _score_rows(complete, g, samples, cut, rho, seed, setup)
+    # Its strings get as much room as a model's, since at a low temperature they may never end.
+    with borrowed(learner.complete, g, setup) as (_, g, setup):
+        complete = partial(learner.complete, data.finite, context=setup.context)
+        return _score_rows(complete, g, samples, cut, rho, seed, setup)
 
 
 def _score_rows(
@@ -270,15 +269,14 @@ def _score_rows(
         judged = [
             np.concatenate([clean_prompt[:length], string[length:]])
             for clean_prompt, string in zip(clean, attempts.strings, strict=True)
-            if string is not None
         ]
-        valid = int(parse.accepts(g, judged).sum())
-        scored = samples - attempts.impossible
+        valid = int(parse.accepts(g, list(compress(judged, attempts.ended))).sum())
+        scored = int(attempts.possible.sum())
         result["accuracy"][prompt][temperature] = valid / scored if scored else None
         result["accuracy_interval"][prompt][temperature] = wilson(valid, scored) if scored else None
         result["scored"][prompt][temperature] = scored
-        result["unfinished"][prompt][temperature] = attempts.unfinished
-        result["impossible"][prompt][temperature] = attempts.impossible
+        result["unfinished"][prompt][temperature] = scored - int(attempts.ended.sum())
+        result["impossible"][prompt][temperature] = samples - scored
     return result | {"samples": samples, "cut": cut, "rho": rho}
 
 

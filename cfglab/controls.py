@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cfglab import labels, parse, runs
+from cfglab import adapters, labels, parse, runs
 from cfglab.generate import Setup
 from cfglab.grammar import Grammar, InputError
 from cfglab.labels import Batch, Guesses, Scores, probed_levels
@@ -45,6 +45,7 @@ def majority(g: Grammar, samples: int, seed: int, setup: Setup = Setup()) -> Sco
 
 def untrained(model: GPT, seed: int = 0) -> GPT:
     """The same architecture with random weights, to be probed as a control."""
+    model = adapters.owner(model)  # without any wrapper
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         control = type(model)(model.config)

@@ -17,11 +17,11 @@ _BATCH_SIZE = 50  # strings that are completed together
 
 
 class Attempts(NamedTuple):
-    """The completions of a batch of prompts. A string is None if it is unfinished or impossible."""
+    """The completions of a batch of prompts, by the perfect learner or by a model."""
 
-    strings: list[np.ndarray | None]  # each prompt, followed by its completion
-    unfinished: int  # how many had not ended when the model's context was full
-    impossible: int = 0  # how many prompts have probability 0 for the perfect learner
+    strings: list[np.ndarray]  # each prompt, followed by its completion
+    ended: np.ndarray  # whether it ended before the context was full
+    possible: np.ndarray  # False where the learner's data gives the prompt probability 0
 
 
 @np.errstate(under="ignore", divide="ignore")  # a tiny probability may be 0, and log 0 is -inf
@@ -29,8 +29,9 @@ def complete(
     data: Grammar, prompts: np.ndarray, rng: np.random.Generator, temperature: float, context: int
 ) -> Attempts:
     """Finish each of the (n, cut) prompts, within as many tokens as a model with this context."""
-    strings: list[np.ndarray | None] = []
-    impossible = 0
+    strings = []
+    ended = []
+    possible = []
     for batch in np.array_split(prompts, math.ceil(len(prompts) / _BATCH_SIZE)):
         parser = earley.Parser(data, rows=len(batch))
         columns = list(batch.T)  # the batch has a row for each string; it is read column by column
@@ -38,18 +39,16 @@ def complete(
             parser.read(tokens)
         # parser.next has each string's next-token distribution. That is all zeros after an
         # impossible token, and after the string's end.
-        prompt_is_possible = parser.next.any(axis=1)
-        impossible += int((~prompt_is_possible).sum())
+        possible += parser.next.any(axis=1).tolist()
         while len(columns) < context and parser.next.any():
             tokens = _draw(parser.next, temperature, rng)
             parser.read(tokens)
             columns.append(tokens)
         for row in np.stack(columns, axis=1):
             eos_positions = np.flatnonzero(row == data.eos)
-            has_ended = len(eos_positions) > 0
-            strings.append(row[: eos_positions[0]] if has_ended else None)
-    unfinished = sum(string is None for string in strings) - impossible
-    return Attempts(strings, unfinished, impossible)
+            ended.append(len(eos_positions) > 0)
+            strings.append(row[: eos_positions.min(initial=len(row))])
+    return Attempts(strings, np.array(ended), np.array(possible))
 
 
 def _draw(p: np.ndarray, temperature: float, rng: np.random.Generator) -> np.ndarray:

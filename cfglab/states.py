@@ -2,18 +2,25 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cfglab import labels
-from cfglab.generate import Setup, check_vocabulary
+from cfglab import adapters, labels
+from cfglab.generate import Setup, check_repeatable
 from cfglab.grammar import Grammar, InputError
 
 Hidden = Callable[[Tensor], Tensor | Sequence[Tensor]]  # one layer's states, or several layers'
 Attention = Callable[[Tensor], Sequence[Tensor]]  # each layer's (batch, heads, length, length)
 _EXAMPLE_STRINGS = 32
+
+
+def own_method(model: Any, name: str) -> Any:
+    """If our GPT is passed whole, wrapped or not, its method: its own call would give logits."""
+    method = getattr(adapters.owner(model), name, None)
+    return method if isinstance(model, nn.Module) and callable(method) else model
 
 
 @torch.no_grad()
@@ -42,11 +49,12 @@ def token_states(hidden: Hidden, batch: labels.Batch) -> list[Tensor]:
 
 def example_states(hidden: Hidden, g: Grammar, seed: int, setup: Setup) -> list[Tensor]:
     """Each layer's states on a few strings, (tokens, width), to size and whiten the probes by."""
-    check_vocabulary(hidden, g)
     rng = np.random.default_rng([seed, labels.EXAMPLE_STREAM])
     batch = labels.label(g, g.sample_derivations(_EXAMPLE_STRINGS, rng), setup)
     with _explaining_index_errors(g, batch.ids):
-        return [states[batch.real] for states in token_states(hidden, batch)]
+        examples = [states[batch.real] for states in token_states(hidden, batch)]
+    check_repeatable(hidden, batch.ids[:1])
+    return examples
 
 
 @contextmanager
@@ -95,7 +103,6 @@ def autocast(device: torch.device) -> AbstractContextManager:
 @torch.no_grad()
 def check_attention(attention: Attention, g: Grammar, setup: Setup) -> None:
     """Try the model on one string. It must give a causal model's weights, after the softmax."""
-    check_vocabulary(attention, g)
     (string,) = g.sample(1, np.random.default_rng(0))
     ids = torch.tensor([[g.bos, *string[: labels.most_tokens(g, setup)]]], device=setup.device)
     T = ids.size(1)
@@ -117,3 +124,4 @@ def check_attention(attention: Attention, g: Grammar, setup: Setup) -> None:
             "the model attends to later tokens, as a masked LM does; attention statistics need "
             "a causal model"
         )
+    check_repeatable(attention, ids)

@@ -3,17 +3,19 @@
 import json
 import shutil
 import sys
+import zlib
 
 import numpy as np
 import pytest
 import torch
-from conftest import DEVICE, new_run, random_model, script
+from conftest import DEVICE, ROOT, new_run, random_model, script
 
-from cfglab import attention_stats, grammar, plots, runs
+from cfglab import attention_stats, grammar, peaks, plots, runs
 from cfglab.generate import Setup
 from cfglab.grammar import InputError
 from cfglab.model import ATTENTION, GPT
 
+RUN = ROOT / "tests/release/format3/rot"
 G = grammar.from_text("""
     S -> A B | B A A
     A -> C D | D
@@ -60,7 +62,7 @@ def test_the_plain_averages_by_hand():
 
 @pytest.mark.parametrize("context", [48, 9])  # the second cuts strings short
 def test_the_vectorised_averages_are_the_plain_ones(context, monkeypatch):
-    monkeypatch.setattr(attention_stats, "_GROUPS", 3)  # so that one group has two strings
+    monkeypatch.setattr("cfglab.intervals._GROUPS", 3)  # so that one group has two strings
     model = random_model(context=context, heads=2)
     setup = Setup(context, device=DEVICE)
     stats = attention_stats.measure(model.attention_weights, G, 4, 0, setup)
@@ -84,6 +86,12 @@ def test_the_vectorised_averages_are_the_plain_ones(context, monkeypatch):
             np.testing.assert_allclose(found, expected, atol=1e-6, err_msg=name)
 
 
+def test_the_position_bias_comes_off_by_hand():
+    A = torch.tensor([[8.0, 0, 0], [2, 6, 0], [5, 1, 2]])
+    B = attention_stats.without_position_bias(A[None, None], np.array([[[4.0, 3]]]))
+    np.testing.assert_equal(B[0, 0].numpy(), [[4, 0, 0], [-1, 2, 0], [np.nan, -2, -2]])
+
+
 def by_distance_alone(ids):
     i = torch.arange(ids.size(1))
     return [(0.3 * 0.7 ** (i[:, None] - i)).tril()[None, None]]
@@ -103,13 +111,13 @@ def test_a_planted_peak_is_certain_and_one_from_noise_is_not():
         return [(ids == 2).float().expand(ids.size(1), -1).tril()[None, None]]
 
     def noise(ids):
-        return [torch.rand(1, 1, ids.size(1), ids.size(1)).tril()]
+        rng = torch.Generator().manual_seed(zlib.crc32(ids.numpy().tobytes()))
+        return [torch.rand(1, 1, ids.size(1), ids.size(1), generator=rng).tril()]
 
     def interval(attention):
         totals = attention_stats._add_up(attention, g, 100, 0, Setup(16))
-        return attention_stats._bootstrap(totals, 0)["to_ends_peaks"]
+        return totals.intervals(peaks.findings, np.random.default_rng(0))["to_ends_peaks"]
 
-    torch.manual_seed(0)
     low, high = interval(to_ends)
     assert low == high >= 0.5
     low, high = interval(noise)
@@ -143,6 +151,7 @@ def test_what_measure_refuses():
         (lambda ids: [], "no attention weights"),
         (lambda ids: masked.hidden_states(ids), "batch, heads, length, length"),
         (lambda ids: [by_distance_alone(ids)[0] * torch.nan], "NaN"),
+        (lambda ids: [by_distance_alone(ids)[0] * torch.rand(1)], "random"),
     ]:
         with pytest.raises(InputError, match=words):
             attention_stats.measure(attention, G, 2)
@@ -152,8 +161,8 @@ def test_what_measure_refuses():
         attention_stats.measure(by_distance_alone, grammar.from_text("S -> a b"))
 
 
-def test_the_script(tiny_run, tmp_path):
-    folder = shutil.copytree(tiny_run[0], tmp_path / "run")
+def test_the_script(tmp_path):
+    folder = shutil.copytree(RUN, tmp_path / "run")
     out = tmp_path / "out"
     done = script("attention_stats", folder, "--samples 9 --json --checkpoint last --out", out)
     printed = json.loads(done.stdout)
@@ -162,7 +171,7 @@ def test_the_script(tiny_run, tmp_path):
     assert printed["record"]["checkpoint"] == "last"
     assert printed["record"]["settings"] == {"samples": 9, "seed": 0, "ideal": False}
     assert printed["truncated"] == 0
-    assert list(printed["to_ends"]) == ["2", "3", "4"]
+    assert list(printed["to_ends"]) == ["2", "3"]
     assert list(printed["to_ends"]["3"]) == ["-2", "-1", "0", "1", "2"]
     by_head = np.array(printed["by_head"]["to_ends"])
     assert printed["to_ends"]["3"]["0"] == pytest.approx(by_head[:, :, 1, 2].mean(), abs=1e-7)
@@ -170,9 +179,9 @@ def test_the_script(tiny_run, tmp_path):
 
 
 @pytest.fixture
-def run_folder(tiny_run, tmp_path, monkeypatch):
+def run_folder(tmp_path, monkeypatch):
     """A run on which attention_stats.main() works in this process, without drawing."""
-    folder = shutil.copytree(tiny_run[0], tmp_path / "run")
+    folder = shutil.copytree(RUN, tmp_path / "run")
     monkeypatch.setattr(sys, "argv", ["attention_stats.py", str(folder), "--samples", "3"])
     monkeypatch.setattr("cfglab.machine.tune_cpu", lambda: None)
     for name in ("lines", "heat_maps", "tree"):
@@ -191,9 +200,15 @@ def test_a_run_replaced_meanwhile_is_not_written_to(run_folder, monkeypatch, cap
     assert not list(run_folder.glob("attention_*"))
 
 
+def test_the_script_refuses_a_masked_lm(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["attention_stats.py", str(RUN.parent / "masked")])
+    with pytest.raises(InputError, match="needs a causal model"):
+        attention_stats.main()
+
+
 def test_a_tie_is_no_peak():
     table = np.array([[0, 0, 0], [0, 1, 0], [1, 1, np.nan], [0, 2, np.nan]])
-    view = attention_stats.View("to_ends", table[None, None], "abcd", "xyz", peak=1, x="")
+    view = peaks.View("to_ends", table[None, None], "abcd", "xyz", peak=1, x="")
     assert view.peaks(table) == (2, 4)
     assert view.peaks(table, among=2) == (3, 4)
 
@@ -214,6 +229,6 @@ def test_the_script_refuses_a_model_without_attention(run_folder, monkeypatch):
 def test_the_ideal_head_shows_results_7_to_9():
     g = grammar.load("demo")
     stats = attention_stats.measure(attention_stats.ideal(g), g, samples=30)
-    found = attention_stats.findings(stats)
+    found = peaks.findings(vars(stats))
     for name in ("to_ends", "ends_to_ends", "adjacent_ends"):
         assert found[f"{name}_peaks"] == 1

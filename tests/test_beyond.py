@@ -15,6 +15,7 @@ from cfglab import evaluate, grammar, parse
 from cfglab.extras import beliefs, errors, patching
 from cfglab.generate import Setup
 from cfglab.grammar import InputError
+from cfglab.reports.patching import effect_text
 
 MINI = grammar.load("mini")
 
@@ -284,7 +285,7 @@ def test_patching_counts_what_the_context_cuts_short(agreement_pairs):
     [(-0.004, [-0.014, 0.006], "0.00 ±0.01"), (-0.25, None, "-0.25"), (None, None, "undefined")],
 )
 def test_an_effect_as_text(effect, interval, text):
-    assert patching._effect_text({"effect": effect, "effect_interval": interval}) == text
+    assert effect_text({"effect": effect, "effect_interval": interval}) == text
 
 
 def test_what_patching_refuses(agreement_pairs):
@@ -324,21 +325,21 @@ def test_what_patching_refuses(agreement_pairs):
 )
 def test_a_script_saves_what_its_figures_need(analysis, flags, figures, tmp_path):
     run = shutil.copytree(pins.FOLDERS / "finished", tmp_path / "run")
-    assert "mini, step 500" in pins.call(analysis.__name__, f"{run} {flags} --device cpu")
-    name = analysis.__name__.split(".")[1]
+    name = analysis.__name__.split(".")[-1]
+    assert "mini, step 500" in pins.call(name, f"{run} {flags} --device cpu")
     analysis.draw(json.loads((run / f"{name}.json").read_text()), tmp_path)
     assert sorted(path.name for path in tmp_path.glob("*.png")) == figures
     with pytest.raises(InputError, match="needs a causal model"):
-        pins.call(analysis.__name__, str(pins.FOLDERS / "masked"))
+        pins.call(name, str(pins.FOLDERS / "masked"))
 
 
 def test_errors_without_snapshots(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(errors, "_draw_parts", lambda *_: None)
+    monkeypatch.setattr(errors, "draw", lambda *_: None)
     run = shutil.copytree(pins.FOLDERS / "finished", tmp_path / "run")
     (run / "step100.pt").write_bytes(b"damaged")
     with pytest.raises(InputError, match="--no-all_snapshots"):
-        pins.call("extras.errors", f"{run} --samples 1")
+        pins.call("errors", f"{run} --samples 1")
     (run / "step100.pt").unlink()
-    result = json.loads(pins.call("extras.errors", f"{run} --samples 1 --json"))
+    result = json.loads(pins.call("errors", f"{run} --samples 1 --json"))
     assert result["snapshots"] == [] and result["rules"]["NT3"]["learned"] > 0.5
     assert "no figure over training" in capsys.readouterr().err

@@ -1,3 +1,4 @@
+import errno
 from xml.etree import ElementTree
 
 import matplotlib
@@ -56,10 +57,26 @@ def test_characters_that_the_font_lacks_get_one_notice(tmp_path, capsys):
     assert "font" in notice and (tmp_path / "f.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_figure_that_cannot_be_saved_costs_one_notice(tmp_path, capsys):
-    plots.lines(tmp_path / "gone" / "f.png", "title", LINE, "x", "y")
-    (notice,) = capsys.readouterr().err.splitlines()
-    assert "f.png is not saved" in notice
+def test_a_figure_that_cannot_be_written_keeps_the_earlier_one(tmp_path, monkeypatch):
+    def fill_the_disk(figure, file, format):
+        file.write(b"half a figure")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", fill_the_disk)
+    (tmp_path / "f.png").write_text("earlier")
+    with pytest.raises(InputError, match="could not write .*f.png: No space left"):
+        plots.lines(tmp_path / "f.png", "title", LINE, "x", "y")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
+
+
+def test_without_matplotlib_a_figure_is_skipped_unless_it_was_asked_for(
+    tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr(plots, "find_spec", lambda name: None)
+    plots.lines(tmp_path / "f.png", "title", LINE, "x", "y")
+    assert "not drawn" in capsys.readouterr().err and not list(tmp_path.iterdir())
+    with pytest.raises(InputError, match="pip install matplotlib"):
+        plots.checked_path(tmp_path / "f.png")
 
 
 @pytest.mark.parametrize("name", ["f.txt", "gone/f.png", "folder.png"])

@@ -4,19 +4,23 @@ import json
 import math
 import shutil
 import sys
+import zlib
+from collections import defaultdict
 from dataclasses import asdict, replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from conftest import DEVICE, TINY, new_run, random_model, refusal, script
+from conftest import DEVICE, ROOT, language, random_model, script
 
-from cfglab import checkpoints, files, grammar, linear_probe, parse, probe, runs, trees
+from cfglab import controls, files, grammar, intervals, labels, parse, probe, resume, runs, trees
 from cfglab.generate import Setup
 from cfglab.grammar import InputError
-from cfglab.model import ATTENTION, GPT, ModelConfig
+from cfglab.model import ATTENTION
+from cfglab.one_sided import OneSidedProbe
 from cfglab.probe import MASKS, Probe, Settings
+from cfglab.reports import probes as report
 
 G = grammar.from_text("""
     S -> A B A | B B | B A
@@ -25,6 +29,7 @@ G = grammar.from_text("""
     C -> a x | b y x
     D -> a y | c x x
 """)
+RUNS = ROOT / "tests/release/format3"
 QUICK = Settings(steps=100, heads=2, dim=8, samples=100)
 BRIEF = Settings(steps=6, heads=2, dim=8, samples=20)
 
@@ -59,7 +64,7 @@ def test_the_plain_probe_is_the_equation(delta, mask_first):
 
 def test_the_one_sided_probe_is_the_plain_one_with_certain_position_vectors():
     torch.manual_seed(0)
-    p = probe._OneSidedProbe(5, 3, 7, Settings(heads=4)).double()
+    p = OneSidedProbe(5, 3, 7, heads=4).double()
     for weights in p.parameters():
         torch.nn.init.normal_(weights)
 
@@ -101,7 +106,7 @@ def test_the_batched_probe_and_its_gradients_are_the_plain_ones(delta, mask_firs
 def test_a_batch_by_hand():
     g = grammar.from_text("S -> A B | B\nA -> a a\nB -> b")
     by_text = {g.decode(d.tokens): d for d in g.sample_derivations(9, np.random.default_rng(0))}
-    batch = probe._label(g, [by_text["a a b"], by_text["b"]], Setup())
+    batch = labels.label(g, [by_text["a a b"], by_text["b"]], Setup())
     rows = [g.decode(row.numpy()) for row in batch.ids]
     assert rows == ["<bos> a a b <eos>", "<bos> b <eos> <bos> a"]
     assert batch.real.int().tolist() == [[1, 1, 1], [1, 0, 0]]
@@ -133,19 +138,25 @@ def test_planted_features_are_found_where_the_mask_reaches():
 
 
 def test_planted_features_are_found_in_bfloat16_as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(probe, "_autocast", lambda device: torch.autocast("cpu", torch.bfloat16))
-    masks = {0: ["full", "tridiagonal"], 1: []}
-    in_place, _ = probe.measure(planted, G, masks, QUICK, Setup(40))
+    for name in ("cfglab.probe.autocast", "cfglab.states.autocast"):
+        monkeypatch.setattr(name, lambda device: torch.autocast("cpu", torch.bfloat16))
+    masks = {0: ["full", "tridiagonal"]}
+    in_place, not_probed = probe.measure(planted, G, masks, QUICK, Setup(40))
+    assert not_probed == {}
     assert worst(in_place["full"]) > 0.97
     assert worst(in_place["tridiagonal"]) > 0.97
 
 
 def test_nothing_is_found_in_noise():
-    torch.manual_seed(0)
     # Every string has the same shape, so that a position says nothing about its ancestor.
     g = grammar.from_text("S -> A A | A B | B A | B B\nA -> a a\nB -> b b")
-    (found,) = probe.measure(lambda ids: torch.randn(*ids.shape, 8), g, settings=QUICK)
-    guess = probe.majority(g, QUICK)
+
+    def noise(ids):  # a repeated call gives the same, and any other batch something new
+        seed = zlib.crc32(ids.numpy().tobytes())
+        return torch.randn(*ids.shape, 8, generator=torch.Generator().manual_seed(seed))
+
+    (found,) = probe.measure(noise, g, settings=QUICK)
+    guess = controls.majority(g, QUICK.samples, QUICK.seed)
     assert 0.5 <= guess["ancestors"][2].value < 0.6
     assert guess["boundaries"][2].value == 0.5
     for mask in MASKS:
@@ -155,9 +166,11 @@ def test_nothing_is_found_in_noise():
 
 
 def test_precision_and_recall_by_hand():
-    batch = probe._label(G, G.sample_derivations(9, np.random.default_rng(0)), Setup())
+    batch = labels.label(G, G.sample_derivations(9, np.random.default_rng(0)), Setup())
     said = torch.rand(batch.boundaries.shape, generator=torch.manual_seed(0)) < 0.5
-    scores = probe._rates([probe._count(batch, batch.ancestors, batch.ancestors, said)])
+    scores = labels.rates(
+        [labels.count(batch, labels.Guesses(batch.ancestors, batch.ancestors, said))]
+    )
     guess = said[batch.real][:, 1]
     truth = batch.boundaries[batch.real][:, 1]
     assert scores["boundary_precision"][3].value == pytest.approx(truth[guess].double().mean())
@@ -166,7 +179,7 @@ def test_precision_and_recall_by_hand():
 
 
 def test_strings_that_are_all_right_or_all_wrong_count_as_one_try_each():
-    rate = probe._rate(hits=np.repeat([30, 0], [90, 10]), tries=np.full(100, 30))
+    rate = intervals.pooled_rate(hits=np.repeat([30, 0], [90, 10]), tries=np.full(100, 30))
     assert (rate.value, rate.positions) == (0.9, 3000)
     assert rate.interval == pytest.approx((0.8256, 0.9448), abs=1e-4)  # Wilson's for 90 of 100
 
@@ -188,7 +201,7 @@ def test_the_ceiling(name, percentages):
 
 @pytest.mark.parametrize("pos", ATTENTION)
 def test_the_untrained_control_sees_more_than_the_current_token(pos):
-    model = GPT(ModelConfig(G.vocab_size, pos, 1, 2, 16, 12, block="modern")).to(DEVICE)
+    model = random_model(vocab_size=G.vocab_size, pos=pos, layers=1, context=12, block="modern")
     control = probe.untrained(model)
     states = control.hidden_states(torch.tensor([[0, 1], [2, 1]], device=DEVICE))[-1]
     assert not torch.allclose(states[0, 1], states[1, 1], atol=1e-3)
@@ -202,11 +215,11 @@ def test_unbalanced_trees_are_probed_and_ambiguous_ones_get_a_warning(caplog):
     settings = replace(BRIEF, steps=30)
     tokens = torch.eye(g.vocab_size)
     (found,) = probe.measure(lambda ids: tokens[ids], g, ["diagonal"], settings)
-    guess = probe.majority(g, settings)["ancestors_at_ends"][6]
+    guess = controls.majority(g, settings.samples, settings.seed)["ancestors_at_ends"][6]
     assert found["diagonal"]["ancestors_at_ends"][6].value > guess.value
-    linear_probe._warn_if_ambiguous(g)
+    labels.warn_if_ambiguous(g)
     assert "more than one parse" not in caplog.text
-    linear_probe._warn_if_ambiguous(grammar.load("cfg8c"))
+    labels.warn_if_ambiguous(grammar.load("cfg8c"))
     assert "% of 100 strings of cfg8c have more than one parse" in caplog.text
 
 
@@ -230,14 +243,26 @@ def test_strings_that_overrun_the_context_are_counted(caplog):
         ({"g": grammar.from_text("S -> a b")}, "no level between"),
         ({"g": grammar.from_text("S -> a S | b")}, "recursive"),
         ({"masks": "full"}, "a list out of"),
-        ({"masks": {1: ["full"]}}, "has none for layer 0"),
-        ({"settings": Settings(samples=0)}, "samples is 1 or more"),
+        ({"masks": {1: ["full"]}}, "layers are 0 to 0"),
+        ({"masks": []}, "a list out of"),
+        ({"hidden": lambda ids: torch.dropout(one_hot(ids), 0.5, train=True)}, "random"),
         ({"setup": Setup(context=1)}, "no room"),
     ],
 )
 def test_what_measure_refuses(arguments, words):
     with pytest.raises(InputError, match=words):
         probe.measure(**{"hidden": one_hot, "g": G, "settings": BRIEF} | arguments)
+
+
+def test_settings_that_are_refused():
+    with pytest.raises(InputError, match="samples is 1 or more"):
+        Settings(samples=0)
+
+
+def test_the_longest_string_is_found_without_listing_any():
+    g = grammar.from_text("S -> A B | B\nA -> a | a a a\nB -> b b | a")
+    assert labels.most_tokens(g, Setup()) == max(map(len, language(g)))
+    assert labels.most_tokens(G, Setup(context=10)) == 9
 
 
 class Counted:
@@ -260,17 +285,17 @@ def fit(model, keep=None, settings=BRIEF, g=G):
 
 
 def test_an_interrupted_fit_resumes_to_the_same_scores(tmp_path, monkeypatch):
-    monkeypatch.setattr(linear_probe, "_LEAST_SECONDS_BETWEEN_SAVES", 0)
-    monkeypatch.setattr(linear_probe, "_SHARE_OF_TIME_FOR_SAVING", math.inf)
+    monkeypatch.setattr(resume, "_LEAST_SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(resume, "_SHARE_OF_TIME_FOR_SAVING", math.inf)
     with pytest.raises(KeyboardInterrupt):
-        fit(Counted(interrupt_at=6), tmp_path / "p.pt")  # after the first look and four steps
+        fit(Counted(interrupt_at=8), tmp_path / "p.pt")  # after three trial calls and four steps
     model = Counted()
     assert fit(model, tmp_path / "p.pt") == fit(Counted())
-    assert model.calls == 1 + 2 + 1  # the first look, the other steps, and scoring
+    assert model.calls == 3 + 2 + 1  # the trial calls, the other steps, and scoring
 
 
 @pytest.mark.parametrize("changed", ["model", "settings", "labels", "version"])
-def test_the_progress_of_another_fit_is_not_resumed(changed, tmp_path, caplog):
+def test_the_progress_of_another_fit_is_not_resumed(changed, tmp_path, caplog, monkeypatch):
     keep = tmp_path / "p.pt"
     g = grammar.from_text("S -> A B\nA -> a a\nB -> b")
     fit(Counted(), keep, g=g)
@@ -278,11 +303,11 @@ def test_the_progress_of_another_fit_is_not_resumed(changed, tmp_path, caplog):
     settings = replace(BRIEF, lr=0.01) if changed == "settings" else BRIEF
     if changed == "labels":  # the same string under another tree
         g = grammar.from_text("S -> A B\nA -> a\nB -> a b")
-    if changed == "version":  # as 0.1.0 writes it, with nothing that tells the model
-        about = [asdict(settings), [(0, "full")], [6]]
-        checkpoints.write(keep, {"probes": {}, "optimizer": {}, "about": about, "step": 6})
+    if changed == "version":
+        (tmp_path / "edited.py").write_text("another probe")
+        monkeypatch.setattr(probe, "__file__", tmp_path / "edited.py")
     fit(model, keep, settings, g)
-    assert model.calls == 1 + 6 + 1
+    assert model.calls == 3 + 6 + 1
     assert "fitting afresh" in caplog.text
 
 
@@ -294,11 +319,6 @@ def test_a_file_that_is_not_progress_is_left_alone(tmp_path):
     assert keep.read_text() == "mine"
 
 
-def test_a_fit_goes_on_where_its_progress_cannot_be_saved(tmp_path, caplog):
-    assert fit(Counted(), tmp_path / "missing" / "p.pt") == fit(Counted())
-    assert "could not write" in caplog.text
-
-
 @pytest.mark.parametrize("seconds, steps", [(0.01, [2, 4, 6, 8, 10, 12]), (2, [2, 7, 12])])
 def test_the_slower_a_save_the_longer_the_wait(seconds, steps, tmp_path, monkeypatch):
     saved_at = []
@@ -307,48 +327,41 @@ def test_the_slower_a_save_the_longer_the_wait(seconds, steps, tmp_path, monkeyp
     def clock():  # a step takes 21 seconds, and a save takes `seconds`
         return 21 * model.calls + seconds * len(saved_at)
 
-    monkeypatch.setattr(linear_probe, "time", SimpleNamespace(monotonic=clock))
+    monkeypatch.setattr(resume, "time", SimpleNamespace(monotonic=clock))
     monkeypatch.setattr(torch, "save", lambda state, file: saved_at.append(state["step"]))
     fit(model, tmp_path / "p.pt", replace(BRIEF, steps=12))
     assert saved_at == steps
 
 
 def test_the_script_on_a_masked_lm_with_snapshots(tmp_path):
-    flags = "--objective masked --steps 6 --snapshots 2 4 99 --out"
-    assert "loss on masked tokens" in script("train", TINY, flags, tmp_path).stdout
-    assert runs.snapshots(tmp_path) == [2, 4]
-    assert runs.read_log(tmp_path)[0]["kl"] is None
+    shutil.copytree(RUNS / "masked", tmp_path, dirs_exist_ok=True)
+    shutil.copy(tmp_path / "last.pt", tmp_path / "step1.pt")
     name = r"$\oops{ and $"  # matplotlib could not read this as a formula
     files.write_json(
         tmp_path / "grammar.json", asdict(runs.read_grammar(tmp_path)) | {"name": name}
     )
 
     text = script("probe", tmp_path, "--steps 3 --samples 20 --layer 0").stdout
-    for words in ("untrained, diagonal", "majority guess", "ceiling", "boundary recall", "step 4"):
+    for words in ("untrained, diagonal", "majority guess", "ceiling", "boundary recall", "step 1"):
         assert words in text
     assert name in text
     assert "this masked LM may pass it" in text
     saved = json.loads((tmp_path / "probe.json").read_text())
     for key in ("ancestors_at_ends", "untrained_ancestors_at_ends"):
         levels = {mask: list(rates) for mask, rates in saved[key].items()}
-        assert levels == dict.fromkeys(MASKS, ["2", "3", "4"])
+        assert levels == dict.fromkeys(MASKS, ["2", "3"])
     low, high = saved["intervals"]["ancestors_at_ends"]["full"]["3"]
     assert 0 <= low <= saved["ancestors_at_ends"]["full"]["3"] <= high <= 1
     assert list(saved["layers"]) == ["0", "1"]
-    assert list(saved["snapshots"]) == ["2", "4", "6"]
+    assert list(saved["snapshots"]) == ["1", str(saved["step"])]
     assert saved["truncated"] == 0
     assert len(list(tmp_path.glob("probe_*.png"))) == 5
     assert not list(tmp_path.glob(".*"))
 
-    for name in ("evaluate", "attention_stats"):
-        assert "needs a causal model" in refusal(name, tmp_path)
-    new_run(tmp_path, runs.read_config(tmp_path), G)
-    assert {path.name for path in tmp_path.iterdir()} == {"config.json", "grammar.json"}
-
 
 @pytest.fixture
-def folder(tiny_run, tmp_path):
-    return shutil.copytree(tiny_run[0], tmp_path / "run")
+def folder(tmp_path):
+    return shutil.copytree(RUNS / "rot", tmp_path / "run")
 
 
 @pytest.fixture
@@ -367,14 +380,13 @@ def main(folder, monkeypatch):
 
 def test_a_figures_title_compares_with_the_untrained_model_on_the_same_level():
     def by_mask(*values):
-        rates = {level: probe.Rate(v, (v, v), 10) for level, v in enumerate(values, start=2)}
-        return dict.fromkeys(probe.MASKS, rates)
+        rates = {level: intervals.Rate(v, (v, v), 10) for level, v in enumerate(values, start=2)}
+        return dict.fromkeys(MASKS, defaultdict(lambda: rates))
 
-    result = {"data": "g", "layer": 1, "sweep_mask": "full", "layers": {}, "snapshots": {}}
-    result["ceiling"] = by_mask(1, 1)["full"]
-    for metric in probe.METRICS:
-        result |= {metric: by_mask(0.99, 0.9), f"untrained_{metric}": by_mask(0.5, 0.88)}
-    titles = [figure.title for figure in linear_probe._figures(result)]
+    about = {"data": "g", "layer": 1, "sweep_mask": "full"}
+    scores = {"trained": by_mask(0.99, 0.9), "untrained": by_mask(0.5, 0.88)}
+    study = report.Study(about, scores, majority={}, ceiling={}, layers={}, snapshots={})
+    titles = [figure.title for figure in report._figures(study)]
     assert len(titles) == 3
     assert all(title.endswith("NT3, scores 90.0%, against 88.0% untrained") for title in titles)
 
@@ -399,33 +411,38 @@ def test_another_checkpoint_into_another_folder(main, folder, tmp_path, capsys, 
     assert "3 strings overran the context" in capsys.readouterr().out
 
 
-def test_a_result_that_cannot_be_saved_is_printed(main, tmp_path, capsys):
-    (tmp_path / "file").touch()
-    with pytest.raises(InputError, match="not saved"):
-        main("--out", tmp_path / "file" / "out")
-    assert "majority guess" in capsys.readouterr().out
+def test_a_fit_is_kept_until_its_result_is_saved(main, folder, monkeypatch, capsys):
+    def refuse(*arguments):
+        raise files.WriteError("no room")
 
-
-def test_a_run_replaced_meanwhile_is_not_written_to(main, folder, monkeypatch, capsys):
-    def replace_the_run(g):
-        new_run(folder, runs.read_config(folder), G)
-
-    monkeypatch.setattr(linear_probe, "_warn_if_ambiguous", replace_the_run)
-    with pytest.raises(InputError, match="replaced"):
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="no room"):
+        patch.setattr(report, "draw", refuse)
         main()
-    assert "majority guess" in capsys.readouterr().out
-    assert {path.name for path in folder.iterdir()} == {"config.json", "grammar.json"}
+    printed = capsys.readouterr().out
+    assert "majority guess" in printed and len(list(folder.glob(".probe-*"))) == 2
+    monkeypatch.setattr(probe, "_loss", None)  # which only a step of fitting calls
+    main()
+    assert capsys.readouterr().out == printed and not list(folder.glob(".probe-*"))
 
 
 def test_what_the_script_refuses(main, folder):
-    assert "--layer is at most 1" in refusal("probe", folder, "--layer 2")
+    with pytest.raises(InputError, match="--layer is at most 1"):
+        main("--layer", 2)
     (folder / "step1.pt").write_text("damaged")
     with pytest.raises(InputError, match="step1.pt is damaged.*--no-all_snapshots"):
         main()
-    flat = grammar.from_text("S -> A c | b\nA -> a")
-    files.write_json(folder / "grammar.json", asdict(flat))
-    with pytest.raises(InputError, match="is not layered"):
+    shutil.rmtree(folder)
+    shutil.copytree(RUNS / "depths", folder)
+    with pytest.raises(InputError, match="is recursive"):
         main()
+
+
+def test_the_snapshots_of_a_run_with_its_own_layer(main, folder):
+    shutil.rmtree(folder)
+    shutil.copytree(RUNS / "layer", folder)
+    shutil.copy(folder / "last.pt", folder / "step1.pt")
+    main("--layer_file", RUNS / "layers.py")
+    assert "1" in runs.read_json(folder / "probe.json")["snapshots"]
 
 
 def test_the_diagonal_probe_reaches_the_ceiling_on_ideal_states():

@@ -9,15 +9,18 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from conftest import TINY, language, refusal, script
+from conftest import ROOT, language, script
+from release import pins
 from test_evaluate import oracle
 
 from cfglab import grammar, implicit, parse, robust, runs
 from cfglab.generate import Setup
 from cfglab.grammar import InputError
+from cfglab.reports import robustness as report
 
 # One string, "a x b y", whose level L - 1 is A B. C only makes that level larger.
 G = grammar.from_text("S -> A B [1] | C C [1e-30]\nA -> a x\nB -> b y\nC -> c c")
+RUNS = ROOT / "tests/release/format3"
 RNG = np.random.default_rng
 
 
@@ -84,7 +87,7 @@ def test_bad_settings_are_refused():
             call()
 
 
-def test_what_the_context_cuts_short_is_counted(tmp_path):
+def test_what_the_context_cuts_short_is_counted():
     g, setup = grammar.from_text("S -> a a | b b b b"), Setup(context=4)
     model = robust.score(oracle(g), g, 200, cut=1, rho=0, setup=setup)
     learner = robust.score_learner(g, g, 200, cut=1, rho=0, setup=setup)
@@ -92,7 +95,7 @@ def test_what_the_context_cuts_short_is_counted(tmp_path):
         unfinished = scores["unfinished"]["none"]["1"]
         assert 70 < unfinished < 130 and scores["accuracy"]["none"]["1"] == 1 - unfinished / 200
     about = {"run": "r", "data": "g", "perturb": "none", "gamma": 0, "learner": learner}
-    notes = robust.report([about | model], tmp_path / "grid.png").splitlines()[-2:]
+    notes = report.as_text([about | model]).splitlines()[-2:]
     assert notes[0].startswith("r, model: ") and notes[1].startswith("r, perfect learner: ")
     assert all("of 1,800 completions did not end" in note for note in notes)
 
@@ -130,35 +133,44 @@ def test_a_learner_has_no_score_if_every_prompt_is_impossible():
     assert learner["accuracy"]["corrupted"]["1"] is None and learner["accuracy"]["clean"]["1"] == 1
     model = robust.score_learner(g, g, 5, cut=28, rho=0, setup=setup)  # it stands in for one
     result = model | {"run": "r", "data": "g", "perturb": "none", "gamma": 0, "learner": learner}
-    grid = robust.grids([result])["perfect learner, % of the possible prompts among 5"]
+    grid = report.grids([result])["perfect learner, % of the possible prompts among 5"]
     assert [row == [""] for row in grid.texts] == [False] * 3 + [True] * 3 + [False] * 3
-    assert "5 of 5 corrupted prompts are impossible in its data, and are left out" in robust._text(
-        [result]
+    assert (
+        "5 of 5 corrupted prompts are impossible in its data, and are left out"
+        in report.as_text([result])
     )
 
 
-def test_the_script_draws_the_grid(tiny_run, tmp_path, monkeypatch):
-    monkeypatch.setattr("cfglab.machine.tune_cpu", lambda: None)
-    clean, noisy = shutil.copytree(tiny_run[0], tmp_path / "clean"), tmp_path / "noisy"
-    done = script(
-        "train", "--preset demo", TINY, "--steps 3 --perturb nt_random --gamma 0.5 --out", noisy
-    )
-    assert "KL and accuracy refer to the clean demo" in done.stdout
-    assert json.loads((noisy / "grammar.json").read_text()) == json.loads(
-        (clean / "grammar.json").read_text()
-    )
+def test_the_script_draws_the_grid(tmp_path):
+    clean = shutil.copytree(RUNS / "rot", tmp_path / "clean")
+    noisy = shutil.copytree(RUNS / "perturbed", tmp_path / "noisy")
     text = script("robust", noisy, clean, "--samples 10").stdout
     assert "clean  nt_random 0.5" in text and "perfect learner" in text
     saved = json.loads((noisy / "robust.json").read_text())
     keys = dict.fromkeys(["none", "corrupted", "clean"], ["0.1", "0.2", "1"])
     assert {prompt: [*row] for prompt, row in saved["accuracy"].items()} == keys
-    assert saved["learner"]["accuracy"]["none"]["0.1"] == 1 and (tmp_path / "robust.png").exists()
-    assert "needs --perturb" in refusal("train", "--gamma 0.5")
-    monkeypatch.setattr(
-        "sys.argv", f"robust.py {clean} --samples 2 --figure {tmp_path}/one.png".split()
-    )
-    robust.main()
-    assert (tmp_path / "one.png").read_bytes().startswith(b"\x89PNG")
+    assert saved["learner"]["accuracy"]["none"]["0.1"] == 1
+    assert (tmp_path / "robust.png").read_bytes().startswith(b"\x89PNG")
+    pins.call("robust", f"{clean} --samples 2 --figure {tmp_path}/one.png")
+    assert (tmp_path / "one.png").exists()
+
+
+def test_what_the_script_refuses():
+    for flags, message in [
+        (f"{RUNS}/rot --rho 2", "at most 1"),
+        (f"{RUNS}/masked", "needs a causal model"),
+        (f"{RUNS}/rot {RUNS}/depths", "different rules"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            pins.call("robust", flags)
+
+
+def test_a_perturbed_run_keeps_the_clean_grammar(tmp_path):
+    flags = f"{pins.TINY} --steps 2 --perturb nt_random --gamma 0.5 --out {tmp_path}"
+    assert "KL and accuracy refer to the clean mini" in pins.call("train", flags)
+    assert runs.read_grammar(tmp_path).digest == grammar.load("mini").digest
+    with pytest.raises(InputError, match="needs --perturb"):
+        pins.call("train", "--gamma 0.5")
 
 
 @pytest.mark.parametrize("nonuniform", [False, True])
@@ -193,8 +205,8 @@ def test_grouping_is_one_for_perfect_groups_and_zero_for_noise():
 
 
 def test_an_implicit_run_is_scored_with_its_embeddings(tmp_path):
-    script("train", "--preset demo", TINY, "--steps 3 --implicit 12 --overlapping --out", tmp_path)
-    assert "Embeddings group by" in script("evaluate", tmp_path, "--samples 5").stdout
+    shutil.copytree(RUNS / "implicit", tmp_path, dirs_exist_ok=True)
+    assert "Embeddings group by" in pins.call("evaluate", f"{tmp_path} --samples 5")
     run = runs.load(tmp_path)
     rows, bags = run.model.tokens.weight.tolist(), implicit.bags_of(run.grammar)
     pairs = {True: [], False: []}  # by whether two tokens have the same bags

@@ -19,6 +19,7 @@ is any callable from (batch, length) ids to (batch, length, width) states, or to
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,7 +31,7 @@ from torch.nn.utils.rnn import pad_sequence
 from cfglab import evaluate, machine, parse, runs, states
 from cfglab.cli import flag, progress, read_flags, run_script
 from cfglab.controls import untrained
-from cfglab.generate import Setup, adapt, check_vocabulary
+from cfglab.generate import Setup, borrowed, check_repeatable
 from cfglab.grammar import Grammar, InputError
 from cfglab.intervals import Interval, mean_interval
 from cfglab.labels import most_tokens, probed_levels
@@ -68,16 +69,12 @@ def measure(
     hidden: Hidden, g: Grammar, settings: Settings = Settings(), setup: Setup = Setup()
 ) -> list[Scores]:
     """Fit a map for each layer, and score it on fresh strings: scores[layer][level]."""
-    hidden, setup = adapt(hidden, setup, output="hidden_states")
-    fitting, scoring = _strings(g, settings, setup)
-    _check_model(hidden, g, max(fitting, key=len), setup)
-
-    def features(xs: list[np.ndarray]) -> list[np.ndarray]:
-        ids = pad_sequence([torch.tensor([g.bos, *x]) for x in xs], batch_first=True)
-        h = _read_states(hidden, ids.to(setup.device))  # (layers, batch, length, width)
-        return [h[:, row, : len(x) + 1] for row, x in enumerate(xs)]
-
-    return _score(_fit(features, g, fitting), features, g, scoring)
+    hidden = states.own_method(hidden, "hidden_states")
+    with borrowed(hidden, g, setup, output="hidden_states") as (hidden, g, setup):
+        fitting, scoring = _strings(g, settings, setup)
+        _check_model(hidden, g, max(fitting, key=len), setup)
+        features = partial(_states_of_strings, hidden, g, setup)
+        return _score(_fit(features, g, fitting), features, g, scoring)
 
 
 def _fit(features: _Features, g: Grammar, xs: list[np.ndarray]) -> np.ndarray:
@@ -210,6 +207,14 @@ def _each_string(
             yield np.concatenate([h, ones], axis=2), B
 
 
+def _states_of_strings(
+    hidden: Hidden, g: Grammar, setup: Setup, xs: list[np.ndarray]
+) -> list[np.ndarray]:
+    ids = pad_sequence([torch.tensor([g.bos, *x]) for x in xs], batch_first=True)
+    h = _read_states(hidden, ids.to(setup.device))
+    return [h[:, row, : len(x) + 1] for row, x in enumerate(xs)]
+
+
 def _read_states(hidden: Hidden, ids: Tensor) -> np.ndarray:
     """(layers, batch, length, width). Zeros fill up a layer that is narrower than the others."""
     layers = states.read(hidden, ids)
@@ -219,17 +224,15 @@ def _read_states(hidden: Hidden, ids: Tensor) -> np.ndarray:
 
 def _check_model(hidden: Hidden, g: Grammar, x: np.ndarray, setup: Setup) -> None:
     """Refuse states that depend on later tokens, since the belief is given the prefix alone."""
-    check_vocabulary(hidden, g)
     ids = torch.tensor([[g.bos, *x]], device=setup.device)
     half = (ids.size(1) + 1) // 2
     changed = ids.clone()
     changed[:, half:] = (ids[:, half:] + 1) % len(g.terminals)
-    for before, after in zip(_read_states(hidden, ids), _read_states(hidden, changed), strict=True):
+    by_layer = zip(_read_states(hidden, ids), _read_states(hidden, changed), strict=True)
+    check_repeatable(hidden, ids)
+    for before, after in by_layer:
         if abs(before - after)[:, :half].max() > 1e-4 * abs(before).max():
-            raise InputError(
-                "the model's states change with later tokens, or at random; this needs a causal "
-                "model, after model.eval()"
-            )
+            raise InputError("the model's states change with later tokens; this needs a causal one")
 
 
 # The script.

@@ -30,7 +30,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from cfglab import controls, evaluate, machine, parse, runs
 from cfglab.cli import flag, notice, progress, read_flags, run_script
-from cfglab.generate import Model, Setup, adapt, check_model
+from cfglab.generate import Model, Setup, borrowed, check_model
 from cfglab.grammar import Derivation, Grammar, InputError, Rule
 from cfglab.intervals import Interval, mean_interval
 from cfglab.reports.errors import as_text, draw
@@ -62,19 +62,21 @@ def by_token(
             f"string {valid.argmin()} is not in the language of {g.name}, so it has no true next "
             "tokens; keep the strings that parse.accepts"
         )
-    model, setup = adapt(model, setup)
-    xs = [x[: setup.context - 1] for x in xs]  # BOS takes one place
-    truths = parse.next_token(g, xs)
-
-    errors = {}
-    for i, log_q in _log_predictions(model, g, xs, setup):
-        p = np.zeros_like(log_q)  # (length + 1, vocabulary)
-        p[:, : g.eos + 1] = truths[i]  # which has no columns for BOS and MASK
-        possible = p > 0
-        terms = np.zeros_like(p)  # 0 log 0 counts as 0
-        terms[possible] = p[possible] * (np.log(p[possible]) - log_q[possible])
-        errors[i] = TokenErrors(terms.sum(axis=1), np.exp(log_q).sum(axis=1, where=~possible))
+    with borrowed(model, g, setup) as (model, g, setup):
+        xs = [x[: setup.context - 1] for x in xs]  # BOS takes one place
+        truths = parse.next_token(g, xs)
+        predictions = _log_predictions(model, g, xs, setup)
+        errors = {i: _compare(truths[i], log_q) for i, log_q in predictions}
     return [errors[i] for i in range(len(xs))]
+
+
+def _compare(truth: np.ndarray, log_q: np.ndarray) -> TokenErrors:
+    p = np.zeros_like(log_q)  # (length + 1, vocabulary)
+    p[:, : truth.shape[1]] = truth  # which has no columns for BOS and MASK
+    possible = p > 0
+    terms = np.zeros_like(p)  # 0 log 0 counts as 0
+    terms[possible] = p[possible] * (np.log(p[possible]) - log_q[possible])
+    return TokenErrors(terms.sum(axis=1), np.exp(log_q).sum(axis=1, where=~possible))
 
 
 @torch.no_grad()
@@ -210,16 +212,16 @@ def rules_learned(
     The truth has learned = 1 on every level, and p_k has 1 from level k down and 0 above it.
     A level whose rules add nothing of their own has None.
     """
-    model, setup = adapt(model, setup)
-    xs, learners = _partial_learners(g, samples, seed, setup.context)
-    grams = []  # each string's part of the normal equations, gram @ learned = moment
-    moments = []
-    for i, log_q in _log_predictions(model, g, xs, setup):
-        p = np.array([tables[i].ravel() for tables in learners])  # (L, positions * tokens)
-        steps = p[:-1] - p[1:]
-        q = np.exp(log_q[:, : g.eos + 1]).ravel()
-        grams.append(steps @ steps.T)
-        moments.append(steps @ (q - p[-1]))
+    with borrowed(model, g, setup) as (model, g, setup):
+        xs, learners = _partial_learners(g, samples, seed, setup.context)
+        grams = []  # each string's part of the normal equations, gram @ learned = moment
+        moments = []
+        for i, log_q in _log_predictions(model, g, xs, setup):
+            p = np.array([tables[i].ravel() for tables in learners])  # (L, positions * tokens)
+            steps = p[:-1] - p[1:]
+            q = np.exp(log_q[:, : g.eos + 1]).ravel()
+            grams.append(steps @ steps.T)
+            moments.append(steps @ (q - p[-1]))
     if np.isnan(moments).any():
         raise InputError("the model's predictions hold NaN; use an earlier checkpoint")
 

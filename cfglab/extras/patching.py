@@ -36,10 +36,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cfglab import evaluate, machine, parse, runs
+from cfglab import adapters, evaluate, machine, parse, runs
 from cfglab.cli import flag, notice, progress, read_flags, run_script
 from cfglab.controls import untrained
-from cfglab.generate import Setup, adapt, check_model, check_vocabulary
+from cfglab.generate import Setup, borrowed, check_model
 from cfglab.grammar import Derivation, Grammar, InputError, Rule
 from cfglab.intervals import mean_interval
 from cfglab.labels import probed_levels
@@ -68,7 +68,8 @@ class Pair:
 
 def editable(model: GPT) -> Editable:
     """A GPT as a model that can be patched. Its layers are those of model.hidden_states."""
-    return MethodType(_forward_with_hooks, model)  # as a method, it shows whose config to check
+    bare = adapters.owner(model)  # without any wrapper
+    return MethodType(_forward_with_hooks, bare)  # as a method, it shows which model it runs
 
 
 def _forward_with_hooks(model: GPT, ids: Tensor, edit: Edit) -> Tensor:
@@ -132,8 +133,16 @@ def measure(
     second_string     the effect of reading the second string itself, with no patch
     own_prediction    the effect at the last token itself, where any patch gives the second's output
     """
-    model, setup = adapt(model, setup)
-    _check_pairs(g, pairs)
+    if isinstance(model, torch.nn.Module) and hasattr(adapters.owner(model), "blocks"):
+        raise InputError("a GPT cannot be patched as it is; pass patching.editable(model)")
+    with borrowed(model, g, setup) as (model, g, setup):
+        _check_pairs(g, pairs)
+        return _effects(model, g, pairs, setup, controls)
+
+
+def _effects(
+    model: Editable, g: Grammar, pairs: Sequence[Pair], setup: Setup, controls: bool
+) -> dict[str, Any]:
     layers = _checked_layers(model, g, setup)
     names = ["last_token", "other_position", "same_nonterminal"] if controls else ["last_token"]
 
@@ -351,9 +360,6 @@ def _check_pairs(g: Grammar, pairs: Sequence[Pair]) -> None:
 @torch.no_grad()
 def _checked_layers(model: Editable, g: Grammar, setup: Setup) -> int:
     """How many layers the model has. It must be causal, and must go on with what edit returns."""
-    if isinstance(model, torch.nn.Module) and hasattr(model, "blocks"):
-        raise InputError("a GPT cannot be patched as it is; pass patching.editable(model)")
-    check_vocabulary(model, g)
     check_model(lambda ids: model(ids, lambda _, states: states), g, setup)
 
     layers = []

@@ -16,7 +16,7 @@ import numpy as np
 
 from cfglab import plots, robust
 from cfglab.intervals import spread, spread_text
-from cfglab.reports import robustness as robustness_report
+from cfglab.reports import robustness as grid_report
 from cfglab.reproduce.claims import (
     COMPETENT,
     Claim,
@@ -180,10 +180,8 @@ def _show_grid(grid: _Grid, figures: Path) -> list[Part]:
         about += f" **{doubt}.**"
 
     figure = figures / f"robust_{grid.folder.name}.png"
-    robustness_report.draw(results, figure)
-    tables = [
-        plots.markdown(corner, cells) for corner, cells in robustness_report.grids(results).items()
-    ]
+    grid_report.draw(results, figure)
+    tables = [plots.markdown(corner, cells) for corner, cells in grid_report.grids(results).items()]
     return [about, figure, *tables, _impossible_table(results)]
 
 
