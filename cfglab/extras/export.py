@@ -3,16 +3,20 @@
 With the GPT-2 block, our abs model is transformers' GPT-2, and our rot model is its GPT-NeoX.
 Only the names and the layouts of the weights differ. No other run has such a twin.
 
-    cfglab export runs/demo-rot-gpt2_demo-seed0 exported
+    cfglab export runs/demo-rot-demo-seed0 exported
 
     model = AutoModelForCausalLM.from_pretrained("exported")
     tokenizer = AutoTokenizer.from_pretrained("exported")
+
+The model has no token for unknown words. So the tokenizer refuses a word that the grammar lacks,
+with its library's error "Missing [UNK] token from the vocabulary".
 """
 
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, field
+import tempfile
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -21,35 +25,61 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from cfglab import adapters, files, runs
+from cfglab.cli import flag, read_flags, run_script
+from cfglab.generate import borrowed
 from cfglab.grammar import Grammar, InputError
 from cfglab.model import GPT, ModelConfig
+from cfglab.modern import VariantConfig
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerFast
+
+_MOST_GAP = 0.01  # between our logits and the twin's; a GPU's rounding stays below it
 
 
 def to_transformers(model: GPT, g: Grammar) -> PreTrainedModel:
     """A copy of the model as transformers' own, on the CPU and in evaluation mode."""
     from transformers import GenerationConfig
 
+    model = adapters.owner(model)
     _require_twin(model.config)
-    twin = _gpt2(model, g) if model.config.pos == "abs" else _gpt_neox(model, g)
+    with borrowed(model, g):  # since a new model draws random weights
+        twin = _gpt2(model, g) if model.config.pos == "abs" else _gpt_neox(model, g)
+    # A grammar is a distribution, so sample from all of the model's, and let nothing sharpen it.
     twin.generation_config = GenerationConfig(
         **_special_ids(g),
         max_length=model.config.context,
-        do_sample=True,  # a grammar is a distribution, so the likeliest string says little
+        do_sample=True,
+        temperature=1.0,  # `pipeline` would take 0.7
         top_k=0,  # off; the default would keep 50 tokens
     )
-    return twin.eval()
+    gap = _largest_gap(model, twin.eval(), g)
+    if not gap <= _MOST_GAP:
+        raise InputError(
+            f"the logits of transformers' {type(twin).__name__} differ from this model's by "
+            f"{gap:.2g}; only the unchanged GPT of model.py can be exported"
+        )
+    return twin
+
+
+@torch.no_grad()
+def _largest_gap(model: GPT, twin: PreTrainedModel, g: Grammar) -> float:
+    """Between the logits of the two models, on a string of the grammar."""
+    with borrowed(model, g) as (ours, g, setup):
+        string = max(g.sample(4, np.random.default_rng(0)), key=len)
+        ids = torch.tensor([[g.bos, *string]])[:, : setup.context]
+        return float((ours(ids.to(setup.device)).cpu() - twin(ids).logits).abs().max())
 
 
 def _require_twin(config: ModelConfig) -> None:
+    variant = VariantConfig(**vars(config))  # the paper's GPT is the variant with every default
     parts_without_twin = {
-        "a layer of its own": getattr(config, "own_layer", None) is not None,
-        "a masked objective": not getattr(config, "causal", True),
-        f"{config.pos} attention": config.pos not in ("abs", "rot"),
-        "the modern block": getattr(config, "block", "gpt2") != "gpt2",
-        "Canon layers": getattr(config, "canon", False),
+        "a layer of its own": variant.own_layer is not None,
+        "a masked objective": not variant.causal,
+        f"{variant.pos} attention": variant.pos not in ("abs", "rot"),
+        "the modern block": variant.block != "gpt2",
+        "Canon layers": variant.canon,
     }
     for part, is_used in parts_without_twin.items():
         if is_used:
@@ -59,7 +89,7 @@ def _require_twin(config: ModelConfig) -> None:
 def _no_twin(part: str) -> InputError:
     return InputError(
         f"transformers has no model like this one, which has {part}; export takes a run trained "
-        "with --pos abs or rot, --block gpt2 and --no-canon, as in --preset gpt2_demo"
+        "with --pos abs or rot, --block gpt2 and --no-canon, as in --preset demo"
     )
 
 
@@ -158,7 +188,7 @@ def _special_ids(g: Grammar) -> dict[str, int]:
 
 def tokenizer_for(g: Grammar) -> PreTrainedTokenizerFast:
     """A tokenizer that gives BOS, and then g.encode(text). A word that g lacks is an error."""
-    from tokenizers import Regex, Tokenizer, models, pre_tokenizers, processors
+    from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
     from transformers import PreTrainedTokenizerFast
 
     words = [g.decode([token]) for token in range(g.vocab_size)]
@@ -174,6 +204,14 @@ def tokenizer_for(g: Grammar) -> PreTrainedTokenizerFast:
     tokenizer.post_processor = processors.TemplateProcessing(
         single=f"{bos} $A", special_tokens=[(bos, g.bos)]
     )
+    # `pipeline` decodes the new tokens alone, and joins them to the prompt. So each word brings a
+    # space with it, but for an opening BOS.
+    tokenizer.decoder = decoders.Sequence(
+        [
+            decoders.Replace(Regex(r"\A"), " "),
+            decoders.Replace(Regex(rf"\A (?={bos}\z)"), ""),
+        ]
+    )
 
     # transformers finds a special token even inside a word, and would cut a terminal a<eos>b up.
     is_inside_a_word = any(special in word for special in (eos, bos, mask) for word in terminals)
@@ -182,6 +220,7 @@ def tokenizer_for(g: Grammar) -> PreTrainedTokenizerFast:
         bos_token=bos,
         eos_token=eos,
         pad_token=mask,
+        padding_side="left",  # so that every prompt of a batch ends where the new tokens begin
         split_special_tokens=is_inside_a_word,  # True has them read like any other word
         model_input_names=["input_ids", "attention_mask"],
         clean_up_tokenization_spaces=False,
@@ -189,38 +228,45 @@ def tokenizer_for(g: Grammar) -> PreTrainedTokenizerFast:
 
 
 def save(model: GPT, g: Grammar, folder: str | Path) -> None:
-    """Write the model and its tokenizer into a folder that is new or empty."""
+    """Write the model and its tokenizer into a folder that is new or empty: all, or nothing."""
     folder = Path(folder)
     if folder.exists() and any(folder.iterdir()):
         raise InputError(f"{folder} is not empty; choose a new folder, or delete that one")
     twin = to_transformers(model, g)
     tokenizer = tokenizer_for(g)
-    tokenizer.model_max_length = model.config.context
-    twin.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+    tokenizer.model_max_length = twin.config.max_position_embeddings
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            twin.save_pretrained(scratch)
+            tokenizer.save_pretrained(scratch)
+        except Exception as error:  # safetensors and tokenizers raise no OSError for a full disk
+            raise files.WriteError(f"could not write {folder}: {error}") from None
+        contents = {folder / file.name: file.read_bytes() for file in Path(scratch).iterdir()}
 
     # transformers 5 saves the tokenizer's class under a new name. The old one loads in 4 and in 5.
     path = folder / "tokenizer_config.json"
-    settings = json.loads(path.read_bytes()) | {"tokenizer_class": "PreTrainedTokenizerFast"}
-    path.write_text(json.dumps(settings, indent=2))
+    settings = json.loads(contents[path]) | {"tokenizer_class": "PreTrainedTokenizerFast"}
+    contents[path] = json.dumps(settings, indent=2).encode()
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        files.write_together(contents)
+    except BaseException:
+        for path in contents:  # the folder was empty, so these are all ours
+            path.unlink(missing_ok=True)
+        raise
 
 
-# The idea ends here. What follows is the command line.
+# The command line
 
 
 @dataclass(frozen=True)
 class ExportConfig:
-    run: str = field(metadata={"help": "a run folder", "positional": True})
-    folder: str = field(metadata={"help": "a new or empty folder to write", "positional": True})
-    checkpoint: str = field(
-        default="best", metadata={"help": "best, last, or a snapshot such as step100"}
-    )
+    run: str = flag(..., "a run folder", positional=True)
+    folder: str = flag(..., "a new or empty folder to write", positional=True)
+    checkpoint: str = flag("best", "the model: best, last, or a snapshot such as step100")
 
 
 def main() -> None:
-    from cfglab import runs
-    from cfglab.cli import read_flags
-
     config = ExportConfig(**read_flags(ExportConfig, __doc__))
     if runs.read_config(config.run).layer:  # or loading would ask for the layer's file, in vain
         raise _no_twin("a layer of its own")
@@ -238,15 +284,5 @@ def main() -> None:
     print(f"read back, its logits are within {gap:.1e} of ours")
 
 
-@torch.no_grad()
-def _largest_gap(model: GPT, twin: PreTrainedModel, g: Grammar) -> float:
-    """Between the logits of the two models, on a string of the grammar."""
-    (string,) = g.sample(1, np.random.default_rng(0))
-    ids = torch.tensor([[g.bos, *string]])[:, : model.config.context]
-    return float((model(ids) - twin(ids).logits).abs().max())
-
-
 if __name__ == "__main__":
-    from cfglab.cli import run_script
-
     run_script(main)
