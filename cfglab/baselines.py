@@ -40,7 +40,7 @@ def ngram_kl(
     return _kl(fitted_ngram(g).next_token, g, xs, tables, context)
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=4)
 def fitted_ngram(g: Grammar) -> ngram.NGram:
     rng = np.random.default_rng(_STREAM)
     per_string = g.finite.mean_length + 1

@@ -12,7 +12,7 @@ compares its next-token distribution with the true one. A model is any callable 
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from cfglab import adapters, parse
+from cfglab import adapters, baselines, batches, parse
 from cfglab.cli import progress
 from cfglab.generate import Model, Setup, borrowed, check_model, generate
 from cfglab.grammar import Grammar, InputError
@@ -139,7 +139,7 @@ def divergence(
         _check_tables(g, xs, tables)
     kl = np.zeros(len(xs))
     loss = np.zeros(len(xs))
-    with borrowed(model, g, _for_strings(setup, xs)) as (model, g, setup):
+    with borrowed(model, g, setup, typical=xs) as (model, g, setup):
         check_model(model, g, setup)
         room = setup.context - 1  # BOS takes one place
         for batch in progress(_batches_by_length(xs, setup), desc="scoring"):
@@ -161,12 +161,6 @@ def divergence(
                 loss[i] = cross_entropy
                 kl[i] = cross_entropy - entropy
     return Divergence(kl, loss, truncated=sum(len(x) > room for x in xs))
-
-
-def _for_strings(setup: Setup, xs: list[np.ndarray]) -> Setup:
-    """A model that names no context is given the whole of each string, with its BOS and EOS."""
-    longest = max(map(len, xs), default=0)
-    return replace(setup, context=min(setup.context, longest + 2))
 
 
 def _log_probabilities(
@@ -197,8 +191,13 @@ def score(
     temperatures: Sequence[float] = (),
     seed: int = 0,
     setup: Setup = Setup(),
+    *,
+    with_baselines: bool = False,
 ) -> tuple[dict[str, Any], list[np.ndarray]]:
-    """Accuracy, entropy and KL (Figure 4); and the model's unprompted strings at temperature 1."""
+    """Accuracy, entropy and KL (Figure 4); and the model's unprompted strings at temperature 1.
+
+    `with_baselines` adds those of baselines.py, on the same strings as the KL.
+    """
     prompt_rng = np.random.default_rng([seed, _SCORE_STREAM, 0])
     model_rng = np.random.default_rng([seed, _SCORE_STREAM, 1])
     truth_rng = np.random.default_rng([seed, _SCORE_STREAM, 2])
@@ -230,6 +229,8 @@ def score(
         {"cut": length, "temperature": temperature} | done.summary()
         for (length, temperature), done in completions.items()
     ]
+    if with_baselines:
+        result["baselines"] = baselines.compare(g, true_strings, diverged.kl, setup.context)
     return result, unprompted.strings
 
 
@@ -241,8 +242,6 @@ def masked_loss(
 
     As in training, a string is cut to the context.
     """
-    from cfglab import batches
-
     xs = parse.checked_strings(g, xs)
     if not any(len(x) for x in xs):
         raise InputError("a masked LM's loss needs at least one string that is not empty")
@@ -251,7 +250,7 @@ def masked_loss(
 
     total = 0.0
     targets = 0
-    with borrowed(model, g, _for_strings(setup, xs)) as (model, g, setup):
+    with borrowed(model, g, setup, typical=xs) as (model, g, setup):
         if setup.context < 2:
             raise InputError(f"a context of {setup.context} has no room for a token after BOS")
         check_model(model, g, setup, causal=False)

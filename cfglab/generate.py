@@ -15,7 +15,7 @@ Every score and every analysis does its work inside this block:
 
 import copy
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -141,7 +141,12 @@ def _rows_to_keep(ended: Tensor) -> Tensor:
 
 @contextmanager
 def borrowed(
-    model: Any, g: Grammar, setup: Setup = Setup(), output: str = "logits"
+    model: Any,
+    g: Grammar,
+    setup: Setup = Setup(),
+    output: str = "logits",
+    *,
+    typical: Sequence[np.ndarray] = (),
 ) -> Iterator[tuple[Adapter, Grammar, Setup]]:
     """The model, the grammar and the setup, as a measurement needs them.
 
@@ -149,24 +154,25 @@ def borrowed(
     grammar  the one that g.sample draws from, which is re-weighted if g's mean length is infinite
     setup    with the model's own context and device
 
-    Afterwards the model and torch's random state are as they were.
+    A model that names no context gets room for g's strings, or for those that are `typical` of the
+    measurement. Afterwards the model and torch's random state are as they were.
     """
     with adapters.adapted(model, output) as model:
         check_vocabulary(model, g)
         g = g.finite
         context = min(setup.context, adapters.own_context(model) or UNLIMITED)
         if context == UNLIMITED:
-            context = _context_for(g)
+            context = _context_for(typical or g.sample(1000, np.random.default_rng(0)))
         device = torch.device(adapters.own_device(model) or setup.device)
         gpus = [device] if device.type == "cuda" else []
         with torch.random.fork_rng(gpus):
             yield model, g, replace(setup, context=context, device=device)
 
 
-def _context_for(g: Grammar) -> int:
+def _context_for(strings: Sequence[np.ndarray]) -> int:
     """For a model that names no limit. It needs one, since it may never end a string."""
-    longest = max(map(len, g.sample(1000, np.random.default_rng(0))))
-    return _USUAL_CONTEXT if longest < _USUAL_CONTEXT else 2 * longest
+    longest = max(map(len, strings))
+    return _USUAL_CONTEXT if longest + 2 <= _USUAL_CONTEXT else 2 * longest
 
 
 def adapt(model: Any, setup: Setup = Setup(), output: str = "logits") -> tuple[Any, Setup]:
@@ -319,7 +325,8 @@ def _refuse_causal_gpt(model: object) -> None:
 def _vocabulary_fault(size: int, g: Grammar) -> str:
     return (
         f"the model has a vocabulary of {size}, and {g.name} needs {g.vocab_size} (its terminals, "
-        "EOS, BOS and MASK); only a model that was trained on those ids can be scored on them"
+        "EOS, BOS and MASK); pass the grammar that it was trained on, or score a model with a "
+        "tokenizer of its own by cfglab.extras.pretrained"
     )
 
 

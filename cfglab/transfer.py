@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from cfglab import evaluate
+from cfglab import baselines, evaluate
 from cfglab.generate import Model, Setup, borrowed
 from cfglab.grammar import Grammar, InputError
 from cfglab.intervals import mean_interval
@@ -35,6 +35,7 @@ def score_range(
     temperatures: Sequence[float] = (),
     seed: int = 0,
     setup: Setup = Setup(),
+    with_baselines: bool = False,
 ) -> dict[str, Any]:
     """Accuracy and KL on g's strings within (low, high) lengths and depths, both ends included.
 
@@ -54,7 +55,7 @@ def score_range(
     if cut is None:
         cut = int(np.percentile([len(x) for x in typical], 35))
 
-    with borrowed(model, g, setup) as (model, g, setup):
+    with borrowed(model, g, setup, typical=typical) as (model, g, setup):
         _check_request(typical, samples, cut, setup)
         prompts: list[np.ndarray] = []
         while len(prompts) < samples:
@@ -64,8 +65,10 @@ def score_range(
         for temperature in dict.fromkeys([1.0, *temperatures]):  # in order, without repeats
             done = evaluate.complete(model, g, np.stack(prompts), model_rng, temperature, setup)
             summaries[temperature] = done.summary()
-        diverged = evaluate.divergence(model, g, sample(samples, truth_rng), setup)
-    return {
+        true_strings = sample(samples, truth_rng)
+        diverged = evaluate.divergence(model, g, true_strings, setup)
+
+    result = {
         **summaries[1.0],
         "kl": float(diverged.kl.mean()),
         "kl_interval": mean_interval(diverged.kl),
@@ -75,6 +78,9 @@ def score_range(
             for temperature, summary in summaries.items()
         ],
     }
+    if with_baselines:
+        result["baselines"] = baselines.compare(g, true_strings, diverged.kl, setup.context)
+    return result
 
 
 def _check_request(typical: list[np.ndarray], samples: int, cut: int, setup: Setup) -> None:

@@ -37,7 +37,7 @@ folders = []
 for name, layer_flags in CONTENDERS.items():
     for seed in range(args.seeds):
         folder = args.out / f"{name}-seed{seed}"
-        flags = ["--preset", "demo", "--samples", 2, "--seed", seed, "--out", folder]
+        flags = ["--preset", "quick", "--samples", 2, "--seed", seed, "--out", folder]
         with redirect_stdout(sys.stderr):  # so that the table is all that is printed
             run(train, *flags, *layer_flags, *training_flags)
         folders.append(folder)

@@ -5,15 +5,16 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from conftest import DEVICE, TINY, random_model, refusal, script
+from conftest import DEVICE, random_model, script
 from release import pins
 
-from cfglab import diversity, evaluate, files, generate, grammar, parse, runs
+from cfglab import diversity, evaluate, generate, grammar, machine, parse, runs
 from cfglab.cli import InputError
 from cfglab.evaluate import Setup
 from cfglab.intervals import wilson
 
 DEMO = grammar.load("demo")
+TRAINED = pins.FOLDERS / "finished"
 RNG = np.random.default_rng
 SMALL = Setup(context=24, device=DEVICE)
 
@@ -34,10 +35,10 @@ def constant(*probs):
 
 
 def test_the_parser_scores_perfectly():
-    g = grammar.load("demo")
+    g = grammar.load("mini")
     result, strings = evaluate.score(oracle(g), g, 200, temperatures=[0.5], setup=Setup(80, 200))
     tests = [(t["cut"], t["temperature"], t["accuracy"]) for t in result["completions"]]
-    assert tests == [(0, 1, 1), (15, 1, 1), (0, 0.5, 1), (15, 0.5, 1)]
+    assert tests == [(0, 1, 1), (6, 1, 1), (0, 0.5, 1), (6, 0.5, 1)]
     assert result["kl"] == pytest.approx(0, abs=1e-12)
     assert result["entropy_bits"] == pytest.approx(-parse.log_prob(g, strings).mean() / math.log(2))
     assert result["entropy_bits"] == pytest.approx(result["true_entropy_bits"], rel=0.05)
@@ -139,8 +140,8 @@ def test_a_model_that_peeks_at_the_next_token_is_refused():
         evaluate.divergence(peeking, DEMO, DEMO.sample(2, RNG(0)))
 
 
-def test_a_runs_model_knows_its_tokens(tiny_run):
-    model, other = runs.load(tiny_run[0]).model, grammar.from_text("S -> a b c")
+def test_a_runs_model_knows_its_tokens():
+    model, other = runs.load(TRAINED).model, grammar.from_text("S -> a b c")
     assert other.vocab_size == model.config.vocab_size
     generate.check_model(model, grammar.load("demo3f"))  # other rules over the same tokens
     with pytest.raises(InputError, match="has the token '1' where grammar has 'a'"):
@@ -192,38 +193,40 @@ def test_the_rate_is_two_standard_errors_from_each_end_of_its_interval(hits, n):
         assert (hits / n - p) ** 2 == pytest.approx(1.959964**2 * p * (1 - p) / n, abs=1e-12)
 
 
-def test_script_on_moved_runs(tiny_run, tmp_path):
-    a, b = shutil.copytree(tiny_run[0], tmp_path / "a"), tmp_path / "b"
-    printed = json.loads(script("evaluate", a, "--samples 20 --json").stdout)
-    assert printed == json.loads((a / "evaluate.json").read_text())
-    assert printed["samples"] == len((a / "samples.txt").read_text().splitlines()) == 20
-    assert printed["kl"] > 0.3 and printed["entropy_bits"] > 0 and printed["accuracy"] == 0
+def test_the_script_saves_what_it_prints(tmp_path):
+    run = shutil.copytree(TRAINED, tmp_path / "run")
+    printed = json.loads(script("evaluate", run, "--samples 20 --json").stdout)
+    assert printed == json.loads((run / "evaluate.json").read_text())
+    assert printed["samples"] == len((run / "samples.txt").read_text().splitlines()) == 20
+    assert (run / "diversity.png").exists()
+    ngram = printed["baselines"]["ngram"]
+    assert ngram["samples"] == 20 and ngram["gap"] == pytest.approx(printed["kl"] - ngram["kl"])
 
-    script("train", TINY, "--steps 6 --seed 1 --out", b)
-    table = script("evaluate", a, b, a / "../a", "--samples 20").stdout
-    assert str(b) in table and table.count("cut 15") == 2 and "over 2 seeds" in table
-    assert "missing is not a run folder" in refusal("evaluate", a, tmp_path / "missing")
-
-
-def test_runs_on_other_rules_under_one_name_are_kept_apart(tiny_run, tmp_path):
-    a, b = (shutil.copytree(tiny_run[0], tmp_path / name) for name in "ab")
-    saved = runs.read_json(b / "grammar.json")
-    saved["rules"][0][2] += 0.125
-    saved["rules"][1][2] -= 0.125
-    files.write_json(b / "grammar.json", saved)
-    table = pins.call("evaluate", f"{a} {b} --samples 4 --checkpoint last --out {tmp_path}/out")
-    assert table.count("demo, rules ") == 2 and "seeds" not in table
-    assert runs.read_json(tmp_path / "out/b/evaluate.json")["record"]["checkpoint"] == "last"
-    assert not (b / "evaluate.json").exists()
-    with pytest.raises(InputError, match="have different rules"):
-        pins.call("robust", f"{a} {b}")
+    text = pins.call("evaluate", f"{run} --samples 20 --no-diversity")
+    assert f"{printed['kl']:.6f}" in text and f"{ngram['kl']:.6f}" in text
+    assert "between the learners of NT2 and below and of the whole grammar" in text
+    with pytest.raises(InputError, match="missing is not a run folder"):
+        pins.call("evaluate", f"{run} {tmp_path / 'missing'}")
 
 
-def test_a_result_that_cannot_be_saved_is_printed(tiny_run, tmp_path):
+def test_a_result_that_cannot_be_saved_is_printed(tmp_path, monkeypatch, capsys):
     (tmp_path / "file").write_text("")
-    done = script("evaluate", tiny_run[0], "--samples 4 --out", tmp_path / "file", code=1)
-    assert "KL, nats per token" in done.stdout
-    assert "evaluate.json is not saved" in done.stderr.splitlines()[-1]
+    flags = [str(TRAINED), "--samples", "4", "--no-diversity", "--out", str(tmp_path / "file")]
+    monkeypatch.setattr("sys.argv", ["evaluate", *flags])
+    monkeypatch.setattr(machine, "tune_cpu", lambda: None)
+    with pytest.raises(InputError, match="evaluate.json is not saved"):
+        evaluate.main()
+    assert "KL, nats per token" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_masked_lms_loss_is_a_mean_over_real_targets(seed):
+    g = grammar.from_text("S -> a | b")  # most draws mask nothing in so short a string
+    for strings in ([[0]], [[0], [1]] * 9):
+        loss = evaluate.masked_loss(constant(0.2, 0.2, 0.6), g, strings, RNG(seed))
+        assert loss == pytest.approx(math.log(5))
+    with pytest.raises(InputError, match="not empty"):
+        evaluate.masked_loss(constant(0.2, 0.2, 0.6), g, [[]], RNG(seed))
 
 
 def test_probabilities_and_the_wrong_objective_are_refused():

@@ -8,14 +8,13 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 import torch
-from conftest import DEVICE, new_run, random_model, write_log
+from conftest import DEVICE, new_run, random_model
 from release import pins
 
-from cfglab import files, grammar, parse, plots, runs, transfer
+from cfglab import files, grammar, parse, runs, transfer
 from cfglab.commands.evaluate import EvaluateConfig
 from cfglab.generate import Setup
 from cfglab.grammar import InputError
-from cfglab.reports import curves
 
 NESTED = grammar.from_text("S -> a S b | c")  # at depth d, the one string has 2d - 1 tokens
 
@@ -143,46 +142,13 @@ def test_what_the_script_refuses(name, flags, words, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def variant(folder, **settings):
-    """A copy of a saved run, which says that it was trained with these settings."""
-    shutil.copytree(pins.FOLDERS / "rot", folder)
-    saved = runs.read_json(folder / "config.json")
-    saved["config"] |= settings
-    files.write_json(folder / "config.json", saved)
-    return str(folder)
+def test_a_function_gets_room_for_a_range_beyond_the_usual_strings():
+    g = grammar.from_text("S -> a [0.998] | " + "b " * 600 + "[0.002]")
 
+    def model(ids):
+        logits = torch.full((*ids.shape, 3), -99.0)
+        logits[:, :600, 1] = logits[:, 600:, 2] = 0
+        return logits
 
-def test_the_curves_group_seeds_and_keep_other_settings_apart(tmp_path, monkeypatch):
-    folders = [
-        variant(tmp_path / "a"),
-        variant(tmp_path / "b", seed=1),
-        variant(tmp_path / "c", lr=0.5),
-        variant(tmp_path / "d", lengths=[1, 22], targets="sampled"),
-    ]
-    log = runs.read_log(tmp_path / "a")
-    write_log(tmp_path / "c", [line | {"kl": 0.125} for line in log])
-    write_log(tmp_path / "d", [line | {"kl": None} for line in log])
-    drawn = []
-    monkeypatch.setattr(plots, "lines", lambda *args, **options: drawn.extend(args))
-    table = pins.call("evaluate", f"{' '.join(folders)} --samples 2 --lengths 23 30")
-
-    assert table.startswith("tested on mini, lengths 23 to 30 (evaluate-lengths23-30.json)\n")
-    assert table.count("over 2 seeds") == table.count("trained at lengths 1 to 22") == 1
-    path, title, panels = drawn
-    assert path == tmp_path / "curves.png"
-    assert title.startswith("mini: rot --lr 0.5 ends lowest, at a median KL of 0.125\n")
-    assert {name: list(lines) for name, lines in panels.items()} == {
-        "KL on mini": ["rot --lr 0.02 (2 seeds)", "rot --lr 0.5"],
-        "loss on mini, lengths 1 to 22": ["rot"],
-    }
-    _, values = panels["KL on mini"]["rot --lr 0.02 (2 seeds)"]
-    np.testing.assert_equal(values, 2 * [*(line["kl"] for line in log), np.nan])
-
-
-def test_a_curves_label_shows_flags_as_they_are_typed():
-    first = {"canon": True, "init_from": None, "snapshots": ()}
-    second = {"canon": False, "init_from": "first", "snapshots": (1, 2)}
-    labels = curves._labels(
-        [curves.Setting("rot", flags, "mini", [[]]) for flags in (first, second)]
-    )
-    assert labels == ["rot --canon", "rot --no-canon --init_from first --snapshots 1 2"]
+    result = transfer.score_range(model, g, lengths=(600, 600), samples=2, cut=590)
+    assert (result["accuracy"], result["kl_truncated"]) == (1, 0)

@@ -1,12 +1,14 @@
 """Scores and analyses of models from the transformers library, against plain functions of them."""
 
+import copy
 import pickle
 import re
+import runpy
 
 import numpy as np
 import pytest
 import torch
-from conftest import example, random_model
+from conftest import ROOT, random_model
 
 from cfglab import attention_stats, evaluate, generate, grammar, probe, robust
 from cfglab.generate import Setup
@@ -114,8 +116,11 @@ def test_a_model_that_returns_no_cache_is_given_the_whole_prefix():
     "measure", [evaluate.score, robust.score, probe.measure, attention_stats.measure]
 )
 def test_the_wrong_vocabulary_gets_one_line(measure):
-    with pytest.raises(InputError, match="^the model has a vocabulary of 50, and mini needs 6 .*$"):
+    with pytest.raises(
+        InputError, match="^the model has a vocabulary of 50, and mini needs 6 .*$"
+    ) as error:
         measure(stock(vocab_size=50), G)
+    assert "slice" not in str(error.value)
 
 
 def test_other_special_ids_are_refused():
@@ -146,8 +151,33 @@ def test_an_empty_list_of_caches_means_recomputing(monkeypatch):
     assert sample() == cached
 
 
-def test_the_example_trains_a_stock_gpt2():
-    printed = example("train_gpt2", "30 20").stdout
+def test_rwkv_which_rescales_its_weights_in_evaluation_mode_gets_them_back():
+    sizes = {"hidden_size": 8, "num_hidden_layers": 8, "context_length": CONTEXT}
+    ids = {"vocab_size": G.vocab_size, "bos_token_id": G.bos, "eos_token_id": G.eos}
+    model = transformers.RwkvForCausalLM(transformers.RwkvConfig(**sizes, **ids))
+    before = copy.deepcopy(model.state_dict())
+    xs = G.sample(1, np.random.default_rng(0))
+    first = evaluate.divergence(model, G, xs).kl
+    assert evaluate.divergence(model, G, xs).kl == first
+    model(torch.tensor([[G.bos]]))  # in training mode, it would undo a rescaling that it recalls
+    assert all(before[name].equal(weight) for name, weight in model.state_dict().items())
+
+
+def test_a_model_is_handed_back_without_the_hooks_and_settings_of_a_measurement():
+    model = stock()
+    before = model.config.to_dict(), state(model)
+    for output in ["attentions", "hidden_states"] * 2:
+        with generate.borrowed(model, G, output=output) as (function, _, _):
+            layers = function(torch.tensor([[G.bos, 0]]))
+        assert len(layers) == {"attentions": 2, "hidden_states": 3}[output]
+    assert (model.config.to_dict(), state(model)) == before
+    assert not any(module._forward_hooks for module in model.modules())
+
+
+def test_the_example_trains_a_stock_gpt2(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["train_gpt2.py", "30", "20"])
+    runpy.run_path(ROOT / "examples/train_gpt2.py")
+    printed = capsys.readouterr().out
     kl = float(re.search(r"KL to the grammar: (\S+) nats", printed)[1])
     xs = G.sample(20, np.random.default_rng(0))
     guessing = evaluate.divergence(lambda ids: torch.zeros(*ids.shape, G.vocab_size), G, xs)

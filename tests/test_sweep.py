@@ -1,0 +1,147 @@
+"""Many runs as one table, one CSV and one figure."""
+
+import csv
+import io
+import re
+import shutil
+
+import pytest
+from matplotlib.figure import Figure
+from release import pins
+
+from cfglab import files, plots, runs, sweep
+from cfglab.grammar import InputError
+from cfglab.reports import curves, sweeps
+
+
+def run(kl, seed=0, identity=None, rules="abcdef", finished=True, **settings):
+    """A made-up result, whose accuracy is 1 - kl."""
+    test = {"cut": 0, "temperature": 1.0, "accuracy": 1 - kl, "accuracy_interval": (0.0, 1.0)}
+    record = {"analysis": "evaluate", "identity": identity or str(kl), "finished": finished}
+    result = {
+        **{"run": f"run{kl}", "data": "mini", "pos": "rot", "parameters": 9, "step": 5},
+        **{"samples": 4, "kl": kl, "kl_interval": (kl - 0.01, kl + 0.01), "kl_truncated": 0},
+        "completions": [test],
+        "baselines": {"ngram": {"kl": 0.25, "kl_interval": None}},
+        "record": record | {"grammar": rules, "scored_grammar": rules},
+    }
+    usual = {"data": "mini", "pos": "rot", "lr": 0.1, "dim": 8, "heads": 1, "layer": None}
+    usual |= {"lengths": (), "depths": (), "perturb": "none", "seed": seed, "out": f"run{kl}"}
+    return sweep.Scored(result, usual | settings)
+
+
+def read(text):
+    return list(csv.DictReader(io.StringIO(text, newline="")))
+
+
+def test_seeds_are_pooled_and_each_setting_that_differs_has_a_column():
+    scored = [run(0.5, lr=0.2), run(0.1), run(0.4, seed=1), run(0.2, seed=2), run(0.3, pos="rel")]
+    rows = sweep.pool(scored)
+    table, _ = sweeps.table(rows, scored).split("\n\n")
+    assert [re.split("  +", line) for line in table.splitlines()] == [
+        ["pos", "lr", "seeds", "parameters", "KL", "n-gram KL", "accuracy, %"],
+        ["rel", "0.1", "1", "9", "0.30000 ±0.01000", "0.25000", "70.0 ±70.0"],
+        ["rot", "0.1", "3", "9", "0.20000 (0.10000 to 0.40000)", "0.25000", "80.0 (60.0 to 90.0)"],
+        ["rot", "0.2", "1", "9", "0.50000 ±0.01000", "0.25000", "50.0 ±50.0"],
+    ]
+    pooled = read(sweeps.pooled_csv(rows))[1]
+    assert [pooled[key] for key in ("seeds", "kl", "kl_min", "kl_max")] == [
+        "3",
+        "0.2",
+        "0.1",
+        "0.4",
+    ]
+    by_run = [(line["seed"], line["kl"]) for line in read(sweeps.runs_csv(rows))]
+    assert by_run == [("0", "0.3"), ("0", "0.1"), ("1", "0.4"), ("2", "0.2"), ("0", "0.5")]
+
+
+@pytest.mark.parametrize(
+    "other, seeds",
+    [
+        (run(0.2, seed=1, data="./mini.cfg"), [2]),  # the same rules
+        (run(0.1, out="a copy"), [1]),
+        (run(0.2), [1, 1]),  # the same seed, and other weights
+        (run(0.2, seed=1, rules="edited"), [1, 1]),
+        (run(0.2, seed=1, finished=False), [1, 1]),
+        (run(0.2, seed=1, layer="mine.py:rot"), [1, 1]),
+    ],
+)
+def test_only_another_seed_of_the_same_training_counts_as_one(other, seeds):
+    rows = sweep.pool([run(0.1), other, other])
+    assert [len(row.runs) for row in rows] == seeds
+    assert len({repr(row.settings) for row in rows}) == len(rows)
+
+
+@pytest.mark.parametrize(
+    "name", ['=HYPERLINK("x")', "+1", "-a", "@a", "\t=1", "\r=1", " =1", "1-2"]
+)
+def test_a_users_text_stays_text_in_a_spreadsheet(name):
+    scored = [run(0.1, data=name, lr=-1.0), run(0.2, data='a,"b";=1\n=2', rules="other")]
+    scored[0].result["run"] = name
+    rows = sweep.pool(scored)
+    for text in (sweeps.pooled_csv(rows), sweeps.runs_csv(rows)):
+        found = {line["data"]: line["lr"] for line in read(text)}
+        assert found == {f"'{name}": "-1.0", 'a,"b";=1\n=2': "0.1"}
+    assert f"'{name}" in [line["run"] for line in read(sweeps.runs_csv(rows))]
+
+
+def test_the_figure_has_a_line_for_each_other_setting_with_a_band_over_seeds(tmp_path, monkeypatch):
+    scored = [
+        run(kl + seed / 100, seed=seed, pos=pos, dim=dim, heads=dim // 8)
+        for pos, dim, kl in [("$a$", 32, 0.1), ("$a$", 8, 0.2), ("b", 8, 0.3), ("b", 32, 0.4)]
+        for seed in (0, 1, 4)
+    ]
+    drawn = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: drawn.append(figure))
+    sweeps.draw(sweep.pool(scored), "dim", tmp_path / "figure.png")
+    (figure,) = drawn
+    axes = figure.axes[0]
+    assert [text.get_text() for text in figure.legends[0].texts] == ["pos $a$", "pos b", "n-grams"]
+    assert axes.get_xlabel() == "dim (and with it heads)"
+    assert axes.lines[0].get_xydata().flatten() == pytest.approx([8, 0.21, 32, 0.11])
+    corners = {(x, round(y, 6)) for x, y in axes.collections[0].get_paths()[0].vertices}
+    assert corners == {(8, 0.2), (8, 0.24), (32, 0.1), (32, 0.14)}
+
+
+def test_the_curves_group_seeds_and_keep_other_strings_apart(monkeypatch):
+    scored = [run(0.3), run(0.4, seed=1), run(0.2, lr=0.5), run(0.1, lengths=(1, 22))]
+    logs = {x.result["run"]: [{"tokens": 1e6, "kl": x.result["kl"], "loss": 1}] for x in scored}
+    drawn = []
+    monkeypatch.setattr(plots, "lines", lambda *args, **options: drawn.extend(args))
+    curves.draw(sweep.pool(scored), logs, "curves.png")
+    _, title, panels = drawn
+    assert title.startswith("mini: lr 0.5 ends lowest, at a median KL of 0.2\n")
+    assert {name: list(lines) for name, lines in panels.items()} == {
+        "KL on mini": ["lr 0.1 (2 seeds)", "lr 0.5"],
+        "loss on mini, lengths 1 to 22": ["rot"],
+    }
+    assert panels["KL on mini"]["lr 0.1 (2 seeds)"][1][::2] == [0.3, 0.4]
+
+
+def test_the_command_on_real_runs(tmp_path):
+    for name, source in {"a": "rot", "copy": "rot", "b": "rel"}.items():
+        shutil.copytree(pins.FOLDERS / source, tmp_path / name)
+    folders = " ".join(str(tmp_path / name) for name in ("a", "copy", "b", "a/../a"))
+    with pytest.raises(InputError, match="in which the runs differ, not lr; choose from .*pos"):
+        pins.call("evaluate", f"{folders} --against lr")
+    assert not (tmp_path / "a/evaluate.json").exists()
+
+    printed = pins.call("evaluate", f"{folders} --samples 4 --against pos")
+    assert "copy is a copy of another run, and is counted once" in printed
+    table = read((tmp_path / "evaluate.csv").read_text())
+    assert [(line["pos"], line["seeds"]) for line in table] == [("rel", "1"), ("rot", "1")]
+    assert float(table[0]["kl"]) == runs.read_json(tmp_path / "b/evaluate.json")["kl"]
+    assert (tmp_path / "against-pos.png").exists()
+    assert runs.out_of_date(tmp_path / "a", "evaluate", {"samples": 4, "against": None}) is None
+
+
+def test_runs_on_other_rules_under_one_name_are_kept_apart(tmp_path):
+    a, b = (shutil.copytree(pins.FOLDERS / "rot", tmp_path / name) for name in "ab")
+    saved = runs.read_json(b / "grammar.json")
+    saved["rules"][0][2] += 0.125
+    saved["rules"][1][2] -= 0.125
+    files.write_json(b / "grammar.json", saved)
+    table = pins.call("evaluate", f"{a} {b} --samples 4 --checkpoint last --out {tmp_path}/out")
+    assert table.count("mini (rules ") == 2 and "copy" not in table
+    assert runs.read_json(tmp_path / "out/b/evaluate.json")["record"]["checkpoint"] == "last"
+    assert (tmp_path / "out/curves.png").exists() and not (b / "evaluate.json").exists()
