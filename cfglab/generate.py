@@ -13,7 +13,6 @@ Every score and every analysis does its work inside this block:
     with borrowed(model, g, setup) as (model, g, setup):
 """
 
-import copy
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -173,17 +172,6 @@ def _context_for(strings: Sequence[np.ndarray]) -> int:
     """For a model that names no limit. It needs one, since it may never end a string."""
     longest = max(map(len, strings))
     return _USUAL_CONTEXT if longest + 2 <= _USUAL_CONTEXT else 2 * longest
-
-
-def adapt(model: Any, setup: Setup = Setup(), output: str = "logits") -> tuple[Any, Setup]:
-    """The model as a function of ids alone, and the setup held to its context and its device."""
-    context = min(setup.context, adapters.own_context(model) or UNLIMITED)
-    if context == UNLIMITED:
-        context = _USUAL_CONTEXT
-    setup = replace(setup, context=context, device=adapters.own_device(model) or setup.device)
-    if hasattr(model, "get_input_embeddings"):
-        return adapters._Transformers(copy.deepcopy(model).eval(), output), setup
-    return model, setup
 
 
 # Each check below refuses what would give a plausible, wrong number.

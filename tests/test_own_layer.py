@@ -222,7 +222,6 @@ def test_two_processes_train_a_layer_with_an_unused_weight(here):
 def test_the_example_gives_one_table_and_one_figure(tmp_path):
     flags = "--seeds 2 --steps 2 --samples 2 --dim 16 --heads 2 --layers 1 --context 24"
     done = example("compare_layers", flags, "--held_out 2 --batch_size 2", cwd=tmp_path)
-    rows = [line.split() for line in done.stdout.splitlines() if line.startswith("runs")]
-    assert [row[1] for row in rows] == ["rot", "rot", "GLA", "GLA", "GRU", "GRU"]
-    assert done.stdout.count("over 2 seeds") == 3
+    rows = [line.split()[:2] for line in done.stdout.splitlines()[:4]]
+    assert rows == [["pos", "seeds"], ["GLA", "2"], ["GRU", "2"], ["rot", "2"]]
     assert (tmp_path / "runs/layers/curves.png").exists()
