@@ -16,6 +16,7 @@ SCRIPTS = {  # each one's module, and what it does
     "probe": ("probe", "read the tree out of a model's hidden states"),
     "attention_stats": ("attention_stats", "measure where a model's attention goes"),
     "robust": ("robust", "score a model after prompts with mistakes"),
+    "view": ("extras.view", "see one string's tree, attention and exact answer, in a browser"),
     "errors": ("extras.errors", "find where a model goes wrong, and which rules it has learned"),
     "beliefs": ("extras.beliefs", "look for the parser's beliefs in the hidden states"),
     "patching": ("extras.patching", "swap hidden states between strings, and see what changes"),
