@@ -15,31 +15,19 @@ import shlex
 import subprocess
 import sys
 import threading
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal
 
 import torch
 
 from cfglab import grammar, runs
-from cfglab.attention_stats import AttentionStatsConfig
 from cfglab.brackets import dyck
 from cfglab.cli import InputError, flag, notice, progress, read_flags, run_script
-from cfglab.commands.evaluate import EvaluateConfig
-from cfglab.config import conflicts
-from cfglab.extras.beliefs import BeliefsConfig
-from cfglab.extras.errors import ErrorsConfig
-from cfglab.extras.patching import PatchingConfig
-from cfglab.probe import ProbeConfig
-from cfglab.reproduce import experiments, report
-from cfglab.reproduce.experiments import Job, Scale
-from cfglab.robust import RobustConfig
-from cfglab.strings import clean_grammar
-
-_Command = list[str]  # its words
-_Chains = dict[Path, list[_Command]]  # for each folder its commands, which must run in order
+from cfglab.reproduce import experiments, page, plan
+from cfglab.reproduce.experiments import Job
+from cfglab.reproduce.plan import Chains, Command
 
 
 @dataclass(frozen=True)
@@ -61,151 +49,6 @@ class ReproduceConfig:
 
 
 _INCLUDES = {"1": "figure4", "4": "masked", "5": "masked"}  # a result's second section
-
-
-# What is left to do
-
-
-class _Step(NamedTuple):
-    result: Path  # a JSON file
-    command: _Command  # the script that writes it, by name, and its flags
-    reason: str | None  # why it must be written, or None if it is up to date
-
-
-def commands(jobs: list[Job], s: Scale, root: Path, lstm: bool) -> _Chains:
-    """The scripts, with their flags, whose results are missing or out of date.
-
-    An analysis is done again, with a notice. Training is never thrown away: a folder that holds
-    another run than its job's is refused.
-    """
-    for job in jobs:
-        folder = root / job.name
-        if conflict := _conflict(job, folder):
-            raise InputError(f"{folder} holds a run with {conflict}; delete it to train it again")
-        if job.source and not _holds_a_run(folder):
-            _require_weights(root / job.source, needed_by=folder)
-
-    # A run that starts from another's weights joins that one's chain, until they are there.
-    waits_for = {
-        root / job.name: root / job.source
-        for job in jobs
-        if job.source and not (root / job.source / "train.json").exists()
-    }
-    chains: _Chains = {}
-    unrecorded = 0
-    for result, command, reason in _steps(jobs, s, root, lstm):
-        if reason == runs.NO_RECORD:
-            unrecorded += 1
-        elif reason:
-            if result.exists():
-                notice(f"{result} will be made again: {reason}")
-            first_folder = waits_for.get(result.parent, result.parent)
-            chain = chains.setdefault(first_folder, [])
-            if command not in chain:  # one command writes all of dyck.py's sweeps
-                chain.append(command)
-    if unrecorded:
-        notice(
-            f"results that do not record their checkpoint and flags: {unrecorded}. They are used "
-            "as they are; delete one's JSON file to have it made again"
-        )
-    return chains
-
-
-def _holds_a_run(folder: Path) -> bool:
-    """Whether it has a run's weights, or at least the results of a finished run."""
-    return runs.is_started(folder) or (folder / "train.json").exists()
-
-
-def _require_weights(source: Path, needed_by: Path) -> None:
-    """A finished run may have lost its weights, as those of docs/results have in a clone."""
-    if (source / "train.json").exists() and not runs.is_started(source):
-        raise InputError(
-            f"{needed_by.name} starts from the weights of {source}, which holds only results; "
-            "delete that folder to train it again"
-        )
-
-
-def _steps(jobs: list[Job], scale: Scale, root: Path, lstm: bool) -> list[_Step]:
-    steps = [step for job in jobs for step in _steps_of_job(job, scale, root / job.name)]
-    if lstm:
-        steps += _steps_of_brackets(scale, root / "dyck")
-    return list({step.result: step for step in steps}.values())  # jobs may share a run
-
-
-def _steps_of_job(job: Job, scale: Scale, folder: Path) -> list[_Step]:
-    trained = (folder / "train.json").exists()
-    conflict = _conflict(job, folder)
-    train = ["train", *shlex.split(job.flags), "--out", str(folder)]
-    if job.source:
-        train += ["--init_from", str(folder.with_name(job.source))]
-    steps = [_Step(folder / "train.json", train, None if trained else runs._MISSING)]
-
-    for analysis in job.scripts:
-        script, *own_flags = analysis.split()
-        flags = own_flags or scale.script_flags.get(script, "").split()
-        arguments = [str(folder), *flags]
-        result = folder / f"{script}.json"
-        if conflict:
-            reason: str | None = f"its run has {conflict}"
-        elif result.exists() and not trained:
-            reason = "its run is unfinished"
-        else:
-            reason = runs.out_of_date(folder, script, _all_flags(script, arguments))
-        steps.append(_Step(result, [script, *arguments], reason))
-    return steps
-
-
-def _conflict(job: Job, folder: Path) -> str:
-    """How the training that the folder holds differs from the job's; empty if it does not."""
-    if not _holds_a_run(folder):
-        return ""
-    wanted = replace(job.config, init_from=job.source)
-    saved = runs.read_config(folder)
-    if saved.init_from:  # only the name counts, since the runs may have been moved together
-        saved = replace(saved, init_from=Path(saved.init_from).name)
-    changes = conflicts(saved, wanted)
-    if not changes and runs.read_grammar(folder).digest != clean_grammar(wanted).digest:
-        changes.append(f"other rules than {wanted.data} has now")
-    return ", ".join(changes)
-
-
-_CONFIGS: dict[str, Any] = {
-    "evaluate": EvaluateConfig,
-    "probe": ProbeConfig,
-    "attention_stats": AttentionStatsConfig,
-    "robust": RobustConfig,
-    "errors": ErrorsConfig,
-    "beliefs": BeliefsConfig,
-    "patching": PatchingConfig,
-    "dyck": dyck.DyckConfig,
-}
-
-
-def _all_flags(script: str, arguments: list[str]) -> dict[str, Any]:
-    """A script's flags with their defaults, so that removing a flag counts as a change too."""
-    if script not in _CONFIGS:
-        return {}
-    config = _CONFIGS[script]
-    return asdict(config(**read_flags(config, doc=None, argv=arguments)))
-
-
-def _steps_of_brackets(scale: Scale, folder: Path) -> list[_Step]:
-    """dyck.py keeps every model's result, so repeating a command trains only what is new."""
-    one_model = ["--out", str(folder), *scale.script_flags.get("dyck", "").split()]
-    sweeps = [*one_model, "--experiment", "all", *scale.dyck_sweeps.split()]
-    steps = []
-    for arguments in (one_model, sweeps):
-        flags = _all_flags("dyck", arguments)
-        for experiment in dyck.DyckConfig(**flags).experiments:
-            flags["experiment"] = experiment  # ask about each one alone
-            name = "dyck" if experiment == "one" else f"dyck_{experiment}"
-            result = folder / f"{name}.json"
-            if result.exists():
-                reason = dyck.out_of_date(experiment, dyck.DyckConfig(**flags))
-            else:
-                reason = runs._MISSING  # so a sweep that is under way keeps its old section
-            steps.append(_Step(result, ["dyck", *arguments], reason))
-    return steps
 
 
 # What it will cost
@@ -235,10 +78,9 @@ def _gpt_cost(jobs: list[Job], on_gpus: bool) -> str:
     return text
 
 
-def _brackets_cost(chain: list[_Command]) -> str:
+def _brackets_cost(chain: list[Command]) -> str:
     trials = set()  # experiments may share a trial
-    for script, *arguments in chain:
-        config = dyck.DyckConfig(**_all_flags(script, arguments))
+    for config in map(plan.config_of, chain):
         for experiment in config.experiments:
             trials.update(dyck.plan(experiment, config))
     hours = sum(trial.steps for trial in trials) / _BRACKET_STEPS_PER_SECOND / 3600
@@ -251,14 +93,14 @@ def _brackets_cost(chain: list[_Command]) -> str:
 # Running the commands
 
 
-def _as_typed(command: _Command, gpus: int | None) -> _Command:
+def _as_typed(command: Command, gpus: int | None) -> Command:
     """A script's whole command, as a user would type it."""
     if gpus and command[0] == "train":
         return ["torchrun", "--standalone", f"--nproc_per_node={gpus}", "-m", "cfglab", *command]
     return ["python", "-m", "cfglab", *command]
 
 
-def _run_all(chains: _Chains, at_once: int) -> list[Path]:
+def _run_all(chains: Chains, at_once: int) -> list[Path]:
     """Run so many folders' commands side by side. Returns the logs of those that failed."""
     programs = {  # those of this very Python, whatever is on the PATH
         "python": [sys.executable],
@@ -275,7 +117,7 @@ def _run_all(chains: _Chains, at_once: int) -> list[Path]:
         for program, *arguments in chains[folder]:
             if stopped.is_set():
                 break
-            folder.mkdir(parents=True, exist_ok=True)  # so the report sees that it was begun
+            log.parent.mkdir(parents=True, exist_ok=True)
             bar.set_postfix_str(f"see {log}")
             with open(log, "ab") as file:
                 command = [*programs[program], *arguments]
@@ -292,7 +134,7 @@ def _run_all(chains: _Chains, at_once: int) -> list[Path]:
             stopped.set()  # after Ctrl-C, nothing more begins
 
 
-def _run(chains: _Chains, brackets_folder: Path, config: ReproduceConfig) -> list[Path]:
+def _run(chains: Chains, brackets_folder: Path, config: ReproduceConfig) -> list[Path]:
     """Run the GPTs' commands, and then the brackets'. Returns the logs of those that failed."""
     gpts = {folder: chain for folder, chain in chains.items() if folder != brackets_folder}
     brackets = {folder: chain for folder, chain in chains.items() if folder == brackets_folder}
@@ -304,18 +146,12 @@ def _run(chains: _Chains, brackets_folder: Path, config: ReproduceConfig) -> lis
     return failed + _run_all(brackets, at_once=1)  # dyck.py fills the cores itself
 
 
-def _out_of_date(jobs: list[Job], scale: Scale, root: Path, lstm: bool) -> dict[Path, str]:
-    """Each result that the report must not show, and why."""
-    steps = _steps(jobs, scale, root, lstm)
-    return {result: reason for result, _, reason in steps if reason and reason != runs.NO_RECORD}
-
-
 def _check_flags(config: ReproduceConfig) -> None:
     for name in config.only:
-        if name not in report.SECTIONS:
-            raise InputError(f"there is no result {name}; choose from {', '.join(report.SECTIONS)}")
+        if name not in page.SECTIONS:
+            raise InputError(f"there is no result {name}; choose from {', '.join(page.SECTIONS)}")
     if "LOCAL_RANK" in os.environ:
-        raise InputError("start reproduce.py with python; it calls torchrun itself")
+        raise InputError("start reproduce with python; it calls torchrun itself")
     if config.page_only and (config.only or config.print):
         raise InputError("--page_only runs nothing, so it takes neither --only nor --print")
     if config.treebank:
@@ -333,17 +169,18 @@ def main() -> None:
     brackets_folder = root / "dyck"
 
     # Choose the commands, and say what they will cost.
-    sections = list(config.only or report.SECTIONS)
-    sections += [_INCLUDES[name] for name in sections if name in _INCLUDES]
-    if config.page_only:
-        sections = []
-    groups = {group for name in sections for group in report.SECTIONS[name].groups}
-    all_jobs = experiments.jobs(scale, config.treebank)
-    jobs = [job for job in all_jobs if job.group in groups]
-    chains = commands(jobs, scale, root, lstm="lstm" in groups)
-    untrained = [job for job in jobs if not (root / job.name / "train.json").exists()]
+    names = [] if config.page_only else list(config.only or page.SECTIONS)
+    names += [_INCLUDES[name] for name in names if name in _INCLUDES]
+    jobs = experiments.jobs(scale, config.treebank)
+
+    def is_wanted(step: plan.Step) -> bool:
+        return any(page.SECTIONS[name].reads(step) for name in names)
+
+    wanted = list(filter(is_wanted, plan.steps(jobs, scale, root)))
+    chains = plan.chains(wanted)
+    untrained = {step.folder.name for step in wanted if step.command[0] == "train" and step.reason}
     if untrained:
-        notice(_gpt_cost(untrained, on_gpus))
+        notice(_gpt_cost([job for job in jobs if job.name in untrained], on_gpus))
     if on_gpus and brackets_folder in chains:
         notice(_brackets_cost(chains[brackets_folder]))
 
@@ -356,18 +193,15 @@ def main() -> None:
         return
     failed = _run(typed, brackets_folder, config)
 
-    # The page has every section. Those outside --only are left alone unless they have results.
-    folders = defaultdict(list, lstm=[brackets_folder])
-    for job in all_jobs:
-        folders[job.group].append(root / job.name)
-    out_of_date = _out_of_date(all_jobs, scale, root, lstm=True)
-    print(report.write(Path(config.out), config.preset, folders, out_of_date, renew=sections))
+    # The page has every section whose results are there, also outside --only.
+    steps = plan.steps(jobs, scale, root)
+    print(page.write(Path(config.out), config.preset, steps))
 
     if failed:
         raise InputError(f"{len(failed)} of the runs failed; the first one's log is {failed[0]}")
-    if left := _out_of_date(jobs, scale, root, lstm="lstm" in groups):
-        result, reason = next(iter(left.items()))
-        raise InputError(f"every command ran, but {result} cannot be used: {reason}; run again")
+    for step in filter(is_wanted, steps):
+        if step.reason:
+            raise InputError(f"every command ran, but {step.result} is unusable: {step.reason}")
 
 
 if __name__ == "__main__":

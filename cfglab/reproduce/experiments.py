@@ -1,7 +1,7 @@
-"""The first paper's experiments at three scales, as flags of train.py. reproduce.py runs them.
+"""Both papers' experiments at three scales, as the scripts' flags. `cfglab reproduce` runs them.
 
-To add a run to the report, or to change a size, edit a Scale. reproduce.py repeats an analysis
-whose flags have changed. It refuses a run whose settings have changed, until its folder is deleted.
+To add a run to the page, or to change a size, edit a Scale. An analysis whose flags have changed is
+repeated. A run whose settings have changed is refused, until its folder is deleted.
 
     python -m cfglab reproduce --preset laptop --print
 """
@@ -10,6 +10,7 @@ import itertools
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,7 +34,9 @@ class RobustGrid(NamedTuple):
 class Scale:
     """The runs of one preset. A string holds flags of train.py, unless its comment says not."""
 
-    inside: list[str]  # the GPTs of Results 2 to 9; the verdicts are on the first
+    inside: list[str]  # the GPTs of Results 1 to 9
+    ambiguous: list[str]  # the same, for a small ambiguous grammar
+    probe_steps: tuple[int, int]  # of the latter's two fits, which show if its probes still improve
     masked: list[str]  # the masked LMs of Results 4 and 5
     compared: str  # what the runs of Figure 4, Appendix H and the sweeps of sizes share
     grammars: list[str]  # the names of Figure 4's grammars: the easiest first, the hardest last
@@ -41,7 +44,7 @@ class Scale:
     widths: dict[str, int]  # by attention type, where Figure 4's models need it to be equal in size
     uniform: list[tuple[str, int, int]]  # Appendix H's attention types, heads and widths
     implicit: list[str]  # Result 10; each is trained without bags, and with eight settings of them
-    robust: list[RobustGrid]  # Results 11 to 13; the verdicts are on the first
+    robust: list[RobustGrid]  # Results 11 to 13
     families: list[str]  # Appendix G.2
     finite: list[str]  # Appendix A.3's control, with a finite training set
     sizes: list[tuple[int, int, int]]  # layers, heads and widths, for Figures 30 and 31
@@ -54,7 +57,7 @@ class Scale:
 
 _CFG3 = ["cfg3b", "cfg3i", "cfg3h", "cfg3g", "cfg3e1", "cfg3e2", "cfg3f"]
 _FAMILIES = [f"cfg{family}{letter}" for family in "890" for letter in "abcde"]
-_ROT_FIRST = ["rot", "rel", "abs", "pos", "uni"]  # a list's first run is the one that is judged
+_ROT_FIRST = ["rot", "rel", "abs", "pos", "uni"]  # the page draws a grammar's first run
 _REL_FIRST = ["rel", "rot", "abs", "pos", "uni"]
 _SNAPSHOTS = "--snapshots 200 600 2000 6000 20000 60000"  # for Figure 21
 _PAPER = Scale(
@@ -62,6 +65,8 @@ _PAPER = Scale(
         *(f"--data {name} --pos {pos} {_SNAPSHOTS}" for name in _CFG3 for pos in _ROT_FIRST),
         *(f"--data cfg9{letter} --pos rot --held_out 50" for letter in "abcde"),
     ],
+    ambiguous=[],  # most of the grammars above are
+    probe_steps=(0, 0),
     masked=[f"--data {name} --objective masked" for name in _CFG3],
     compared="",
     grammars=_CFG3,
@@ -86,7 +91,7 @@ _PAPER = Scale(
     ],
     finite=[f"--data cfg3f --pos {pos} --train_tokens 100000000" for pos in ATTENTION],
     sizes=[(2, 4, 64), (4, 4, 64), (6, 4, 128), (6, 8, 256), (8, 8, 512), (12, 12, 768)],
-    dyck_sweeps="--seeds 100 --steps 16000 --seed 100 --depth_from clause",
+    dyck_sweeps="--seeds 100 --steps 16000 --seed 100",
     script_flags={
         "evaluate": "--samples 20000",
         "probe": "--preset paper --ideal",
@@ -94,13 +99,15 @@ _PAPER = Scale(
     },
 )
 
-# A few hours on two cores. docs/readings.md says how this departs from the paper.
+# A few hours on two cores. The manual says how this departs from the paper.
 
 _SMALL = "--preset gpt2_demo --samples 500"
 _FAMILY = "--preset hard --pos rel --context 256 --held_out 50 --samples 20"
 _RISING_PENALTY = "--invalid_penalty 2 --penalty_growth 12"
 _LAPTOP = Scale(
     inside=["--preset reference"],
+    ambiguous=["--preset reference-ambiguous"],
+    probe_steps=(1500, 6000),
     masked=["--preset reference --objective masked"],
     compared=_SMALL,
     grammars=["demo", "mini3f"],
@@ -115,8 +122,8 @@ _LAPTOP = Scale(
         ("abs", 8, 80),
         ("abs", 8, 88),
     ],
-    # Seed 0 shaped the recipes and the criteria of Results 10 to 13.
-    implicit=["--preset demo --data mini --context 32 --steps 6000 --invalid_penalty 3 --seed 1"],
+    # Seed 0 shaped the recipes of Results 10 to 13.
+    implicit=["--preset quick --data mini --context 32 --steps 6000 --invalid_penalty 3 --seed 1"],
     robust=[
         RobustGrid(
             "--preset hard --data cfg3b --pos rel --samples 200 --seed 1 --steps 2500",
@@ -138,7 +145,7 @@ _LAPTOP = Scale(
     ],
     finite=[],
     sizes=[],
-    dyck_sweeps="--long --seed 100 --depth_from clause",  # seeds 0 to 9 shaped the criteria
+    dyck_sweeps="--long --seed 100",  # seeds 0 to 9 shaped the method
     script_flags={
         "evaluate": "--samples 1000",
         "probe": "--steps 1500 --one_sided --ideal --no-all_snapshots",
@@ -151,6 +158,8 @@ _LAPTOP = Scale(
 _TINY = "--preset gpt2_demo --layers 1 --dim 32 --steps 20 --held_out 4 --samples 4"
 _SMOKE = Scale(
     inside=[f"{_TINY} --block modern --canon --steps 150"],
+    ambiguous=[f"{_TINY} --data mini3f --pos rel"],
+    probe_steps=(2, 4),
     masked=[f"{_TINY} --objective masked"],
     compared=_TINY,
     grammars=["demo"],
@@ -162,7 +171,7 @@ _SMOKE = Scale(
     families=[f"{_TINY} --data cfg8a"],
     finite=[f"{_TINY} --targets sampled --train_tokens 1000"],
     sizes=[(1, 2, 32)],
-    dyck_sweeps="--seeds 2 --hidden 4 10 --depth_from clause",
+    dyck_sweeps="--seeds 2 --hidden 4 10",
     script_flags={
         "evaluate": "--samples 50",
         "probe": "--steps 5 --samples 10 --ideal",
@@ -180,15 +189,15 @@ SCALES = {"smoke": _SMOKE, "laptop": _LAPTOP, "paper": _PAPER}
 class Job(NamedTuple):
     """One model to train, and the analyses to run on it."""
 
-    group: str  # its experiment, by which the report finds it
+    group: str  # its experiment, by which the page finds it
     flags: str  # of train.py
     scripts: tuple[str, ...] = ("evaluate",)  # the analyses, each with any flags of its own
     source: str | None = None  # the name of an earlier job, from whose weights this one starts
+    subfolder: str = ""  # of the run, for the analyses' results
 
     @property
     def config(self) -> TrainConfig:
-        flags = read_flags(TrainConfig, doc=None, argv=shlex.split(self.flags))
-        return train_config(flags)
+        return _config_of(self.flags)
 
     @property
     def name(self) -> str:
@@ -214,6 +223,12 @@ class Job(NamedTuple):
         return "-".join(parts)
 
 
+@cache  # a job's name and its config are asked for many times
+def _config_of(flags: str) -> TrainConfig:
+    return train_config(read_flags(TrainConfig, doc=None, argv=shlex.split(flags)))
+
+
+SHORT_FIT = "short_fit"  # the subfolder for the shorter of two fits of the probes
 _EVALUATE_FAMILY = "evaluate --samples 1000"  # a string of cfg0e takes most of a second to parse
 
 
@@ -221,6 +236,7 @@ def jobs(s: Scale, treebank: str | None = None) -> list[Job]:
     """Every model of the scale `s`, the slowest first."""
     return [
         *_inside_jobs(s),
+        *_ambiguous_jobs(s),
         Job("beyond", s.inside[0], scripts=("errors", "beliefs", "patching")),
         *_masked_jobs(s),
         *_robust_jobs(s),
@@ -242,6 +258,15 @@ def _inside_jobs(scale: Scale) -> Iterator[Job]:
         yield Job("inside", flags, scripts=(evaluate, "probe", "attention_stats"))
 
 
+def _ambiguous_jobs(scale: Scale) -> Iterator[Job]:
+    probe = f"probe {scale.script_flags.get('probe', '')}"
+    short, long = scale.probe_steps
+    for flags in scale.ambiguous:
+        yield Job("ambiguous", flags, ("evaluate", f"{probe} --steps {long}", "attention_stats"))
+        short_probe = f"{probe} --steps {short} --no-all_layers --no-all_snapshots --no-ideal"
+        yield Job("short_fit", flags, (short_probe,), subfolder=SHORT_FIT)
+
+
 def _masked_jobs(scale: Scale) -> Iterator[Job]:
     """Only the last layer is compared with the GPT's, whose probe has the positive control."""
     probe = f"probe {scale.script_flags.get('probe', '')} --no-all_layers --no-ideal"
@@ -259,6 +284,9 @@ def _robust_jobs(scale: Scale) -> Iterator[Job]:
                 steps = grid.more_steps[perturbation][grid.gammas.index(gamma)]
                 job = _continued(job, source=clean, steps=steps)
             yield job
+        if grid.more_steps:  # so that what the perturbations add is told from what the steps add
+            most_steps = max(max(steps) for steps in grid.more_steps.values())
+            yield _continued(clean, source=clean, steps=most_steps)._replace(group="control")
 
 
 def _perturbed(clean: Job, perturbation: str, gamma: float) -> Job:

@@ -1,0 +1,122 @@
+"""docs/results/report.md against the committed results."""
+
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+from conftest import ROOT
+
+from cfglab import earley, grammar, robust, runs
+from cfglab.reproduce import attention, experiments, page, plan
+from cfglab.reproduce.tables import with_margin
+
+RESULTS = ROOT / "docs/results"
+RUNS = RESULTS / "runs/laptop"
+PAGE = (RESULTS / "report.md").read_text("utf-8")
+PROSE = " ".join(PAGE.split())
+LAPTOP = experiments.SCALES["laptop"]
+JOBS = experiments.jobs(LAPTOP)
+
+
+def saved(pattern):
+    (path,) = RUNS.glob(pattern)
+    return json.loads(path.read_text())
+
+
+@pytest.fixture(scope="module")
+def steps():
+    return plan.steps(JOBS, LAPTOP, RUNS)
+
+
+def test_the_page_is_what_the_committed_results_give(steps, tmp_path, monkeypatch):
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *args, **options: None)  # slow
+    (tmp_path / "runs/laptop").mkdir(parents=True)
+    shutil.copy(RUNS / "commentary.md", tmp_path / "runs/laptop")
+    assert page.write(tmp_path, "laptop", steps).read_text("utf-8") == PAGE
+    drawn = {path.name for path in (tmp_path / "figures").iterdir()}
+    assert drawn == {path.name for path in (RESULTS / "figures").iterdir()}
+    assert drawn == set(re.findall(r"\(figures/(.*)\)", PAGE))
+
+
+def test_only_the_runs_that_the_page_admits_to_are_missing(steps):
+    assert "Out of date" not in PAGE and "Run `cfglab reproduce" not in PAGE
+    missing = {step.folder.name for step in steps if step.reason}
+    assert missing == set(re.findall(r"\*\*Not run yet:\*\* `(.*)`", PAGE))
+    has_control = not any(step.reason for step in steps if step.group == "control")
+    assert ("lacks its control" in PROSE) != has_control
+
+
+def test_the_page_is_short():
+    def words(text):
+        return len(text.replace("|", " ").split())
+
+    assert words(PAGE.split("\n## ")[0]) < 400 and words(PAGE) < 3000
+
+
+def test_the_committed_results_are_of_the_shipped_model():
+    shipped = runs.load("reference")
+    for name in ("evaluate", "probe", "attention_stats", "errors", "beliefs", "patching"):
+        assert saved(f"{JOBS[0].name}/{name}.json")["record"]["identity"] == shipped.identity
+
+
+def test_the_commentarys_numbers_are_the_committed_ones():
+    reference = saved(f"{JOBS[0].name}/evaluate.json")
+    probe = saved(f"{JOBS[0].name}/probe.json")["settings"]
+    clean = [
+        saved(f"*{kind}0.5*/robust.json")["accuracy"]["clean"]["1"]
+        for kind in ("nt_random", "nt_deterministic")
+    ]
+    sizes = saved("dyck/dyck_sizes.json")
+    growth = sizes["growth_with_distance"]
+    rows = saved("dyck/dyck_generalisation.json")["rows"]
+    by_distance = {(r["split"], r["hidden"]): r for r in rows if r["measure"] == "distance"}
+    far = by_distance["extrapolation", 50]
+    gaps = by_distance["regular", 10]
+    for phrase in (
+        f"our KL is {reference['kl'] / 0.00009:.0f} times",
+        f"saw {30_000 * 60 // (probe['steps'] * probe['batch_size'])} times fewer",
+        f"ours {clean[0]:.0%} and {clean[1]:.0%}",
+        f"(R² {growth['power_law']:.2f}), not exponentially ({growth['exponential']:.2f})",
+        f"miss {far['out_of_sample']['median']:.0%} of the longer",
+        f"a control's {far['control']['median']:.1%}",
+        f"error by {gaps['ratio']['median']:.1f}, not",
+    ):
+        assert phrase in PROSE
+    assert gaps["control"]["median"] >= gaps["out_of_sample"]["median"]
+    by_seed = sizes["growth_by_seed_with_distance"]
+    assert [fit["power_law"] > fit["exponential"] for fit in by_seed] == [True] * 3
+    for path in RUNS.glob("*/evaluate.json"):
+        assert json.loads(path.read_text())["parameters"] < 86e6 / 100
+
+
+def test_the_chance_that_a_clean_prompt_is_of_a_clean_string():
+    g = grammar.load("cfg3b")
+    prompts = np.array([x[:50] for x in g.sample(100, np.random.default_rng(0))])
+
+    def prefix_probabilities(data):
+        parser = earley.Parser(data, rows=len(prompts))
+        p = np.ones(len(prompts))
+        for tokens in prompts.T:
+            p *= parser.next[np.arange(len(prompts)), tokens]
+            parser.read(tokens)
+        return p
+
+    clean = prefix_probabilities(g)
+    random, deterministic = (
+        np.mean(clean / (clean + prefix_probabilities(robust.perturb(g, kind))))
+        for kind in ("nt_random", "nt_deterministic")
+    )
+    assert f"only {random:.0%} and {deterministic:.0%} of the time" in PROSE
+
+
+def test_a_peak_is_counted_where_a_row_has_it_and_another():
+    nan = np.nan
+    values = np.array([[2, 1, nan], [1, 1, 0], [1, nan, 2], [5, nan, nan], [nan, 1, 2]])
+    assert attention._peaks(attention.Grid(values, range(5), "abc"), "a") == (1, 3)
+
+
+def test_a_margin_reaches_the_intervals_further_end():
+    assert with_margin(0.99, (0.96, 1.0), ".1f", scale=100) == "99.0±3.0"
+    assert with_margin(0.5, None, ".2f") == "0.50"
