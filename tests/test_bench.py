@@ -1,34 +1,47 @@
 import json
 import math
+import multiprocessing
 import os
 import signal
+import sys
 import time
 from functools import partial
 
-import ingredients
 import numpy as np
 import pytest
 import torch
-from conftest import refusal, script
+from conftest import script
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from cfglab import grammar
+from cfglab import grammar, runs, train
 from cfglab.bench import command as bench
-from cfglab.bench import gpu_check, parser_limits
-from cfglab.cli import InputError
-from cfglab.config import MAY_CHANGE, TrainConfig, train_config
+from cfglab.bench import gpu_check, parser_limits, peers, stages
+from cfglab.config import TrainConfig
 from cfglab.generate import generate
+from cfglab.grammar import InputError
+from cfglab.machine import Machine
 from cfglab.model import ATTENTION, GPT, Cache, ModelConfig
 
-SMALL = bench.BenchConfig(layers=2, dim=64)
+G = grammar.load("cfg3f")
 
 
-def rows_of(*flags):
-    return [json.loads(line) for line in script("bench", *flags, "--json").stdout.splitlines()]
+def ours_and_peer(pos):
+    size = bench._model_config(pos, G, bench.BenchConfig(layers=2, dim=64))
+    return GPT(size), peers.Transformer(size, G)
 
 
-def test_the_benchmark_runs_beside_its_peers():
+@pytest.fixture
+def rows_of(monkeypatch, capsys):
+    def run(flags):
+        monkeypatch.setattr(sys, "argv", ["bench", *flags.split(), "--device", "cpu", "--json"])
+        bench.main()
+        return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+
+    return run
+
+
+def test_the_models_run_beside_their_peers(rows_of):
     rows = rows_of("--only step generate --dim 64 --layers 1 --batch_size 1 --repeats 1")
     assert [(row["task"], row["against"]) for row in rows] == [
         ("training step, abs", "transformers' GPT-2"),
@@ -38,13 +51,19 @@ def test_the_benchmark_runs_beside_its_peers():
         ("generating 64 strings of cfg3f's lengths, rot", "transformers' generate"),
         ("generating 64 strings of 250 tokens, rot", "transformers' generate"),
     ]
-    assert "no benchmark fly" in refusal("bench", "--only fly")
+    with pytest.raises(InputError, match="no benchmark fly"):
+        rows_of("--only fly")
 
 
-def test_the_belief_is_timed_beside_the_next_token_table():
-    (row,) = bench._belief(bench.BenchConfig(data="mini", samples=2, repeats=1), None)
-    assert row["task"] == "symbols above, a string of mini"
-    assert row["against"] == "its next-token table"
+def test_the_parser_runs_beside_nltk_and_itself(rows_of):
+    rows = rows_of("--only belief verdicts --data mini --samples 2 --repeats 1")
+    assert [(row["task"], row["against"]) for row in rows] == [
+        ("symbols above, a string of mini", "its next-token table"),
+        ("verdict, a string of mini", "NLTK's left-corner parser"),
+    ]
+    g = grammar.from_text("S -> a S b | a b")
+    verdicts = map(peers.nltk_accepts(g), map(g.encode, ["a a b b", "a a b", "a c"]))
+    assert list(verdicts) == [True, False, False]
 
 
 def test_a_comparison_takes_turns_and_the_median_after_a_warm_up(monkeypatch, capsys):
@@ -70,7 +89,8 @@ def test_a_comparison_takes_turns_and_the_median_after_a_warm_up(monkeypatch, ca
 
 @pytest.mark.parametrize("pos", ["abs", "rot", "rel"])
 def test_each_peer_has_our_size_and_sees_only_the_past(pos):
-    ours, peer = bench._our_model(pos, SMALL), bench._PeerModel(pos, SMALL).train()
+    ours, peer = ours_and_peer(pos)
+    peer.train()
 
     def matrix_weights(model):  # without the embeddings, which have six rows or 512 and more
         return sum(p.numel() for p in model.parameters() if p.dim() == 2 and 6 < len(p) < 512)
@@ -85,7 +105,8 @@ def test_both_sides_strings_end_at_the_lengths_asked_for():
     torch.manual_seed(0)
     g = grammar.load("cfg3f")
     prompts = torch.full((400, 1), g.bos)
-    ours, peer = bench._our_model("rot", SMALL).eval(), bench._PeerModel("rot", SMALL).model.eval()
+    ours, peer = ours_and_peer("rot")
+    ours, peer = ours.eval(), peer.model.eval()
     with bench._ending_at([2, 5, 5, 5], g, ours), bench._ending_at([2, 5, 5, 5], g, peer):
         our_rows, _ = generate(ours, prompts, g.eos, 16)
         their_rows = peer.generate(prompts, do_sample=True, max_new_tokens=15, pad_token_id=g.eos)
@@ -103,7 +124,16 @@ def test_the_count_of_arithmetic_is_torchs_less_the_masked_half():
     assert gpu_check.flops_per_token(model) == counter.get_total_flops() / context - masked
 
 
-def test_every_count_of_processes_supplies_the_same_tokens(monkeypatch):
+@pytest.fixture
+def forking(monkeypatch):
+    """New processes are forked, so they have torch imported already, and see a test's patches."""
+    context = multiprocessing.get_context("fork")
+    monkeypatch.setattr(multiprocessing, "get_context", lambda method: context)
+    return context
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_every_count_of_processes_supplies_the_same_tokens(monkeypatch, forking):
     monkeypatch.setattr(os, "cpu_count", lambda: 2)
     monkeypatch.setattr(bench, "TrainConfig", partial(TrainConfig, batch_size=2, context=16))
     one, two = bench._supply(bench.BenchConfig(data="mini", repeats=1), None)
@@ -127,7 +157,8 @@ def test_the_limits_parse_their_strings_in_a_process_without_torch(monkeypatch):
 
 
 def test_the_gpu_check_runs_every_stage_on_the_cpu(tmp_path):
-    printed = rows_of("--only gpu --device cpu --out", tmp_path)
+    done = script("bench", "--only gpu --device cpu --json --out", tmp_path)
+    printed = [json.loads(line) for line in done.stdout.splitlines()]
     assert json.loads((tmp_path / "gpu_check.json").read_text()) == printed
     assert {record["status"] for record in printed} == {"passed"}
     found = {record["stage"]: record["findings"] for record in printed}
@@ -139,6 +170,7 @@ def test_the_gpu_check_runs_every_stage_on_the_cpu(tmp_path):
         assert errors["float32"]["logits"] == 0 < errors["bfloat16"]["logits"] < 0.1
     assert found["resume"] == {"resumed_from_step": 6, "error": 0}
     assert found["torchrun"]["uncompiled"] == {"nccl": False, "error": pytest.approx(0, abs=1e-6)}
+    assert runs.read_config(tmp_path / "torchrun_uncompiled").context % 2 == 1
     for speed in (found["speed_rot"], found["speed_rel"]):
         flops = speed["uncompiled"]["tokens_per_second"] * speed["flops_per_token"]
         assert speed["uncompiled"]["share_of_peak"] == pytest.approx(flops / 989e12)
@@ -146,6 +178,28 @@ def test_the_gpu_check_runs_every_stage_on_the_cpu(tmp_path):
     assert learned["steps"] == learned["planned_steps"] == learned["log"][-1]["step"]
     assert learned["tokens"] == learned["log"][-1]["tokens"]
     assert learned["accuracy"] == 0 and learned["samples"] == 8
+
+
+def test_a_stage_of_speed_times_only_the_rows_that_fit(tmp_path, monkeypatch):
+    shapes = set()
+    forward_and_backward = train.accumulate_gradients
+
+    def watched(network, batch, *args):
+        shapes.add(batch.inputs.shape)
+        return forward_and_backward(network, batch, *args)
+
+    monkeypatch.setattr(train, "accumulate_gradients", watched)
+    monkeypatch.setattr(Machine, "rows_that_fit", lambda self, model: 1)  # of the batch's two
+    stage = stages.Stage("speed_rel", gpu_check._speed, "cpu", tmp_path, deadline=0, peak_tflops=1)
+    assert {"rows": 1} in list(stage.work(stage))
+    assert shapes == {(1, 32)}
+
+
+def test_the_gpu_check_overwrites_no_run_but_its_own(tmp_path):
+    (tmp_path / "cfg3f").mkdir()
+    (tmp_path / "cfg3f/config.json").write_text("{}")
+    with pytest.raises(InputError, match="cfg3f is not a run of this check"):
+        next(gpu_check.check("cpu", tmp_path, 1.0))
 
 
 def fails(stage):
@@ -161,12 +215,9 @@ def hangs(stage):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_stage_that_fails_or_hangs_costs_only_itself(tmp_path, monkeypatch):
-    forking = gpu_check.multiprocessing.get_context("fork")  # so the stages see these patches
-    monkeypatch.setattr(gpu_check.multiprocessing, "get_context", lambda method: forking)
+def test_a_stage_that_fails_or_hangs_costs_only_itself(tmp_path, monkeypatch, forking):
     monkeypatch.setitem(gpu_check._WORK, "resume", fails)
-    monkeypatch.setitem(gpu_check._WORK, "torchrun", hangs)
-    monkeypatch.setattr(gpu_check, "_SECONDS_TO_STOP", 1)
+    monkeypatch.setattr(stages, "SECONDS_TO_STOP", 1)
     others = set(forking.active_children())
 
     earlier = list(gpu_check.check("cpu", tmp_path, 1.0, ["versions"]))
@@ -177,8 +228,8 @@ def test_a_stage_that_fails_or_hangs_costs_only_itself(tmp_path, monkeypatch):
     assert failed["findings"] == {"before": None}
     assert failed["last_output"][-1] == "RuntimeError: a planted fault"
 
-    stage = gpu_check._Stage("torchrun", "cpu", str(tmp_path), time.time() + 0.5, peak_tflops=1)
-    (late,) = gpu_check._run_side_by_side([stage])
+    stage = stages.Stage("torchrun", hangs, "cpu", tmp_path, time.time() + 0.5, peak_tflops=1)
+    (late,) = stages.run_side_by_side([stage])
     assert late["status"] == "timed out"
     for process in set(forking.active_children()) - others:
         process.join(10)
@@ -193,7 +244,9 @@ def test_the_attention_stage_sees_a_fault_in_bfloat16_alone(tmp_path, monkeypatc
         return whole.flip(2) if name == "v" and whole.dtype == torch.bfloat16 else whole
 
     monkeypatch.setattr(Cache, "extend", extend)
-    stage = gpu_check._Stage("attention", "cpu", str(tmp_path), deadline=0, peak_tflops=1)
+    stage = stages.Stage(
+        "attention", gpu_check._attention, "cpu", tmp_path, deadline=0, peak_tflops=1
+    )
     with pytest.raises(RuntimeError, match="gpt2 rel in bfloat16") as fault:
         list(gpu_check._attention(stage))
     assert "float32" not in str(fault.value) and "masked" not in str(fault.value)
@@ -203,17 +256,6 @@ def test_the_gpu_check_keeps_to_nine_minutes():
     deadlines = list(gpu_check._GROUPS.values())
     starting_python = 15
     assert deadlines == sorted(deadlines)
-    assert starting_python + deadlines[-1] + gpu_check._SECONDS_TO_STOP < 9 * 60
+    assert starting_python + deadlines[-1] + stages.SECONDS_TO_STOP < 9 * 60
     to_learn = gpu_check._SECONDS_TO_LEARN + gpu_check._SECONDS_TO_SCORE
     assert deadlines[-1] - deadlines[-2] >= to_learn
-
-
-def test_the_ingredients_lead_from_the_papers_recipe_to_the_laptop_preset():
-    first, *_, last = ingredients._recipes(0)
-    assert (first.block, first.optimizer, first.batch_size, first.lr) == ("gpt2", "adamw", 96, 3e-4)
-    different = {
-        k for k, v in vars(train_config({"preset": "laptop"})).items() if v != vars(last)[k]
-    }
-    assert different <= {"preset", *MAY_CHANGE}
-    *_, row = script("ingredients", "--seconds 1 --only 8").stdout.splitlines()
-    assert row.startswith("| + the penalty | 302,208 |") and 0 < float(row.split("|")[4]) < 2

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import sys
 import tracemalloc
 
 import nltk
@@ -12,7 +13,7 @@ from conftest import language, random_grammar, script
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cfglab import earley, grammar, parse, trees
+from cfglab import earley, evaluate, grammar, parse, plots, runs, train, trees
 from cfglab.grammar import InputError
 
 RNG = np.random.default_rng
@@ -291,12 +292,17 @@ def test_the_script_shows_only_the_users_symbols(tmp_path):
     assert (invalid["parses"], invalid["position"]) == (0, 3)
 
 
-def test_training_and_scoring_on_a_grammar_of_infinite_mean_length(tmp_path):
+def test_training_and_scoring_on_a_grammar_of_infinite_mean_length(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "g.cfg").write_text("S -> S S [0.6] | 'a' 'b' [0.4]")
-    flags = "--preset demo --data g.cfg --mean_length 4 --steps 100 --samples 10 --out run"
-    script("train", flags, cwd=tmp_path)
+    flags = "--preset quick --data g.cfg --mean_length 4 --layers 1 --dim 32 --context 32 "
+    flags += "--steps 100 --held_out 10 --samples 10 --device cpu --out run"
+    monkeypatch.setattr(sys, "argv", ["train.py", *flags.split()])
+    monkeypatch.setattr(plots, "find_spec", lambda name: None)  # no figures
+    train.main()
     (tmp_path / "g.cfg").unlink()
-    result = json.loads(script("evaluate", "run --samples 200 --json", cwd=tmp_path).stdout)
+    run = runs.load("run")
+    result, _ = evaluate.score(run.model, run.grammar, samples=200)
     assert result["accuracy"] > 0.95 and result["kl"] < 0.02
 
 

@@ -37,16 +37,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from cfglab import grammar, machine, optim, parse, runs, train
 from cfglab.batches import Batch, batches
-from cfglab.bench import gpu_check, parser_limits
-from cfglab.cli import InputError, flag, notice, progress, read_flags, run_script
+from cfglab.bench import gpu_check, parser_limits, peers
+from cfglab.cli import flag, notice, progress, read_flags, run_script
 from cfglab.config import TrainConfig, train_config
 from cfglab.generate import generate
-from cfglab.grammar import Grammar
+from cfglab.grammar import Grammar, InputError
 from cfglab.grammars import notation
 from cfglab.machine import Machine
 from cfglab.model import GPT, ModelConfig
@@ -99,21 +99,8 @@ def _comparison(task: str, ms: float, against: str, against_ms: float) -> _Row:
 
 def _parser(config: BenchConfig, hardware: Machine) -> Iterator[_Row]:
     """Whole next-token tables. The peer is so slow that it gets ten strings, and we get all."""
-    from genlm.grammar import CFG, EOS, EarleyLM, Float
-
     g, strings = _grammar_and_strings(config)
-    symbols = [*g.terminals, *(f"<{name}>" for name in g.nonterminals)]
-    rules = CFG(Float, symbols[g.start], set(g.terminals))
-    for lhs, rhs, prob in g.rules:
-        rules.add(prob, symbols[lhs], *(symbols[symbol] for symbol in rhs))
-    peer = EarleyLM(rules)
-
-    def peer_table(string: np.ndarray) -> list[list[float]]:
-        peer.clear_cache()
-        words = tuple(symbols[token] for token in string)
-        rows = (peer.p_next(words[:length]) for length in range(len(words) + 1))
-        return [[row[word] for word in (*g.terminals, EOS)] for row in rows]
-
+    peer_table = peers.genlm_next_token(g)
     prefix = strings[0][:10]
     (our_table,) = parse.next_token(g, [prefix])
     gap = np.abs(our_table - peer_table(prefix)).max()
@@ -145,26 +132,10 @@ def _belief(config: BenchConfig, hardware: Machine) -> Iterator[_Row]:
 
 
 def _verdicts(config: BenchConfig, hardware: Machine) -> Iterator[_Row]:
-    """Valid or not, for up to 100 strings. NLTK fills its chart, and is not asked for trees."""
-    import nltk
-
+    """Valid or not, for up to 100 strings."""
     g, strings = _grammar_and_strings(config)
     strings = strings[:100]
-    symbols = [*g.terminals, *(nltk.Nonterminal(name) for name in g.nonterminals)]
-    rules = [
-        nltk.Production(symbols[lhs], [symbols[symbol] for symbol in rhs])
-        for lhs, rhs, _ in g.rules
-    ]
-    root = symbols[g.start]
-    peer = nltk.LeftCornerChartParser(nltk.CFG(root, rules))
-
-    def peer_accepts(string: np.ndarray) -> bool:
-        if (string < 0).any():  # a word that the grammar lacks, at which NLTK would raise
-            return False
-        chart = peer.chart_parse([symbols[token] for token in string])
-        whole_parses = chart.select(start=0, end=len(string), lhs=root, is_complete=True)
-        return next(whole_parses, None) is not None
-
+    peer_accepts = peers.nltk_accepts(g)
     if [peer_accepts(string) for string in strings[:5]] != list(parse.accepts(g, strings[:5])):
         notice("warning: NLTK's verdicts differ from ours")
 
@@ -181,7 +152,7 @@ def _grammar_and_strings(config: BenchConfig) -> tuple[Grammar, list[np.ndarray]
     g = grammar.load(config.data)
     if config.strings is None:
         return g, g.sample(config.samples, np.random.default_rng(0))
-    lines = notation.read_text(Path(config.strings)).splitlines()
+    lines = notation.read_text(Path(config.strings)).rstrip().splitlines()
     if not lines:
         raise InputError(f"{config.strings} is empty; give a file with one string on each line")
     return g, [g.encode(line) for line in lines]
@@ -190,7 +161,7 @@ def _grammar_and_strings(config: BenchConfig) -> tuple[Grammar, list[np.ndarray]
 def _limits(config: BenchConfig, hardware: Machine) -> Iterator[_Row]:
     """Each case at its size and at ten times that."""
     nothing = dict.fromkeys(["read_seconds", "parse_seconds", "peak_mb", "fault"])
-    for case, size in parser_limits.SIZES.items():
+    for case, (_, size) in parser_limits.CASES.items():
         for scaled in (size, 10 * size):
             yield {"case": case, "size": scaled} | nothing | parser_limits.measure(case, scaled)
 
@@ -260,8 +231,9 @@ def _take(data: Iterator[Batch], count: int) -> list[Batch]:
 
 def _step(config: BenchConfig, hardware: Machine) -> Iterator[_Row]:
     """Forward, backward and the same fused AdamW, uncompiled, on rows of 512 tokens."""
+    g = grammar.load("cfg3f")
     settings = TrainConfig(batch_size=config.batch_size)
-    with closing(batches(grammar.load("cfg3f"), settings)) as data:
+    with closing(batches(g, settings)) as data:
         batch = next(data)
 
     def step_of(network: nn.Module) -> Callable[[], None]:
@@ -271,16 +243,24 @@ def _step(config: BenchConfig, hardware: Machine) -> Iterator[_Row]:
             if hardware.bfloat16 and name.endswith(("q_bias", "v_bias")):
                 p.data = p.data.bfloat16()
         adamw = torch.optim.AdamW(network.parameters(), fused=True)
-        return partial(_train_on, [batch], network, [adamw], settings, hardware)
+
+        def step() -> None:
+            train.accumulate_gradients(network, batch, settings, hardware)
+            adamw.step()
+            adamw.zero_grad()
+
+        return step
 
     for pos, peer_name in {"abs": "GPT-2", "rot": "GPT-NeoX", "rel": "DeBERTa"}.items():
-        our_step = step_of(_our_model(pos, config))
-        their_step = step_of(_PeerModel(pos, config))
+        size = _model_config(pos, g, config)
+        our_step = step_of(GPT(size))
+        their_step = step_of(peers.Transformer(size, g))
         ours, theirs = _median_ms(config.repeats, our_step, their_step)
         yield _comparison(f"training step, {pos}", ours, f"transformers' {peer_name}", theirs)
 
     # Uniform attention should cost the same for a token, however long its row is.
-    model = _our_model("uni", config, context=4096).to(hardware.device)
+    size = replace(_model_config("uni", g, config), heads=8, context=4096)
+    model = GPT(size).to(hardware.device)
     attention = model.get_submodule("blocks.0.attention")
     one_long_row = torch.randn(1, 4096, config.dim, device=hardware.device)
     short_rows = torch.randn(8, 512, config.dim, device=hardware.device)
@@ -331,8 +311,9 @@ def _generate(config: BenchConfig, hardware: Machine) -> Iterator[_Row]:
     """64 strings that end as cfg3f's do; then 64 of one length, where none can be dropped early."""
     g = grammar.load("cfg3f")
     prompts = torch.full((64, 1), g.bos, device=hardware.device)
-    model = _our_model("rot", config).to(hardware.device).eval()
-    peer = _PeerModel("rot", config).to(hardware.device).eval().model
+    size = _model_config("rot", g, config)
+    model = GPT(size).to(hardware.device).eval()
+    peer = peers.Transformer(size, g).to(hardware.device).eval().model
 
     def our_strings(lengths: list[int]) -> None:
         with _ending_at(lengths, g, model):
@@ -383,62 +364,11 @@ def _ending_at(lengths: list[int], g: Grammar, model: nn.Module) -> RemovableHan
     return model.register_forward_hook(overwrite)
 
 
-def _our_model(pos: str, config: BenchConfig, context: int = _CONTEXT) -> GPT:
-    heads = 8 if pos == "uni" else config.dim // _HEAD_SIZE
-    vocab_size = grammar.load("cfg3f").vocab_size
-    return GPT(
-        ModelConfig(
-            vocab_size, pos=pos, layers=config.layers, heads=heads, dim=config.dim, context=context
-        )
+def _model_config(pos: str, g: Grammar, config: BenchConfig) -> ModelConfig:
+    heads = config.dim // _HEAD_SIZE
+    return ModelConfig(
+        g.vocab_size, pos=pos, layers=config.layers, heads=heads, dim=config.dim, context=_CONTEXT
     )
-
-
-class _PeerModel(nn.Module):
-    """transformers' model for an attention type, at our size, without dropout: ids to logits."""
-
-    model: Any
-
-    def __init__(self, pos: str, config: BenchConfig) -> None:
-        import transformers as hf
-
-        super().__init__()
-        g = grammar.load("cfg3f")
-        size = {
-            "vocab_size": g.vocab_size,
-            "bos_token_id": g.bos,
-            "eos_token_id": g.eos,
-            "num_hidden_layers": config.layers,
-            "num_attention_heads": config.dim // _HEAD_SIZE,
-            "hidden_size": config.dim,
-            "max_position_embeddings": _CONTEXT,
-        }
-        self.head = None  # only DeBERTa comes without one
-        if pos == "abs":
-            gpt2 = hf.GPT2Config(**size, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
-            self.model = hf.GPT2LMHeadModel(gpt2)
-        elif pos == "rot":
-            neox = hf.GPTNeoXConfig(**size, intermediate_size=4 * config.dim)
-            self.model = hf.GPTNeoXForCausalLM(neox)
-        else:
-            deberta = hf.DebertaConfig(
-                **size,
-                intermediate_size=4 * config.dim,
-                relative_attention=True,
-                pos_att_type=["c2p", "p2c"],
-                position_biased_input=False,
-                hidden_dropout_prob=0.0,
-                attention_probs_dropout_prob=0.0,
-            )
-            self.model = hf.DebertaModel(deberta)
-            self.head = nn.Linear(config.dim, g.vocab_size)
-
-    def forward(self, ids: Tensor) -> Tensor:
-        if self.head is None:
-            return self.model(ids, use_cache=False).logits
-        rows, length = ids.shape
-        causal_mask = ids.new_ones(rows, length, length).tril()
-        encoded = self.model.encoder(self.model.embeddings(ids), causal_mask)
-        return self.head(encoded.last_hidden_state)
 
 
 # The command line

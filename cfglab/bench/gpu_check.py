@@ -1,14 +1,13 @@
 """Check a GPU unattended, in under nine minutes. docs/gpu.md says what each stage finds.
 
-Each stage is a process of its own with a deadline, so a crash or a hang costs only that stage.
-A stage yields its findings as it goes, and raises if one is wrong. On a CPU the sizes are tiny.
+These are the stages, and stages.py runs them. On a CPU the sizes are tiny.
 
     python -m cfglab bench --only gpu
     python -m cfglab bench --only gpu --device cpu
 """
 
 import copy
-import json
+import itertools
 import multiprocessing
 import os
 import platform
@@ -19,10 +18,9 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, replace
+from contextlib import closing, suppress
+from dataclasses import replace
 from datetime import datetime, timezone
-from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
@@ -33,8 +31,10 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from cfglab import evaluate, files, grammar, machine, optim, runs, train
 from cfglab.batches import Batch, batches
-from cfglab.cli import InputError, notice, read_flags
+from cfglab.bench.stages import SECONDS_TO_STOP, Findings, Stage, run_side_by_side
+from cfglab.cli import read_flags
 from cfglab.config import TrainConfig, train_config
+from cfglab.grammar import InputError
 from cfglab.model import ATTENTION, GPT
 
 # The stages of a group run side by side. Those that are timed have the GPU to themselves. Each
@@ -45,30 +45,9 @@ _GROUPS = {
     ("speed_rel",): 195,
     ("learn",): 520,
 }
-_SECONDS_TO_STOP = 4  # between asking a late stage to end and killing it
-
-_Findings = Iterator[dict[str, Any]]
 
 
-@dataclass(frozen=True)
-class _Stage:
-    """All that a stage's process is told."""
-
-    name: str
-    device: str  # "cuda" or "cpu"
-    out: str  # the check's folder
-    deadline: float  # as time.time() counts
-    peak_tflops: float
-
-    @property
-    def on_gpu(self) -> bool:
-        return self.device == "cuda"
-
-    def path(self, suffix: str) -> Path:
-        return Path(self.out, self.name + suffix)
-
-
-def _versions(stage: _Stage) -> _Findings:
+def _versions(stage: Stage) -> Findings:
     yield {
         "python": platform.python_version(),
         "torch": torch.__version__,
@@ -96,7 +75,7 @@ def _versions(stage: _Stage) -> _Findings:
 _TOLERANCES = {"float32": 0.005, "bfloat16": 0.1}
 
 
-def _attention(stage: _Stage) -> _Findings:
+def _attention(stage: Stage) -> Findings:
     """Every attention type in both blocks, and the masked LM."""
     machine.pick_device(stage.device)  # which chooses among the kernels, as it does for training
     variants: dict[str, dict[str, Any]] = {"masked": {"objective": "masked"}}
@@ -131,12 +110,13 @@ def _errors_on_device(config: TrainConfig, device: str) -> dict[str, dict[str, f
     model = runs.new_model(config, g)
     _randomise(model)
     ids = torch.randint(g.vocab_size, (3, config.context))
-    truth = _outputs(model, ids, bfloat16=False)
+    causal = config.objective != "masked"
+    truth = _outputs(model, ids, causal, bfloat16=False)
 
     errors = {}
     for precision in _TOLERANCES:
         on_device = copy.deepcopy(model).to(device)
-        found = _outputs(on_device, ids.to(device), bfloat16=precision == "bfloat16")
+        found = _outputs(on_device, ids.to(device), causal, bfloat16=precision == "bfloat16")
         errors[precision] = {name: _relative_error(found[name], truth[name]) for name in truth}
     return errors
 
@@ -151,7 +131,7 @@ def _randomise(model: GPT) -> None:
             nn.init.normal_(module.weight, std=module.in_features**-0.5)
 
 
-def _outputs(model: GPT, ids: Tensor, bfloat16: bool) -> dict[str, Tensor]:
+def _outputs(model: GPT, ids: Tensor, causal: bool, bfloat16: bool) -> dict[str, Tensor]:
     precision = torch.autocast(ids.device.type, torch.bfloat16, enabled=bfloat16)
     with precision:
         logits = model(ids)
@@ -159,9 +139,7 @@ def _outputs(model: GPT, ids: Tensor, bfloat16: bool) -> dict[str, Tensor]:
     gradients = torch.autograd.grad(loss, list(model.parameters()))
     outputs = {"logits": logits, "gradient": torch.cat([part.flatten() for part in gradients])}
 
-    if getattr(
-        model.config, "causal", True
-    ):  # as in generation: a prompt, and then a token at a time
+    if causal:  # as in generation: a prompt, and then a token at a time
         length = ids.size(1)
         caches = model.new_caches(length)
         with torch.no_grad(), precision:
@@ -178,9 +156,13 @@ def _relative_error(found: Tensor, truth: Tensor) -> float:
 # Short runs of train.py: killed and resumed, and under torchrun.
 
 
-def _short_run(stage: _Stage, folder: Path, *more: str) -> list[str]:
-    """The flags of a run of twelve steps, with twelve rows: one to four processes can share it."""
-    size = "--dim 128 --context 128" if stage.on_gpu else "--dim 16 --context 32"
+def _short_run(stage: Stage, folder: Path, *more: str) -> list[str]:
+    """The flags of a run of twelve steps, with twelve rows: one to four processes can share it.
+
+    Its length is odd, since rel's bias has failed to compile at lengths that 8 does not divide
+    (pytorch #121943). The stages of speed compile a length of 512.
+    """
+    size = "--dim 128 --context 127" if stage.on_gpu else "--dim 16 --context 31"
     flags = (
         f"--data mini --pos rel --layers 2 --heads 2 {size} --batch_size 12 --steps 12 --lr 0.003 "
         "--warmup 2 --eval_every 6 --save_every 6 --held_out 8 --samples 8 --no-compile"
@@ -188,14 +170,15 @@ def _short_run(stage: _Stage, folder: Path, *more: str) -> list[str]:
     return [*flags.split(), "--device", stage.device, "--out", str(folder), *more]
 
 
-def _resumable_run(stage: _Stage, folder: Path) -> list[str]:
+def _resumable_run(stage: Stage, folder: Path) -> list[str]:
     """SOAP and AdamW both have state to restore. Float32 keeps a GPU's rounding from growing."""
     return _short_run(stage, folder, "--preset", "quick", "--precision", "float32")
 
 
-def _resume(stage: _Stage) -> _Findings:
+def _resume(stage: Stage) -> Findings:
     """A run that is killed and continued must end where one that was left alone does."""
-    killed, whole = Path(stage.out, "killed"), Path(stage.out, "whole")
+    killed = stage.out / "killed"
+    whole = stage.out / "whole"
     context: Any = multiprocessing.get_context("spawn" if stage.on_gpu else "fork")
     victim = context.Process(target=_train_until_killed, args=(stage, killed))
     victim.start()
@@ -214,7 +197,7 @@ def _resume(stage: _Stage) -> _Findings:
     _require(error <= 0.05, f"the resumed run is {error:.1%} off the one that was left alone")
 
 
-def _train_until_killed(stage: _Stage, folder: Path) -> None:
+def _train_until_killed(stage: Stage, folder: Path) -> None:
     """Train, and die without warning in the step after the first checkpoint."""
 
     def kill_if_saved(*_: object) -> None:
@@ -231,7 +214,7 @@ def _some_logits(run: runs.Run) -> Tensor:
     return run.model(torch.tensor([[run.grammar.bos, *string]]))
 
 
-def _torchrun(stage: _Stage) -> _Findings:
+def _torchrun(stage: Stage) -> Findings:
     """train.py under torchrun, on up to four GPUs, must reach the losses of plain train.py."""
     processes = min(torch.cuda.device_count(), 4) if stage.on_gpu else 1
     variants = {"uncompiled": "--no-compile"}
@@ -241,17 +224,19 @@ def _torchrun(stage: _Stage) -> _Findings:
     launcher += [f"--nproc_per_node={processes}", "-m", "cfglab", "train"]
     environment = os.environ | {
         "NCCL_DEBUG": "VERSION",  # NCCL prints its version when it starts
-        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(_SECONDS_TO_STOP // 2),  # then torchrun kills
+        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(SECONDS_TO_STOP // 2),  # then torchrun kills
     }
     launched = {}
     for name, flag in variants.items():
         flags = _short_run(stage, stage.path(f"_{name}"), "--overwrite", flag)
-        with stage.path(f"_{name}.log").open("w") as log:
+        log_path = stage.path(f"_{name}.log")
+        files.write_text(log_path, "")
+        with log_path.open("a") as log:
             launched[name] = subprocess.Popen(
                 launcher + flags, env=environment, stdout=log, stderr=subprocess.STDOUT
             )
     try:
-        plain = Path(stage.out, "plain")
+        plain = stage.out / "plain"
         _train(_short_run(stage, plain, "--overwrite"))
         yield {"processes": processes}
         yield from _compare_with_plain(stage, launched, plain)
@@ -262,8 +247,8 @@ def _torchrun(stage: _Stage) -> _Findings:
 
 
 def _compare_with_plain(
-    stage: _Stage, launched: dict[str, subprocess.Popen], plain: Path
-) -> _Findings:
+    stage: Stage, launched: dict[str, subprocess.Popen], plain: Path
+) -> Findings:
     for name, process in launched.items():
         log_path = stage.path(f"_{name}.log")
         _require(process.wait() == 0, f"torchrun failed; see {log_path}")
@@ -308,25 +293,29 @@ def flops_per_token(model: GPT) -> int:
     return 6 * weights + 3 * products * config.context * config.dim
 
 
-def _speed(stage: _Stage) -> _Findings:
+def _speed(stage: Stage) -> Findings:
     """The training step alone, on a batch that is ready. Missing the goal is not a failure."""
     pos = stage.name.removeprefix("speed_")
     tiny = {"layers": 1, "heads": 2, "dim": 16, "context": 32, "batch_size": 2}
     config = train_config({"pos": pos} | ({} if stage.on_gpu else tiny))
     g = grammar.load(config.data)
-    with closing(batches(g, config)) as data:
-        batch = next(data)
 
     with machine.start(stage.device, "auto") as hardware:
         model = runs.new_model(config, g).to(hardware.device)
-        config = replace(config, micro_batch=hardware.rows_that_fit(model.config))
         flops = flops_per_token(model)
         yield {"parameters": model.parameter_count, "flops_per_token": flops, "goal": _GOALS[pos]}
+
+        # One micro-batch has the pace of the whole batch, for which a small GPU has no time.
+        rows = min(config.batch_size, hardware.rows_that_fit(model.config))
+        config = replace(config, batch_size=rows)
+        with closing(batches(g, config)) as data:
+            batch = next(data)
+        yield {"rows": rows}
 
         # Uncompiled first, so that there is a figure even if compiling fails or takes too long.
         for compiled in (False, True) if stage.on_gpu else (False,):
             config = replace(config, compile=compiled)
-            seconds = _seconds_per_step(model, config, hardware, iter([batch] * 20), steps=10)
+            seconds = _seconds_per_step(model, config, hardware, itertools.repeat(batch), steps=10)
             tokens_per_second = batch.inputs.numel() / seconds
             share = tokens_per_second * flops / (stage.peak_tflops * 1e12)
             figures = {"tokens_per_second": tokens_per_second, "share_of_peak": share}
@@ -336,21 +325,22 @@ def _speed(stage: _Stage) -> _Findings:
 def _seconds_per_step(
     model: GPT, config: TrainConfig, hardware: machine.Machine, data: Iterator[Batch], steps: int
 ) -> float:
-    """The mean time of so many training steps, after as many again to compile and warm up."""
+    """The mean time of so many training steps, after a few more to compile and warm up."""
     network = hardware.prepare(model, compile=config.compile)
-    optimizers = optim.create(model, config, bfloat16=hardware.bfloat16 and config.soap_bfloat16)
+    optimizers = optim.create(model, config, bfloat16=hardware.bfloat16)
 
-    def take_steps(first: int) -> float:
+    def take_steps(numbers: range) -> float:
         began = time.perf_counter()
-        for step in range(first, first + steps):
+        for step in numbers:
             loss = train.accumulate_gradients(network, next(data), config, hardware)
             optim.step(optimizers, config, step)
         # Reading the loss waits until the GPU has done all the work before it.
-        _require(loss is not None and bool(loss.isfinite()), "the loss is not finite")
+        _require(bool(loss.isfinite()), "the loss is not finite")
         return time.perf_counter() - began
 
-    take_steps(first=0)
-    return take_steps(first=steps) / steps
+    warm_up = 3
+    take_steps(range(warm_up))
+    return take_steps(range(warm_up, warm_up + steps)) / steps
 
 
 # Learning: five minutes of cfg3f.
@@ -364,10 +354,10 @@ _SECONDS_TO_LEARN = 300  # with compiling
 _SECONDS_TO_SCORE = 25
 
 
-def _learn(stage: _Stage) -> _Findings:
+def _learn(stage: Stage) -> Findings:
     """Time a few steps, train for as many as fit, and score. A poor score is not a failure."""
     began = time.time()
-    folder = Path(stage.out, "cfg3f")
+    folder = stage.out / "cfg3f"
     (folder / "last.pt").unlink(missing_ok=True)  # or an earlier check's model might be scored
     size = _FIRST_GUESS_FOR_AN_H100 if stage.on_gpu else _TINY
     flags = f"--preset hard --data cfg3f --pos rel --windows random {size}".split()
@@ -402,7 +392,7 @@ def _learn(stage: _Stage) -> _Findings:
     yield evaluate.complete(run.model, g, no_prompts, rng, setup=setup).summary()
 
 
-def _pace(stage: _Stage, config: TrainConfig) -> float:
+def _pace(stage: Stage, config: TrainConfig) -> float:
     """The seconds that a step takes. Workers run ahead, so a slow supply may not show here."""
     g = grammar.load(config.data)
     data = batches(g, config)
@@ -416,9 +406,9 @@ def _require(condition: bool, fault: str) -> None:
         raise RuntimeError(fault)
 
 
-# The stages end here. What follows starts them, stops them and keeps their findings.
+# The whole check.
 
-_WORK: dict[str, Callable[[_Stage], _Findings]] = {
+_WORK: dict[str, Callable[[Stage], Findings]] = {
     "versions": _versions,
     "attention": _attention,
     "resume": _resume,
@@ -438,93 +428,21 @@ def check(
         raise InputError(f"there is no stage {unknown[0]}; choose from {', '.join(STAGES)}")
     out.mkdir(parents=True, exist_ok=True)
     path = out / "gpu_check.json"
-    records = runs.read_json(path) if path.exists() else []
+    if not path.exists():
+        if others := sorted(out.glob("*/config.json")):  # a stage overwrites its run folders
+            raise InputError(f"{others[0].parent} is not a run of this check; choose another --out")
+        files.write_json(path, [])
+    records = runs.read_json(path)
     began = time.time()
     started = datetime.now(timezone.utc).isoformat(timespec="seconds")
 
     for group, seconds in _GROUPS.items():
         if device == "cpu":  # the tiny stages need seconds, but the machine may be busy
             seconds = max(_GROUPS.values())
+        deadline = began + seconds
         chosen = [name for name in group if name in stages]
-        together = [_Stage(name, device, str(out), began + seconds, peak_tflops) for name in chosen]
-        for record in _run_side_by_side(together):
+        together = [Stage(name, _WORK[name], device, out, deadline, peak_tflops) for name in chosen]
+        for record in run_side_by_side(together):
             records.append({"check_started": started} | record)
             files.write_json(path, records)
             yield records[-1]
-
-
-def _run_side_by_side(stages: list[_Stage]) -> Iterator[dict[str, Any]]:
-    """Start the stages, and yield each one's record as it ends or runs out of time."""
-    began = time.time()
-    with ExitStack() as cleanup:
-        running = {}
-        for stage in stages:
-            running[stage] = _start(stage)
-            cleanup.callback(_signal_all, running[stage], signal.SIGKILL)
-
-        while running and time.time() < stages[0].deadline:
-            time.sleep(0.05)
-            for stage, process in list(running.items()):
-                if not process.is_alive():
-                    del running[stage]
-                    status = "passed" if process.exitcode == 0 else "failed"
-                    yield _record(stage, status, seconds=time.time() - began)
-
-        for stage, process in running.items():
-            _signal_all(process, signal.SIGTERM)
-            yield _record(stage, "timed out", seconds=time.time() - began)
-        if running:
-            time.sleep(_SECONDS_TO_STOP)
-
-
-def _start(stage: _Stage) -> BaseProcess:
-    notice(f"starting {stage.name}; its output goes to {stage.path('.log')}")
-    stage.path(".log").write_text("")
-    stage.path(".findings").write_text("")
-    # CUDA needs a fresh process. A tiny stage would spend most of its time importing torch, so it
-    # is forked from a server that has done that once.
-    context: Any = multiprocessing.get_context("spawn" if stage.on_gpu else "forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "matplotlib.figure"])
-    process = context.Process(target=_run_stage, args=(stage,))
-    process.start()
-    return process
-
-
-def _run_stage(stage: _Stage) -> None:
-    """All that a stage's process does."""
-    os.setsid()  # a group of its own, so that one signal reaches all the processes that it starts
-    seconds_left = max(stage.deadline - time.time(), 0)
-    signal.alarm(int(seconds_left) + 2 * _SECONDS_TO_STOP)  # it ends even if the check is killed
-    with stage.path(".log").open("a") as log:
-        os.dup2(log.fileno(), sys.stdout.fileno())
-        os.dup2(log.fileno(), sys.stderr.fileno())
-    torch.set_num_threads(min(torch.get_num_threads(), 4))  # four stages may share the cores
-
-    try:
-        for findings in _WORK[stage.name](stage):
-            with stage.path(".findings").open("a") as file:
-                file.write(json.dumps(findings) + "\n")
-    except Exception:
-        traceback.print_exc()
-        os._exit(1)  # at once: an ordinary exit would wait for the processes that it started
-
-
-def _signal_all(process: BaseProcess, number: int) -> None:
-    """Signal a stage and all that it started. One that is still starting has no group yet."""
-    assert process.pid is not None
-    try:
-        os.killpg(process.pid, number)
-    except (ProcessLookupError, PermissionError):
-        process.kill()
-
-
-def _record(stage: _Stage, status: str, seconds: float) -> dict[str, Any]:
-    findings: dict[str, Any] = {}
-    for line in stage.path(".findings").read_text().splitlines():
-        findings |= json.loads(line, parse_constant=lambda _: None)  # JSON has no NaN
-    stage.path(".findings").unlink()
-    record = {"stage": stage.name, "device": stage.device, "status": status, "seconds": seconds}
-    if status != "passed":
-        output = stage.path(".log").read_text(errors="replace")
-        record["last_output"] = output.splitlines()[-30:]
-    return record | {"findings": findings}

@@ -46,12 +46,11 @@ def _many_nonterminals(count: int) -> tuple[str, str]:
     return "\n".join(rules), " and ".join(["w0 w1 w3"] * 5)
 
 
-_GRAMMARS = {
-    "right recursion, tokens": _right_recursion,
-    "a lexicon, words": _large_lexicon,
-    "nonterminals": _many_nonterminals,
+CASES = {  # how each is made, and its size
+    "right recursion, tokens": (_right_recursion, 300),
+    "a lexicon, words": (_large_lexicon, 20_000),
+    "nonterminals": (_many_nonterminals, 4_700),
 }
-SIZES = {"right recursion, tokens": 300, "a lexicon, words": 20_000, "nonterminals": 4_700}
 
 
 def measure(case: str, size: int) -> dict[str, Any]:
@@ -71,7 +70,8 @@ def measure(case: str, size: int) -> dict[str, Any]:
 
 
 def _measure_in_this_process(case: str, size: int) -> dict[str, Any]:
-    text, string = _GRAMMARS[case](size)
+    make, _ = CASES[case]
+    text, string = make(size)
     began = time.perf_counter()
     g = grammar.from_text(text)
     read = time.perf_counter()
