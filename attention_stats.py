@@ -214,10 +214,12 @@ def _add_up(
         add("to_ends", n, _to_ends(B, d), _to_ends(ones, d))
         add("ends_to_ends", n, _ends_to_ends(B, d), _ends_to_ends(ones, d))
         add("adjacent_ends", n, _adjacent_ends(B, d), _adjacent_ends(ones, d))
-        B, ones = B.tril(diagonal=-1), ones.tril(diagonal=-1)  # without j = i
+        B = B.tril(diagonal=-1)  # without j = i
+        ones = ones.tril(diagonal=-1)
         add("ends_to_other_ends", n, _ends_to_ends(B, d), _ends_to_ends(ones, d))
 
-    if truncated := _count_truncated(g, samples, seed, setup):
+    truncated = _count_truncated(g, samples, seed, setup)
+    if truncated:
         logging.getLogger("cfglab").warning(
             f"warning: {truncated:,} of {samples:,} strings overran the context of "
             f"{setup.context}; the averages cover the tokens that fit"

@@ -204,7 +204,6 @@ def score(
 
         accuracy = P(x[:c] + F(corrupt(x[:c], rho)) is in g's language)
 
-    for corrupted prompts. `setup` holds the model's context length, batch size and device.
     for corrupted prompts.
     """
     with borrowed(model, g, setup) as (model, g, setup):

@@ -333,16 +333,15 @@ def test_the_slower_a_save_the_longer_the_wait(seconds, steps, tmp_path, monkeyp
     assert saved_at == steps
 
 
-def test_the_script_on_a_masked_lm_with_snapshots(tmp_path):
+def test_the_script_on_a_masked_lm(tmp_path):
     shutil.copytree(RUNS / "masked", tmp_path, dirs_exist_ok=True)
-    shutil.copy(tmp_path / "last.pt", tmp_path / "step1.pt")
     name = r"$\oops{ and $"  # matplotlib could not read this as a formula
     files.write_json(
         tmp_path / "grammar.json", asdict(runs.read_grammar(tmp_path)) | {"name": name}
     )
 
     text = script("probe", tmp_path, "--steps 3 --samples 20 --layer 0").stdout
-    for words in ("untrained, diagonal", "majority guess", "ceiling", "boundary recall", "step 1"):
+    for words in ("untrained, diagonal", "majority guess", "ceiling", "boundary recall", "layer 1"):
         assert words in text
     assert name in text
     assert "this masked LM may pass it" in text
@@ -353,9 +352,8 @@ def test_the_script_on_a_masked_lm_with_snapshots(tmp_path):
     low, high = saved["intervals"]["ancestors_at_ends"]["full"]["3"]
     assert 0 <= low <= saved["ancestors_at_ends"]["full"]["3"] <= high <= 1
     assert list(saved["layers"]) == ["0", "1"]
-    assert list(saved["snapshots"]) == ["1", str(saved["step"])]
     assert saved["truncated"] == 0
-    assert len(list(tmp_path.glob("probe_*.png"))) == 5
+    assert len(list(tmp_path.glob("probe_*.png"))) == 4
     assert not list(tmp_path.glob(".*"))
 
 
@@ -442,7 +440,9 @@ def test_the_snapshots_of_a_run_with_its_own_layer(main, folder):
     shutil.copytree(RUNS / "layer", folder)
     shutil.copy(folder / "last.pt", folder / "step1.pt")
     main("--layer_file", RUNS / "layers.py")
-    assert "1" in runs.read_json(folder / "probe.json")["snapshots"]
+    saved = runs.read_json(folder / "probe.json")
+    assert list(saved["snapshots"]) == ["1", str(saved["step"])]
+    assert (folder / "probe_snapshots.png").exists()
 
 
 def test_the_diagonal_probe_reaches_the_ceiling_on_ideal_states():

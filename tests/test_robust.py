@@ -107,7 +107,8 @@ def test_prompts_are_corrupted_at_their_rate():
     )
 
 
-def test_a_completion_is_judged_after_the_clean_prompt():
+def test_a_completion_is_judged_after_the_clean_prompt(monkeypatch):
+    monkeypatch.setattr(robust, "TEMPERATURES", ("0.1", "1"))
     g, setup = grammar.from_text("S -> a a c | b b d"), Setup(6, 4000)
     data = robust.perturb(g, "t_random")
     model = robust.score(oracle(data), g, 4000, cut=1, rho=1, setup=setup)["accuracy"]
@@ -166,7 +167,7 @@ def test_what_the_script_refuses():
 
 
 def test_a_perturbed_run_keeps_the_clean_grammar(tmp_path):
-    flags = f"{pins.TINY} --steps 2 --perturb nt_random --gamma 0.5 --out {tmp_path}"
+    flags = f"{pins.TINY} --pos abs --steps 2 --perturb nt_random --gamma 0.5 --out {tmp_path}"
     assert "KL and accuracy refer to the clean mini" in pins.call("train", flags)
     assert runs.read_grammar(tmp_path).digest == grammar.load("mini").digest
     with pytest.raises(InputError, match="needs --perturb"):
