@@ -222,14 +222,13 @@ class _ProbeSet(nn.Module):
         self.probes = nn.ModuleList()
         outputs = labels.output_count(g)
         context = labels.most_tokens(g, setup)
-        with torch.random.fork_rng(devices=[]):  # leaves the caller's random state as it was
-            torch.default_generator.manual_seed(settings.seed)
-            for layer, mask in self.names:
-                width = examples[layer].size(1)
-                if settings.one_sided and mask == "full":
-                    self.probes.append(OneSidedProbe(width, outputs, context, settings.heads))
-                else:
-                    self.probes.append(Probe(width, outputs, context, MASKS[mask], settings))
+        torch.default_generator.manual_seed(settings.seed)  # borrowed() puts the old state back
+        for layer, mask in self.names:
+            width = examples[layer].size(1)
+            if settings.one_sided and mask == "full":
+                self.probes.append(OneSidedProbe(width, outputs, context, settings.heads))
+            else:
+                self.probes.append(Probe(width, outputs, context, MASKS[mask], settings))
 
     def each_logits(self, hidden: Hidden, batch: Batch) -> Iterator[Tensor]:
         """Each probe's (B, T, outputs), in the order of `names`, one at a time to save memory."""

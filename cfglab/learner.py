@@ -31,7 +31,7 @@ def complete(
     """Finish each of the (n, cut) prompts, within as many tokens as a model with this context."""
     strings = []
     ended = []
-    possible = []
+    possible: list[bool] = []
     for batch in np.array_split(prompts, math.ceil(len(prompts) / _BATCH_SIZE)):
         parser = earley.Parser(data, rows=len(batch))
         columns = list(batch.T)  # the batch has a row for each string; it is read column by column
@@ -39,7 +39,7 @@ def complete(
             parser.read(tokens)
         # parser.next has each string's next-token distribution. That is all zeros after an
         # impossible token, and after the string's end.
-        possible += parser.next.any(axis=1).tolist()
+        possible += [row.any() for row in parser.next]
         while len(columns) < context and parser.next.any():
             tokens = _draw(parser.next, temperature, rng)
             parser.read(tokens)
