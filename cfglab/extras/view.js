@@ -394,7 +394,7 @@ function drawBeliefs() {
     hint =
       "The symbol above the next token, given the tokens so far. A split bar is ambiguity, " +
       "which later tokens may resolve.";
-    if (ancestors.length) hint += " ✓ marks the best parse.";
+    if (ancestors.length) hint += " The best parse has a ✓.";
   }
   $("beliefs").replaceChildren(...content);
   $("beliefs-hint").textContent = hint;
@@ -402,7 +402,7 @@ function drawBeliefs() {
 
 function drawHeads() {
   const all = range(DATA.heads.length);
-  const best = Math.max(0.01, DATA.heads[DATA.bestHead].score);
+  const best = Math.max(0.3, DATA.heads[DATA.bestHead].score); // weak heads stay pale
   const cell = (heads, title, columns = 1) => {
     const score = mean(heads.map((n) => DATA.heads[n].score));
     const onclick = () => chooseHeads(heads);
