@@ -387,7 +387,7 @@ def adopt(g: Grammar) -> Grammar:
 def plain_grammar(text: str, name: str = "grammar", cut: int = 0) -> Grammar:
     """From a line `S -> A b | c` for each nonterminal, whose rules are equally likely."""
     sides = {}
-    for line in text.strip().splitlines():
+    for line in text.strip().split("\n"):
         match = re.fullmatch(r"\s*(\w+) *->([\w\s|]*)", line)
         if match is None or match[1] in sides:
             raise InputError(f"expected a line like S -> A b | c for each symbol, not {line!r}")

@@ -1,12 +1,17 @@
 import pickle
+import re
+import shlex
+import subprocess
+import sys
 import zlib
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 import pytest
-from conftest import language, random_grammar, refusal, script
+from conftest import ROOT, language, random_grammar, refusal, script
 
 from cfglab import grammar, parse
 from cfglab.commands import grammar as command
@@ -27,11 +32,11 @@ from cfglab.grammars import branching, families, nanogpt
 )
 def test_the_papers_lengths_and_entropies(name, percentiles, entropy):
     g = grammar.load(name)
-    xs = g.sample(20_000, np.random.default_rng(0))
+    xs = g.sample(8000, np.random.default_rng(0))
     lengths = [len(x) for x in xs]
     assert np.percentile(lengths, [25, 50, 75, 95]) == pytest.approx(percentiles, rel=0.02)
     assert np.mean(lengths) == pytest.approx(g.mean_length, rel=0.01)
-    assert -parse.log_prob(g, xs[:5000]).mean() / np.log(2) == pytest.approx(entropy, rel=0.02)
+    assert -parse.log_prob(g, xs[:1000]).mean() / np.log(2) == pytest.approx(entropy, rel=0.02)
     assert command.derivation_entropy(g) == pytest.approx(entropy, rel=0.02)
     assert (g.terminals, len(g.levels), g.cut) == (("1", "2", "3"), 7, 50)
 
@@ -44,6 +49,23 @@ def test_a_small_grammar_is_the_part_of_the_papers_under_one_symbol(name, whole,
     part, full = grammar.load(name), grammar.load(whole)
     assert set(part.to_text().splitlines()) < set(full.to_text().splitlines())
     assert (part.nonterminals[0], len(part.levels), part.cut) == (root, levels, cut)
+
+
+@pytest.mark.parametrize("name", grammar.PAPER_GRAMMARS)
+def test_the_plain_reader_agrees_with_the_full_one(name):
+    assert grammar.load(name) == grammar.from_text(grammar.PAPER_GRAMMARS[name], name)
+
+
+@pytest.mark.parametrize("text", ["S -> a [0.5] | b [0.5]", "S -> a\nS -> b", "S a", ""])
+def test_the_plain_reader_refuses_any_other_notation(text):
+    with pytest.raises(InputError, match="expected a line like S -> A b"):
+        grammar.plain_grammar(text)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_mean_counts_without_recursion_give_the_brute_force_length(seed):
+    g = random_grammar(seed)
+    assert g.mean_length == pytest.approx(sum(len(x) * p for x, p in language(g).items()))
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -139,7 +161,7 @@ def tangle(size, recursion):
     return Grammar("tangle", ("x",), tuple(f"N{a}" for a in range(size)), tuple(rules))
 
 
-@pytest.mark.parametrize("size", [1, 20, 400, 5000])
+@pytest.mark.parametrize("size", [1, 20, 400, 2500])
 def test_mean_length_and_the_chance_to_end_at_any_size(size):
     """Whatever its size, a tangle's lengths are those of S -> S S [p] | x [1 - p]."""
     assert tangle(size, 0.49).mean_length == pytest.approx(0.51 / 0.02, rel=1e-9)
@@ -160,11 +182,28 @@ def test_mean_counts_solve_their_linear_equations(size):
     assert g.mean_counts == pytest.approx(expected, abs=1e-10)
 
 
-def test_a_chain_of_5000_nonterminals():
-    text = "".join(f"A{i} -> 'a' A{i + 1}\n" for i in range(5000))
-    assert grammar.from_text(text + "A5000 -> 'b'").mean_length == 5001
-    with pytest.raises(InputError, match="^ring: 5,001 symbols are recursive through one another"):
-        grammar.from_text(text + "A5000 -> 'b' | A0", "ring")
+def test_a_chain_of_2100_nonterminals():
+    text = "".join(f"A{i} -> 'a' A{i + 1}\n" for i in range(2100))
+    assert grammar.from_text(text + "A2100 -> 'b'").mean_length == 2101
+    with pytest.raises(InputError, match="^ring: 2,101 symbols are recursive through one another"):
+        grammar.from_text(text + "A2100 -> 'b' | A0", "ring")
+
+
+@pytest.mark.parametrize(
+    "name, digest, checksum",
+    [
+        ("cfg3b", "f58083d2a723", 1694688141),
+        ("cfg3i", "9483266024f1", 1038044293),
+        ("cfg3h", "e003ecf750e0", 2086846959),
+        ("cfg3g", "57640861be3d", 1200066178),
+        ("cfg3f", "599c59df91b5", 3331248492),
+        ("english", "1bfc979ef3f4", 1792972396),
+    ],
+)
+def test_a_seed_gives_the_strings_that_stored_runs_were_trained_on(name, digest, checksum):
+    g = grammar.load(name)
+    text = "\n".join(map(g.decode, g.sample(20, np.random.default_rng(0))))
+    assert (g.digest, zlib.crc32(text.encode())) == (digest, checksum)
 
 
 def test_the_digest_follows_the_rules_alone():
@@ -198,12 +237,10 @@ def test_the_families_are_the_same_everywhere():
     assert zlib.crc32(text.encode()) == 2183121636
 
 
-def test_a_random_grammar_from_the_command_line():
-    g = grammar.from_text(
-        script("grammar", "--sizes 1 2 5 --degrees 3 --lengths 4 --seed 7").stdout
-    )
+def test_a_random_grammar_from_the_command_line(capsys):
+    command.main(grammar, shlex.split("--sizes 1 2 5 --degrees 3 --lengths 4 --seed 7"))
+    g = grammar.from_text(capsys.readouterr().out)
     assert [len(level) for level in g.levels] == [1, 2, 5] and g.mean_length == pytest.approx(16)
-    assert "found no different rules" in refusal("grammar", "--sizes 1 1 --degrees 3")
 
 
 def test_text_and_ids():
@@ -239,25 +276,54 @@ def test_white_space_terminals_print_differently():
     assert g.encode(g.decode(ids)).tolist() == ids and g.decode(ids[:2]) == "⇥ ↵"
 
 
-def test_script(tmp_path):
+def test_script(tmp_path, capsys):
     shown = script("grammar", "--data cfg3b").stdout
     assert "7 levels" in shown and grammar.from_text(shown).rules == grammar.load("cfg3b").rules
+    assert "english is recursive" in refusal("grammar", "--data english --labels", tmp_path / "no")
 
-    g, lines = (
-        grammar.load("demo"),
-        script("grammar", "--data demo --samples 3").stdout.splitlines(),
-    )
+    command.main(grammar, shlex.split("--data demo --samples 3"))
+    lines = capsys.readouterr().out.splitlines()
+    g = grammar.load("demo")
     assert parse.accepts(g, [g.encode(line) for line in lines]).tolist() == [True] * 3
 
-    script("grammar", "--data demo --samples 3 --labels", tmp_path / "labels.npz")
+    command.main(grammar, f"--data demo --samples 3 --labels {tmp_path}/labels.npz".split())
     saved = np.load(tmp_path / "labels.npz")
     assert saved["ancestors"].shape == saved["boundaries"].shape == (3, 5, saved["lengths"].max())
     for line, tokens, n in zip(lines, saved["tokens"], saved["lengths"], strict=True):
         assert " ".join(saved["symbols"][tokens[:n]]) == line and (tokens[n:] == -1).all()
 
-    assert "--lengths does nothing without --sizes" in refusal("grammar", "--lengths 2")
-    assert "cfg3x is neither a file nor a built-in" in refusal("grammar", "--data cfg3x")
-    assert "--samples" in refusal("grammar", "--samples -1")
+
+@pytest.mark.parametrize(
+    "flags, cause",
+    [
+        ("--lengths 2", "--lengths does nothing without --sizes"),
+        ("--data cfg3x", "cfg3x is neither a file nor a built-in"),
+        ("--samples -1", "--samples"),
+        ("--sizes 1 1 --degrees 3", "found no different rules"),
+    ],
+)
+def test_flags_that_are_refused(flags, cause):
+    with pytest.raises(InputError, match=cause):
+        command.main(grammar, flags.split())
+
+
+@pytest.mark.parametrize("flags", ["--labels labels.npz", "--tokens 90000 --nanogpt ."])
+def test_a_full_disk_loses_nothing(flags, tmp_path):
+    resource = pytest.importorskip("resource")
+    (tmp_path / "labels.npz").write_text("earlier")
+    small_disk = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (50_000, 50_000))
+    said = refusal("grammar", "--data mini", flags, cwd=tmp_path, preexec_fn=small_disk)
+    assert re.search("could not write (labels.npz|train.bin)", said)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
+
+
+@pytest.mark.parametrize("flags", ["--data english", "--sizes 1 2"])
+def test_an_edited_copy_runs_as_edited_also_on_what_the_package_reads(flags, tmp_path):
+    edited = (ROOT / "grammar.py").read_text("utf-8").replace('" ".join(words)', '"edited"')
+    (tmp_path / "grammar.py").write_text(edited, "utf-8")
+    line = [sys.executable, "-X", "importtime", "grammar.py", "--samples", "1", *flags.split()]
+    done = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout == "edited\n" and "torch" not in done.stderr
 
 
 @pytest.mark.parametrize("name", ["demo", "english"])

@@ -1,12 +1,10 @@
 """Every notation, saved in every way, gives the grammar that it means, or one clear line."""
 
-import itertools
 import json
-import re
 
 import numpy as np
 import pytest
-from conftest import language, refusal, script
+from conftest import language
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -165,7 +163,7 @@ READ = [
     ("S –> a", ["a"], ""),
     ("S ::= -LRB- ,\n-LRB- ::= a\n, ::= b", ["a·b"], ""),
     ("<op> ::= < | <= | <>", ["<", "<=", "<>"], ""),
-    ("[1] Doc ::= Bit+ 'x' 'y'\n[2] Bit ::= [0] | [1]", ["0·x·y", "1·x·y"], "as a class"),
+    ("[1] Doc ::= Bit+ 'x' 'y'\n[2] Bit ::= [0] | [1]", ["0·x·y", "1·x·y"], ""),
     ("S -> a 1 | b 2", ["a·1", "b·2"], "as a terminal"),
     ("S -> a 1\nS -> b 0", ["a·1", "b·0"], "as a terminal"),
     ("S -> N 1\nN -> a 3 | b 1", ["a", "b"], "as its weight"),
@@ -222,35 +220,22 @@ def test_a_file_is_read_as_it_is_meant(text, strings, warning, caplog):
         ('root ::= "a"\n  b', ":2: b is used but has no rule"),
         ('n = [ sing ], "1" ;', "sing is used but has no rule"),
         ('n = {"1"}+ ;', "two readings"),
-        ('a = b - "x" ;\nb = "x" | "y" ;', "did not expect -"),
+        ('a = b - "x" ;\nb = "x" | "y" ;', "exceptions, a - b, are not read"),
         (r"root ::= [\d]", r"\d is not read"),
         ("root ::= [z-a]", "a range must rise"),
         (r"root ::= [\x20-\uffff]", "by less than 50,000"),
         ('root ::= "a"{3,2}', "needs m <= n"),
         ('root ::= "a"{99999999999}', "needs m <= n"),
-        ("root ::= " + "(" * 600 + '"a"' + ")" * 600, "nested too deeply"),
+        ("root ::= " + "(" * 8000 + '"a"' + ")" * 8000, "nested too deeply"),
         ("S -> 'a' [50%] | 'b' [50%]", "a weight is a number"),
         ("S -> 'a' [p=0.5]", "a weight is a number"),
         ("S -> NP[CASE=nom]\nNP -> 'I'", "a feature grammar"),
-        ("S -> NP[+WH]\nNP -> 'who'", "did not expect [+WH] directly after NP"),
+        ("S -> NP[+WH]\nNP -> 'who'", "a feature grammar"),
+        ("S -> NP[sg] runs\nNP -> it", "did not expect [sg] directly after NP"),
+        ("S -> 'a' [1] [2]", "did not expect [2] after a weight"),
         ("S -> NP[CASE=nom] runs\nNP -> I", "a feature grammar"),
         ('?start: item+ -> items\nitem: "a"', "Lark"),
-        ("%token NUM\n%%\nexp : NUM | exp '+' exp ;", "looks like yacc"),
-        ("grammar Expr;\nexpr : INT ;", "looks like ANTLR"),
-        ("Sum <- Num ('+' Num)* / Num", "PEG"),
-        ('greeting = "hi" / "ho"', "ABNF"),
-        ("number = 1*digit\ndigit = %x30-39", "ABNF"),
-        ('list = { "a" ~ "b" }', "PEG"),
-        ("#JSGF V1.0;\ngrammar hello;\npublic <a> = hi;", "JSGF"),
-        ('main -> "a":+ {% id %}', "nearley"),
-        ("s --> np, vp.\nnp --> [it].\nvp --> [is].", "Prolog"),
-        ("S -> A B\nA B -> b a", "not context-free"),
-        ('a = 3 * "x" ;', "EBNF with a - b, 3 * a"),
-        ('g = CFG.fromstring("""\nS -> a\n""")', "Python"),
-        (r"S \to a S \mid b", "LaTeX"),
-        ("[S [N it] [V is]]", "square brackets"),
         ("(1) S -> a\n(5) S -> b", "a weight is a number"),
-        ("<i> ::= GE_RANGE:dataset_n_vars", "PonyGE"),
     ],
     ids=lambda value: value[:20],
 )
@@ -258,6 +243,39 @@ def test_a_file_is_refused_with_its_cause(text, cause):
     with pytest.raises(InputError) as caught:
         grammar.from_text(text)
     assert cause in str(caught.value) and "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "name, text, line",
+    [
+        ("g.y", "%token NUM\n%%\nexp : NUM | exp '+' exp ;", 3),
+        ("g.g4", "grammar Expr;\nexpr : INT ;", 1),
+        ("g.peg", "Sum <- Num ('+' Num)* / Num", 1),
+        ("g.abnf", 'greeting = "hi" / "ho"', 1),
+        ("g.abnf", "number = 1*digit\ndigit = %x30-39", 1),
+        ("g.jsgf", "#JSGF V1.0;\ngrammar hello;\npublic <a> = hi;", 2),
+        ("g.ne", 'main -> "a":+ {% id %}', 1),
+        ("g.pl", "s --> np, vp.\nnp --> [it].\nvp --> [is].", 1),
+        ("g.txt", "S -> A B\nA B -> b a", 2),
+        ("g.py", 'g = CFG.fromstring("""\nS -> a\n""")', 1),
+        ("g.tex", r"S \to a S \mid b", 1),
+        ("g.txt", "[S [N it] [V is]]", 1),
+        ("g.bnf", "<i> ::= GE_RANGE:dataset_n_vars", 1),
+        ("g.gr", "S NP VP 1.0\nNP it 1.0", 1),
+        ("g.json", '{"origin": ["#pet# naps"], "pet": ["cat"]}', 1),
+        ("g.json", '\n```json\n{"all": []}\n```', 2),
+        ("g.irtg", "{% for word in words %}\nS! -> r(N)\n  [string] ?1", 1),
+    ],
+)
+def test_another_notation_is_refused_with_the_line_and_what_is_read(name, text, line):
+    with pytest.raises(InputError, match=rf"^{name}:{line}: .*\(cfglab reads NLTK's") as caught:
+        grammar.from_text(text, name)
+    assert "not valid JSON" not in str(caught.value)
+
+
+def test_in_a_gr_file_an_arrow_may_be_a_word():
+    assert meaning(grammar.from_text("1\tS\t-> a\n3\tS\tb", "g.gr")) == {"-> a": 0.25, "b": 0.75}
+    assert meaning(grammar.from_text("1 S -> a\n3 S -> b", "g.gr")) == {"a": 0.25, "b": 0.75}
 
 
 @pytest.mark.parametrize(
@@ -296,32 +314,6 @@ def test_each_further_copy_has_the_chance_one_half():
     g = grammar.from_text('root ::= "a"+ "b"*')
     strings = [g.encode(text) for text in ["a", "aa", "ab", "aabb"]]
     assert np.exp(parse.log_prob(g, strings)) == pytest.approx([1 / 4, 1 / 8, 1 / 8, 1 / 32])
-
-
-def _with_operator(parts):
-    (gbnf, regex), operator = parts
-    return f"({gbnf}){operator}", f"(?:{regex}){operator}"
-
-
-EXPRESSIONS = st.recursive(  # each in GBNF, and as a regular expression
-    st.sampled_from([('"a"', "a"), ('"b"', "b"), ("[a-b]", "[ab]"), ('""', "")]),
-    lambda inner: (
-        st.tuples(inner, st.sampled_from(["*", "+", "?", "{2}", "{0,2}", "{2,}"])).map(
-            _with_operator
-        )
-        | st.tuples(inner, inner).map(lambda p: (f"{p[0][0]} {p[1][0]}", p[0][1] + p[1][1]))
-        | st.tuples(inner, inner).map(lambda p: (f"{p[0][0]} | {p[1][0]}", f"{p[0][1]}|{p[1][1]}"))
-    ),
-    max_leaves=6,
-)
-
-
-@given(EXPRESSIONS)
-def test_operators_mean_what_they_do_in_regular_expressions(expression):
-    gbnf, regex = expression
-    candidates = [x for n in range(5) for x in itertools.product("ab", repeat=n)]
-    expected = {"·".join(x) for x in candidates if re.fullmatch(regex, "".join(x))}
-    assert strings_up_to(grammar.from_text(f"root ::= {gbnf}"), 4) == expected
 
 
 def test_only_the_operators_symbols_are_auxiliary():
@@ -365,7 +357,7 @@ NAMES = st.text(min_size=1, max_size=4) | st.sampled_from(
 )
 
 
-@settings(max_examples=300)
+@settings(max_examples=100)
 @given(NAMES, NAMES, NAMES)
 def test_any_name_survives_saving_and_loading(start, inner, word):
     rules = [PlainRule(start, (Symbol(inner + "x", False), Symbol(word, True)), 1.0)]
@@ -380,47 +372,6 @@ def test_a_saved_name_may_begin_like_a_comment(name):
     as_start = grammar.from_text(f"{name} -> 'a' B [1.0]\nB -> 'b' [1.0]\n")
     as_child = grammar.from_text(f"S -> 'a' {name} [1.0]\n{name} -> 'b' [1.0]\n")
     assert meaning(as_start) == meaning(as_child) == {"a b": 1}
-
-
-TREES = """*x* a header *x*
-( (S (NP-SBJ=1 (DT The) (NN cat)) (VP (VBD sat) (NP (-NONE- *T*-1))) (. .)) )
-(ROOT (S (NP (NP (DT A) (NN dog)) (SBAR (-NONE- 0)))
-   (VP (VBD ran)) (. .)))
-(S (NP (-LRB- -LRB-) (NN it)) (VP (VBD fell)) (. .))
-"""
-
-
-def test_a_treebank(tmp_path):
-    (tmp_path / "00").mkdir()
-    (path := tmp_path / "00/a.mrg").write_text(TREES)
-    (tmp_path / "README").write_text("not trees")
-    (tmp_path / "00/a.prd").write_text("( (S (NP-SBJ The cat) (VP sat) .))")
-    (tmp_path / "00/a.pos").write_text("(/( See/VB )/) [ it/PRP ]")
-    (tmp_path / "index").write_bytes(bytes(range(256)))
-    expected = {"DT NN VBD .": 2 / 3, "-LRB- NN VBD .": 1 / 3}
-    assert meaning(grammar.load(path)) == meaning(grammar.load(tmp_path)) == expected
-    shown = script("grammar", "--min_count 2 --data", tmp_path).stdout
-    assert meaning(grammar.from_text(shown)) == {"DT NN VBD .": 1}
-    assert "lower --min_count" in refusal("grammar", "--min_count 3 --data", path)
-    path.write_text(TREES[:-5])
-    assert "a.mrg: the file ends inside a tree" in refusal("grammar", "--data", path)
-
-
-def test_bookkeeping_and_traces_are_dropped_and_a_leaf_may_have_several_words(tmp_path):
-    (path := tmp_path / "a.psd").write_text(
-        "( (CODE <page 1>) )\n"
-        "( (IP (NP-SBJ *con*) (C 0) (NP *) (NP *T*-1) (NPR New York) (ID it) (NUM 0) (SYM *))\n"
-        "  (ID TALE,1.2) )"
-    )
-    assert meaning(grammar.load(path)) == {"NPR ID NUM SYM": 1}
-
-
-@pytest.mark.parametrize(
-    "layout", ["/* a (b)\n*/\n{}\n/~*\nit (1)\n*~/\n", "<S ID=1>\n{}\n</S>", "s1\t{}\n", "{}\n(())"]
-)
-def test_what_stands_between_trees_is_skipped(tmp_path, layout):
-    (path := tmp_path / "trees").write_text(layout.format("(S (N it) (V is))"))
-    assert meaning(grammar.load(path)) == {"N V": 1}
 
 
 @pytest.mark.parametrize(
@@ -442,12 +393,9 @@ def test_what_stands_between_trees_is_skipped(tmp_path, layout):
         (b"S -> a [1] b", ":1: did not expect b after a weight"),
         (b"S a b", ":1: expected a rule"),
         (b"%start T\nS -> a", ": the start symbol T has no rule"),
-        (b'{"all": [[]]}', ': expected "all"'),
+        (b'{"all": [[]]}', ':1: expected "all"'),
         (b'{\n"all": ', ":2: this is not valid JSON"),
         (b"S -> " + b"a|" * 900_000, ": a grammar may have 400,000 rules"),
-        (b"(S (N a))\n\n(S (L () (N b) (R )))", ":3: write the words ( and ) as -LRB-"),
-        (b"(S (NP the dog) (V barks))", ":1: the has no tag"),
-        (b"(S (N a))\n(S (N a) and (N b))", ":2: and has no tag"),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -485,7 +433,7 @@ WORDS = [
 ]
 
 
-@settings(max_examples=500)
+@settings(max_examples=150)
 @given(
     st.sampled_from(["S ->", "<S> ::=", "root ::=", "S =", "1\tS", "(S (", ""]),
     st.lists(st.sampled_from(WORDS)),

@@ -33,7 +33,7 @@ def load(source: str | Path, min_count: int | None = None) -> Grammar:
             f"{source} is neither a file nor a built-in grammar ({', '.join(BUILT_IN)})"
         )
     text = "" if path.is_dir() else notation.read_text(path)
-    if path.is_dir() or notation.is_treebank(text):
+    if path.is_dir() or treebank.is_treebank(text):
         g = from_rules(treebank.read(path, min_count), str(path))
         return replace(g, name=path.absolute().stem, cut=_TREEBANK_CUT)
     return replace(from_text(text, str(path)), name=path.absolute().stem)

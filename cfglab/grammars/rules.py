@@ -132,5 +132,18 @@ def reachable(rules: list[PlainRule]) -> set[str]:
     return found
 
 
+def start_first(rules: list[PlainRule], start: str, name: str) -> list[PlainRule]:
+    if all(rule.lhs != start for rule in rules):
+        raise InputError(f"{name}: the start symbol {start} has no rule")
+    return sorted(rules, key=lambda rule: rule.lhs != start)
+
+
+def root_first(rules: list[PlainRule]) -> list[PlainRule]:
+    """`root` is the start, as in GBNF, unless it is only a part of what the first rule gives."""
+    from_root = sorted(rules, key=lambda rule: rule.lhs != "root")
+    is_a_part = "root" in reachable(rules) and rules[0].lhs not in reachable(from_root)
+    return rules if is_a_part else from_root
+
+
 def listed(names: list[str]) -> str:
     return ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if names[5:] else "")

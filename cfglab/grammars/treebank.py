@@ -15,26 +15,50 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from tqdm import tqdm
 
 from cfglab.grammar import InputError
 from cfglab.grammars import notation
-from cfglab.grammars.notation import BETWEEN_TREES, is_treebank, skip
 from cfglab.grammars.rules import PlainRule, Symbol, productive, reachable
+from cfglab.grammars.scanner import skip
+from cfglab.grammars.syntax import Source
 
 _log = logging.getLogger("cfglab")
 
 _PAPERS_MIN_COUNT = 50
 _TREES_PER_COUNT = 75  # a small treebank keeps the rules that are seen once in so many trees
-_BOOKKEEPING = {"ID", "CODE", "METADATA"}
-_TRACE = re.compile(r"\*[\w?]+\*(-\d+)?|\*-\d+")  # *pro*, *T*-1, *-2
-_PHRASE = re.compile(r"S|SBAR|[CI]P|W?(NP|VP|PP|ADJP|ADVP)")
+_PHRASE = re.compile(r"S|SBARQ?|SINV|[CI]P|(?:WH?)?(?:NP|VP|PP|ADJP|ADVP)")
+_PERHAPS_A_PHRASE = r"[ADQTv]P|VNP|CONJP"  # some treebanks have such tags
+_NULL = re.compile(  # a leaf's label and word
+    rf"""  -NONE.*
+         | \S+ \ (?: \*[^*]+\*(?:[-=]\w+)* | \*-\d+ )       # *pro*, *T*-1, *con*-D, *-2
+         | (?:{_PHRASE.pattern}|C|COMP|P|TO|W\w+) \ 0       # but (CD 0) is a word
+         | (?:{_PHRASE.pattern}|C) \ \*
+    """,
+    re.VERBOSE,
+)
+_SIGN = re.compile(r"\W.*|SYM.*|PU.*|PONCT|NFP|LS|SW")  # under these tags, a lone * is a word
 _ROOTS = ("", "ROOT", "TOP")
-_TOKEN = re.compile(r"[()\n]|[^\s()]+")
+_LEAF = re.compile(r"\(\s*(?P<tag>[^\s()]+)\s+(?P<word>[^\s()][^()]*)\)")
+_TOKEN = re.compile(rf"{_LEAF.pattern}|\(\s*(?P<label>[^\s()]*)|\)|[^\s()]+")
 _Rule = tuple[str, tuple[Symbol, ...]]
+_BETWEEN_TREES = re.compile(
+    r"""(?: \s+
+          | (?:\*x\*|[\#%;]).*               # the Penn Treebank's header, and comments
+          | /~?\*[\s\S]*?\*~?/               # CorpusSearch's comments
+          | </?\w[^<>\n]*>(?!\ *[^\s(])      # <S ID=1>
+          | \w\S*\t(?=\(\w*\ ?\()            # a column that names the tree
+        )*""",
+    re.VERBOSE,
+)
+
+
+def is_treebank(text: str) -> bool:
+    """Whether the text begins with a bracketed tree."""
+    beginning = text[skip(_BETWEEN_TREES, text, 0) :]
+    return bool(re.match(r"\(\s*(\w[^\s()]*\s*)?\(", beginning))
 
 
 class _Untagged(InputError):
@@ -85,90 +109,85 @@ def _count_folder(folder: Path) -> tuple[int, Counter[_Rule]]:
             continue
         trees += more_trees
         counts.update(more_counts)
-    if untagged and trees:
+    if untagged and not trees:
+        raise untagged[0]
+    if untagged:
         _log.warning(f"{folder}: left out {len(untagged):,} files, as for {untagged[0]}")
     return trees, counts
 
 
 def _count_file(file: Path) -> tuple[int, Counter[_Rule]]:
     """How many trees the file has, and how often each rule occurs in them."""
-    text = unicodedata.normalize("NFC", notation.read_text(file))
-    trees = list(_trees(text, str(file)))
-    return len(trees), Counter(rule for rules in trees for rule in rules)
+    source = Source(str(file), unicodedata.normalize("NFC", notation.read_text(file)))
+    leaves = [leaf for leaf in _LEAF.finditer(source.text) if not leaf["word"].startswith("*")]
+    slashed = [leaf for leaf in leaves if re.search(r"./[A-Z][A-Z$]*\s*$", leaf["word"])]
+    if 2 * len(slashed) > len(leaves):
+        raise _untagged(source, slashed[0], "has word/TAG leaves, which are not read")
+    rules = list(_rules(source))
+
+    # A tag may now and then head a compound, but a phrase's label must not pass for a tag.
+    as_phrase = Counter(lhs for lhs, _ in rules)
+    as_tag = Counter(symbol.name for _, rhs in rules for symbol in rhs if symbol.terminal)
+    for tag, count in as_tag.items():
+        enough = 1 if re.fullmatch(_PERHAPS_A_PHRASE, tag) else count
+        if _PHRASE.fullmatch(tag) or as_phrase[tag] >= enough:
+            own = (leaf for leaf in leaves if leaf["tag"].startswith(tag) and leaf["word"] != "0")
+            raise _untagged(source, next(own, None), f"has no tag, only the phrase {tag}")
+    return as_phrase["ROOT"], Counter(rules)
 
 
-@dataclass
-class _Bracket:
-    label: str = ""
-    words: list[str] = field(default_factory=list)
-    has_brackets: bool = False
-    children: list[Symbol] = field(default_factory=list)  # what those brackets have left
+def _untagged(source: Source, place: re.Match[str] | None, fault: str) -> InputError:
+    line, words = (source.line_at(place.start()), place[0].split()) if place else (1, ["a word"])
+    cause = f"{' '.join(words)} {fault}; write each word as (TAG word)"
+    return _Untagged(source.error(line, cause))
 
 
-def _trees(text: str, source: str) -> Iterator[list[_Rule]]:
-    """The rules of each tree."""
-    line = 1
-    end = 0
-    while (begin := skip(BETWEEN_TREES, text, end)) < len(text):
-        line += text.count("\n", end, begin)
-        rules, end = _tree(text, begin, source, line)
-        line += text.count("\n", begin, end)
-        if rules:
-            yield rules
+def _rules(source: Source) -> Iterator[_Rule]:
+    """The rule of each bracket as it closes, and for each tree a rule of ROOT."""
+    text = source.text
+    has_colons = bool(re.search(r"\(\w+:[^\s()]+\s*\(", text))  # in phrases' labels, as NP:SB
+    stars_are_null = "(-NONE-" not in text  # a treebank with that tag has no other null elements
 
-
-def _tree(text: str, begin: int, source: str, line: int) -> tuple[list[_Rule], int]:
-    """The rules of the tree that begins here, and where it ends."""
-    stack: list[_Bracket] = []
-    rules: list[_Rule] = []
-    for match in _TOKEN.finditer(text, begin):
-        token = match[0]
-        if token == "\n":
-            line += 1
-        elif token == "(":
-            if stack:
-                stack[-1].has_brackets = True
-            stack.append(_Bracket())
+    stack: list[tuple[str, list[Symbol]]] = []  # each open bracket's label and children
+    position = 0
+    while token := _TOKEN.search(text, position if stack else skip(_BETWEEN_TREES, text, position)):
+        position = token.end()
+        if token["label"] is not None:
+            stack.append((_category(token["label"], has_colons), []))
+            continue
+        if token["tag"]:
+            label = _category(token["tag"], has_colons)
+            word = token["word"].split()[0]
+            is_null = word == "*" and stars_are_null and not _SIGN.fullmatch(label)
+            symbols = [] if is_null or _NULL.fullmatch(f"{label} {word}") else [Symbol(label, True)]
         elif not stack:
-            raise InputError(f"{source}:{line}: did not expect {token} outside a tree")
-        elif token != ")":
-            if stack[-1].label or stack[-1].has_brackets:
-                stack[-1].words.append(token)
-            else:
-                stack[-1].label = token
+            line = source.line_at(token.start())
+            raise source.unreadable(line, f"did not expect {token[0]} outside a tree")
+        elif token[0] != ")":
+            if stack[-1][0] == "CODE":
+                continue
+            raise _untagged(source, token, "has no tag")
         else:
-            bracket = stack.pop()
-            is_empty = not bracket.label and not bracket.has_brackets  # as in (-LRB- ()
-            if is_empty and stack and stack[-1].label not in _ROOTS:
-                raise InputError(f"{source}:{line}: write the words ( and ) as -LRB- and -RRB-")
-            is_dropped = _is_bookkeeping(bracket, stack)
-            symbols = [] if is_dropped else _close(bracket, rules, f"{source}:{line}")
-            if not stack:
-                return ([*rules, ("ROOT", tuple(symbols))] if symbols else []), match.end()
-            stack[-1].children += symbols
-    raise InputError(f"{source}: the file ends inside a tree")
+            label, symbols = stack.pop()
+            if text[token.start() - 1] == "(" and stack and stack[-1][0] not in _ROOTS:
+                line = source.line_at(position)  # it is (-LRB- (), say
+                raise source.error(line, "write the words ( and ) as -LRB- and -RRB-")
+            if label not in _ROOTS and symbols not in ([], [Symbol(label, terminal=False)]):
+                yield label, tuple(symbols)
+                symbols = [Symbol(label, terminal=False)]
+
+        # (CODE ...) may stand anywhere. (ID ...) stands beside the sentence; inside, ID is a tag.
+        is_note = label in ("ID", "METADATA") and all(outer in _ROOTS for outer, _ in stack)
+        if symbols and label != "CODE" and not is_note:
+            if stack:
+                stack[-1][1].extend(symbols)
+            else:
+                yield "ROOT", tuple(symbols)
+    if stack:
+        raise InputError(f"{source.name}: the file ends inside a tree")
 
 
-def _is_bookkeeping(bracket: _Bracket, above: list[_Bracket]) -> bool:
-    """(CODE ...) may stand anywhere. (ID ...) stands beside the sentence; inside, ID is a tag."""
-    beside_the_sentence = all(outer.label in _ROOTS for outer in above)
-    return bracket.label == "CODE" or (bracket.label in _BOOKKEEPING and beside_the_sentence)
-
-
-def _close(bracket: _Bracket, rules: list[_Rule], where: str) -> list[Symbol]:
-    """What a bracket leaves for its parent. Its own rule, if it has one, joins `rules`."""
-    label = re.sub(r"(?<=\w)[-=|].+", "", bracket.label)  # NP-SBJ=2 is NP, but -LRB- stays
-    words = bracket.words
-    if words:
-        is_phrase = bool(_PHRASE.fullmatch(label))
-        empty = words[0] in ("*", "0") and (is_phrase or label == "C")  # but (CD 0) is a word
-        if bracket.has_brackets or (is_phrase and len(words) > 1):
-            raise _Untagged(f"{where}: {words[0]} has no tag; write each word as (TAG word)")
-        if label == "-NONE-" or empty or _TRACE.fullmatch(words[0]):
-            return []
-        return [Symbol(label, terminal=True)]
-    phrase = Symbol(label, terminal=False)
-    if label in _ROOTS or bracket.children in ([], [phrase]):
-        return bracket.children
-    rules.append((label, tuple(bracket.children)))
-    return [phrase]
+def _category(label: str, has_colons: bool) -> str:
+    """NP-SBJ=2, NP;*SBJ* and NP_SBJ are NP. But -LRB-, N_PL and VER:pres are tags as they stand."""
+    label = re.sub(r"(?<=[^-])[-=|;:].+" if has_colons else r"(?<=[^-])[-=|;].+", "", label)
+    return re.sub(rf"^({_PHRASE.pattern}|{_PERHAPS_A_PHRASE})_(?:[A-Z]{{2}}|\d).*", r"\1", label)
