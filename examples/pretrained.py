@@ -70,9 +70,7 @@ def draw(path: Path, title: str, prompted: list[dict[str, Any]], tuned: dict[str
             axes.plot(places, [r[key] for r in prompted], "o-", color="#0072B2", label="prompted")
             low, high = np.transpose([r[f"{key}_interval"] for r in prompted])
             axes.fill_between(places, low, high, color="#0072B2", alpha=0.2, linewidth=0)
-            axes.axhline(
-                tuned[key], color="#D55E00", linestyle="--", label="fine-tuned, no examples"
-            )
+            axes.axhline(tuned[key], color="#D55E00", ls="--", label="fine-tuned, no examples")
             axes.axhspan(*tuned[f"{key}_interval"], color="#D55E00", alpha=0.2, linewidth=0)
             axes.set_xticks(places, labels=map(str, EXAMPLES))
             axes.set(xlabel="example sentences in the prompt", ylabel=label, ylim=(0, None))
@@ -84,20 +82,25 @@ def main() -> None:
     config = Config(**cli.read_flags(Config, __doc__))
     figure = plots.checked_path(config.figure)
     machine.tune_cpu()
-    spelling = spell(grammar.load("english"), AutoTokenizer.from_pretrained(config.model))
-    model = AutoModelForCausalLM.from_pretrained(config.model)
+    try:
+        model = AutoModelForCausalLM.from_pretrained(config.model)
+        tokenizer = AutoTokenizer.from_pretrained(config.model)
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise grammar.InputError(f"could not load --model {config.model}: {cause}") from None
+    spelling = spell(grammar.load("english"), tokenizer)
     model.to(machine.pick_device("auto"), torch.float32)
     setup = Setup(batch_size=100)
-    # Every line scores the same sentences. The examples and the training data are other draws.
+    # Every line scores the same sentences. The examples and the training data are other draws,
+    # so a short sentence can recur by chance. Leaving those out would teach another grammar.
     examples = spelling.words.sample(max(EXAMPLES), np.random.default_rng(1))
 
     print(LINE.format("", "KL per word", "KL inside", "outside %", "accuracy %", "unfinished"))
     prompted = []
     for n in EXAMPLES:
-        prompted.append(
-            pretrained.score(model, spelling, config.samples, examples[:n], setup=setup)
-        )
-        show(f"{n} example{'s' * (n > 1)}" if n else "as it is", prompted[-1])
+        result = pretrained.score(model, spelling, config.samples, examples[:n], setup=setup)
+        prompted.append(result)
+        show(f"{n} example{'s' * (n > 1)}" if n else "as it is", result)
     fine_tune(model, spelling, config.steps, np.random.default_rng(2))
     tuned = pretrained.score(model, spelling, config.samples, setup=setup)
     show("fine-tuned", tuned)

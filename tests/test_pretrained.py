@@ -303,8 +303,13 @@ def test_the_example_measures_a_model_in_a_folder(tmp_path, monkeypatch, capsys)
     flags = ["--model", tmp_path, "--samples", 2, "--steps", 5, "--figure", figure]
     monkeypatch.setattr(sys, "argv", ["pretrained.py", *map(str, flags)])
     monkeypatch.setattr("cfglab.machine.tune_cpu", lambda: None)  # it would outlast this test
-    runpy.run_path(str(ROOT / "examples/pretrained.py"))["main"]()
+    main = runpy.run_path(str(ROOT / "examples/pretrained.py"))["main"]
+    main()
     _heading, *lines = capsys.readouterr().out.splitlines()
     kl = {line[:12].strip(): float(line[12:].split()[0]) for line in lines}
     assert len(kl) == 8 and kl["fine-tuned"] < kl["as it is"]
     assert "after 32 examples" in figure.read_text()
+
+    (tmp_path / "config.json").unlink()
+    with pytest.raises(InputError, match=r"^could not load --model [^\n]*$"):
+        main()
