@@ -8,6 +8,7 @@ and be in the middle of its training. `adapted` hides all that, and leaves no tr
 """
 
 import inspect
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -80,14 +81,14 @@ def _restoring(model: nn.Module) -> Iterator[None]:
     That is more than each submodule's mode. In evaluation mode RWKV halves some of its matrices,
     and notes that it has; transformers adds hooks to collect hidden states.
     """
+    modes = {module: module.training for module in model.modules()}
     namespaces = []
-    for module in model.modules():
+    for module in modes:
         attributes = vars(module)
-        namespaces.append(attributes)
+        of_config = getattr(attributes.get("config"), "__dict__", None)
         # torch keeps a module's weights, buffers, children and hooks in dicts of their own.
-        namespaces += [value for value in attributes.values() if isinstance(value, dict)]
-        if hasattr(attributes.get("config"), "__dict__"):
-            namespaces.append(vars(module.config))
+        candidates = [attributes, of_config, *attributes.values()]
+        namespaces += [x for x in candidates if type(x) in (dict, OrderedDict)]
     tensors = [x for x in [*model.parameters(), *model.buffers()] if not x.is_meta]
 
     saved_namespaces = [namespace.copy() for namespace in namespaces]
@@ -98,6 +99,8 @@ def _restoring(model: nn.Module) -> Iterator[None]:
         for namespace, saved in zip(namespaces, saved_namespaces, strict=True):
             namespace.clear()
             namespace.update(saved)
+        for module, mode in modes.items():  # a scripted module keeps its mode outside Python
+            module.training = mode
         for tensor, saved_tensor in zip(tensors, saved_tensors, strict=True):
             if not tensor.cpu().equal(saved_tensor):
                 tensor.data.copy_(saved_tensor)

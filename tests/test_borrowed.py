@@ -56,7 +56,7 @@ class Counter(nn.Module):
 def test_a_models_own_context_is_used(config, accuracy):
     g = grammar.from_text("S -> " + "A " * 20 + "\nA -> " + "a " * 30)
     model = Counter()
-    model.config = SimpleNamespace(**config)
+    model.config = type("Config", (), config)
     result, _ = evaluate.score(model, g, 1, cut=0, setup=Setup(batch_size=8))
     assert (result["accuracy"], result["kl_truncated"]) == (accuracy, 1 - accuracy)
     assert result["kl"] == 0
@@ -105,12 +105,21 @@ def test_what_a_model_changes_in_itself_is_put_back():
     assert pending.item() == (model.weight**2).sum().item()
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_model_gets_its_mode_back():
+    model = torch.jit.script(nn.Sequential(nn.Embedding(6, 6), nn.Dropout(0.5)))
+    found = evaluate.divergence(model, G, XS).kl
+    assert all(module.training for module in model.modules())
+    assert found == pytest.approx(evaluate.divergence(model.eval(), G, XS).kl)
+
+
 def test_sampling_without_a_generator_moves_torchs_random_state():
     model, prompts = random_model().cpu(), torch.full((8, 1), G.bos)
     first, second = (generate.generate(model, prompts, G.eos, 24)[1] for _ in range(2))
     assert not first.equal(second)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_wrappers_give_the_bare_models_scores():
     model = random_model(dropout=0.5, context=16).cpu().train()
     expected = scores(model)
