@@ -82,7 +82,7 @@ def _restoring(model: nn.Module) -> Iterator[None]:
     and notes that it has; transformers adds hooks to collect hidden states.
     """
     modes = {module: module.training for module in model.modules()}
-    namespaces = []
+    namespaces: list[Any] = []
     for module in modes:
         attributes = vars(module)
         of_config = getattr(attributes.get("config"), "__dict__", None)

@@ -63,7 +63,7 @@ def fit(counted: Sequence[np.ndarray], tuning: Sequence[np.ndarray], eos: int) -
     options = [Smoothing(d, a) for d in _DISCOUNTS for a in _STRENGTHS]
     q = np.full(len(held_out.tokens), 1 / (eos + 1))  # of each token that came
 
-    orders = []
+    orders: list[tuple[_Counts, Smoothing]] = []
     losses = []
     while len(orders) < _HIGHEST_ORDER and len(corpus.positions) and len(held_out.positions):
         grams, places, times = np.unique(corpus.grams(), return_inverse=True, return_counts=True)

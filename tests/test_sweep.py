@@ -126,7 +126,8 @@ def test_the_command_on_real_runs(tmp_path):
         pins.call("evaluate", f"{folders} --against lr")
     assert not (tmp_path / "a/evaluate.json").exists()
 
-    printed = pins.call("evaluate", f"{folders} --samples 4 --against pos")
+    (tmp_path / "evaluate.csv").write_text("an earlier table, which the shell's * finds too")
+    printed = pins.call("evaluate", f"{folders} {tmp_path}/evaluate.csv --samples 4 --against pos")
     assert "copy is a copy of another run, and is counted once" in printed
     table = read((tmp_path / "evaluate.csv").read_text())
     assert [(line["pos"], line["seeds"]) for line in table] == [("rel", "1"), ("rot", "1")]

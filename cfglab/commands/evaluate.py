@@ -78,6 +78,9 @@ def main() -> None:
     device = machine.pick_device(config.device)
     flags = asdict(config)
     del flags["against"], flags["csv"]  # which are no part of any one run's result
+    # A pattern such as runs/* also finds the tables and figures that were written beside the runs.
+    named = [name for name in config.runs if not _is_table_or_figure(Path(name))]
+    config = replace(config, runs=tuple(named) or config.runs)
     folders = runs.each_run(config.runs, flags)
     other_grammar = None if config.data is None else grammar.load(config.data).finite
     _check_request(config, list(folders), other_grammar)
@@ -108,6 +111,10 @@ def main() -> None:
 
 
 # What can be refused before any work
+
+
+def _is_table_or_figure(path: Path) -> bool:
+    return path.is_file() and path.suffix in (".csv", ".png", ".pdf", ".svg")
 
 
 def _check_request(config: EvaluateConfig, folders: list[str], other: Grammar | None) -> None:
@@ -195,7 +202,8 @@ def _score_run(
         "with_baselines": True,
     }
     if config.ranges:
-        return result | transfer.score_range(model, g, **config.ranges | options), []
+        options |= config.ranges
+        return result | transfer.score_range(model, g, **options), []
 
     found, strings = evaluate.score(model, g, **options)
     result |= found

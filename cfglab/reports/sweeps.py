@@ -77,7 +77,7 @@ def _notes(rows: Sequence[Row], scored: Sequence[Scored]) -> list[str]:
     if any(len(row.runs) == 1 for row in rows):
         notes.append("One seed shows ± its 95% interval over the strings.")
     if any("between" in run.result["baselines"] for run in pooled):
-        notes.append("The KL lies between those of learners who know the levels up to these two.")
+        notes.append("`between` names two learners, by the highest level that each knows.")
 
     runs_by_remark = defaultdict(list)
     for run in pooled:
@@ -208,6 +208,7 @@ def draw(rows: Sequence[Row], against: str, path: Path) -> None:
                 axes.set_xticks([], minor=True)
             axes.set_xticks(list(x_of.values()), labels=map(_shown, values))
             axes.set(xlabel=x_label)
+            axes.margins(x=0.08)
             axes.grid(alpha=0.25)
         place = {"loc": "outside lower center", "ncols": min(len(legend), 3)}
         figure.legend(legend.values(), legend, frameon=False, fontsize=8, **place)
