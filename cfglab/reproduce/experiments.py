@@ -107,7 +107,7 @@ _RISING_PENALTY = "--invalid_penalty 2 --penalty_growth 12"
 _LAPTOP = Scale(
     inside=["--preset reference"],
     ambiguous=["--preset reference-ambiguous"],
-    probe_steps=(1500, 6000),
+    probe_steps=(1000, 4000),
     masked=["--preset reference --objective masked"],
     compared=_SMALL,
     grammars=["demo", "mini3f"],
@@ -259,12 +259,14 @@ def _inside_jobs(scale: Scale) -> Iterator[Job]:
 
 
 def _ambiguous_jobs(scale: Scale) -> Iterator[Job]:
-    probe = f"probe {scale.script_flags.get('probe', '')}"
+    """The long fit has the last layer and the controls, and the short one every layer."""
+    probe = f"probe {scale.script_flags.get('probe', '')} --no-all_snapshots"
     short, long = scale.probe_steps
+    long_fit = f"{probe} --steps {long} --no-all_layers"
+    short_fit = f"{probe} --steps {short} --no-ideal"
     for flags in scale.ambiguous:
-        yield Job("ambiguous", flags, ("evaluate", f"{probe} --steps {long}", "attention_stats"))
-        short_probe = f"{probe} --steps {short} --no-all_layers --no-all_snapshots --no-ideal"
-        yield Job("short_fit", flags, (short_probe,), subfolder=SHORT_FIT)
+        yield Job("ambiguous", flags, scripts=("evaluate", "attention_stats", long_fit))
+        yield Job("short_fit", flags, scripts=(short_fit,), subfolder=SHORT_FIT)
 
 
 def _masked_jobs(scale: Scale) -> Iterator[Job]:

@@ -54,7 +54,10 @@ def full_probe(found: Found, figures: Path) -> list[Part]:
         parts.append(_level_table(folder, result, rows))
 
     drawn = tables.first_of_each_grammar(tables.probed_runs(found))
-    results = {name: read(folder, "probe") for name, folder in drawn.items()}
+    results = {}
+    for name, folder in drawn.items():
+        result = read(folder / SHORT_FIT if folder in found["short_fit"] else folder, "probe")
+        results[f"{name}, probes of {result['settings']['steps']:,} steps"] = result
     for sweep, unit in (("layers", "layer (0 is the embeddings)"), ("snapshots", "training step")):
         swept = {name: result for name, result in results.items() if len(result[sweep]) > 1}
         if swept:
