@@ -227,6 +227,8 @@ def test_a_file_is_read_as_it_is_meant(text, strings, warning, caplog):
         ('root ::= "a"{3,2}', "needs m <= n"),
         ('root ::= "a"{99999999999}', "needs m <= n"),
         ("root ::= " + "(" * 8000 + '"a"' + ")" * 8000, "nested too deeply"),
+        ("S -> " + "['a' " * 8000 + "]" * 8000, "nested too deeply"),
+        ("n = " + "{" * 8000 + '"a"' + "}" * 8000 + ";", "nested too deeply"),
         ("S -> 'a' [50%] | 'b' [50%]", "a weight is a number"),
         ("S -> 'a' [p=0.5]", "a weight is a number"),
         ("S -> NP[CASE=nom]\nNP -> 'I'", "a feature grammar"),

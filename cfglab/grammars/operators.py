@@ -10,10 +10,9 @@ from dataclasses import dataclass, field
 
 from cfglab.grammars import characters
 from cfglab.grammars.rules import MAX_RULES, PlainRule, Symbol, listed
-from cfglab.grammars.syntax import Source, Statement, Token
+from cfglab.grammars.syntax import MAX_NESTING, Source, Statement, Token
 
 _MAX_REPEATS = 10_000  # the n of x{m,n}
-_MAX_NESTING = 500
 _CLOSER = {"(": ")", "[": "]", "{": "}"}
 _NOT_READ = {  # kinds of token that the standards have
     "exception": "exceptions, a - b, are not read; list what is left, or quote - if it is a word",
@@ -97,7 +96,7 @@ class _Expander:
             elif token.kind == "open":
                 brackets.append(token)
                 choices.append([_Side()])
-                if len(brackets) > _MAX_NESTING:
+                if len(brackets) > MAX_NESTING:
                     raise self.source.error(self.line, "its brackets are nested too deeply")
             elif token.kind == "postfix" and side.operands:
                 side.operands[-1] = self.repeat(side.operands[-1], *_counts(token.text))

@@ -220,6 +220,7 @@ class _Scanner:
         self.word = re.compile(kinds["word"], re.VERBOSE)
         # A left-hand side may hold what would otherwise end a word, as NP+VP and `odd digit` do.
         self.odd_names = {name for name in style.names if not re.fullmatch(r"\w[\w-]*", name)}
+        self.longest_name = max(map(len, self.odd_names), default=0)
         with_spaces = sorted((name for name in self.odd_names if " " in name), reverse=True)
         self.name = re.compile("|".join([*(rf"{re.escape(n)}\b" for n in with_spaces), _BARE]))
 
@@ -241,10 +242,14 @@ class _Scanner:
     def rest_of_line(self) -> list[Token]:
         """The tokens up to the end of the line, or up to a ; that another rule follows."""
         tokens: list[Token] = []
+        depth = 0
         while True:
             kind, start, end = self.peek()
             token = Token(kind, self.text[start:end], self.line, spaced=start > self.position)
             self.move_to(end)
+            depth += (kind == "open") - (kind == "close")
+            if depth > syntax.MAX_NESTING:  # now, since each [ costs a search for its ]
+                raise self.source.error(self.line, "its brackets are nested too deeply")
             if kind == "comment":  # one that says nothing may have been meant as symbols
                 if not self.style.operators and self.vocabulary.issuperset(_words(token.text)):
                     doubt = "read `{}` as a comment; if it holds terminals, quote every terminal"
@@ -261,7 +266,7 @@ class _Scanner:
         kind = match.lastgroup
         start, end = match.span(kind)
         if self.odd_names and kind not in ("spelt", "angled"):  # NP+VP, or NP and + and VP?
-            name = self.name.match(self.text, start)
+            name = self.name.match(self.text, start, start + self.longest_name + len("|-->"))
             if name and name[0] in self.odd_names:
                 return "word", start, name.end()
         brackets = self.text[start : end + 1]  # with one more character, for ["]"]

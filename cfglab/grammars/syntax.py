@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from cfglab.grammar import InputError
 
+MAX_NESTING = 500  # of brackets
 NUMBER = r"[-+]?(?:(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf))"
 WEIGHT = rf"\[\s*(?:{NUMBER}|[\d.]+\s*(?:/\s*\d+|%))\s*\]"  # also [1/3] and [5%], to refuse them
 POSTFIX = r"[*+?]|\{\s*(?:\d+|\d*\s*,\s*\d+|\d+\s*,)\s*\}"
