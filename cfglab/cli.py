@@ -76,6 +76,8 @@ def _argparse_options(setting: Field, hint: Any) -> dict[str, Any]:
 
     if get_origin(hint) is tuple:
         options["nargs"] = "+"
+        if value_type is str and not setting.metadata.get("positional"):
+            options["action"] = "extend"  # so that `--string a --string b` gives both
     elif setting.metadata.get("positional") and setting.default is not MISSING:
         options["nargs"] = "?"
     return options

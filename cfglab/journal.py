@@ -13,6 +13,7 @@ import math
 import sys
 import time
 from contextlib import ExitStack
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,10 @@ class Journal:
         self._last_drawn = time.monotonic()
         self._pace_from: tuple[float, float] | None = None  # a time, and the steps taken by then
         self._has_judged_pace = False
+        # Of the training steps alone, without scoring and saving:
+        self._processor_seconds = 0.0
+        self._steps_timed = 0
+        self._step_began: float | None = None  # None in the first step, which may compile
 
     def _load_last(self) -> dict[str, Any]:
         """The last checkpoint. The log's lines that came after it are dropped."""
@@ -105,6 +110,9 @@ class Journal:
     def after_step(self, batch: Batch, summed_loss: Tensor) -> None:
         config, machine = self.config, self.machine
         self.step += 1
+        if self._step_began is not None:
+            self._processor_seconds += time.process_time() - self._step_began
+            self._steps_timed += 1
         # A masked LM reads every token, though few of them are targets.
         tokens_read = batch.inputs.numel() if config.objective == "masked" else batch.tokens
         self.tokens += int(machine.total(tokens_read))
@@ -120,6 +128,7 @@ class Journal:
             machine.on_first(lambda: self._save(f"step{self.step}", {"step": self.step}))
         if self.step % config.save_every == 0 or finished:
             machine.on_first(self._save_last)
+        self._step_began = time.process_time()
 
     # What may be due
 
@@ -141,12 +150,20 @@ class Journal:
         # Without matplotlib, the run's last drawing alone says that it is missing.
         is_due = time.monotonic() - self._last_drawn >= _SECONDS_BETWEEN_CURVES
         if is_due and find_spec("matplotlib"):
-            training.draw_curve(self.folder / "curve.png", self.config, self._log)
+            training.draw_curve(self.folder / "curve.png", self.config, self._log, self._ngram_kl)
             self._last_drawn = time.monotonic()
+
+    @cached_property
+    def _ngram_kl(self) -> float | None:
+        assert self._held_out is not None
+        return scoring.ngram_kl(self.config, self._held_out)
 
     def _save_last(self) -> None:
         state = optim.state(self._optimizers)
         self._save("last", {"step": self.step, "tokens": self.tokens, "optimizers": state})
+        if self._steps_timed:
+            seconds = self._processor_seconds / self._steps_timed
+            files.write_json(self.folder / "pace.json", {"processor_seconds_per_step": seconds})
 
     def _save(self, name: str, state: dict[str, Any]) -> None:
         self._require_finite(float(sum(p.detach().sum() for p in self.model.parameters())))

@@ -30,7 +30,7 @@ from cfglab.model import GPT
 from cfglab.modern import VariantConfig
 
 _LONGEST_DEFAULT_CONTEXT = 2048
-_TRAINING_FILES = ("last.pt", "best.pt", "log.jsonl", "grammar.json", "config.json")
+_TRAINING_FILES = ("last.pt", "best.pt", "log.jsonl", "pace.json", "grammar.json", "config.json")
 
 
 @dataclass(frozen=True)

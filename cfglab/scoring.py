@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from cfglab import checkpoints, evaluate, parse, runs, samples
+from cfglab import baselines, checkpoints, evaluate, parse, runs, samples
 from cfglab.cli import notice
 from cfglab.config import Stream, TrainConfig
 from cfglab.grammar import Grammar
@@ -40,6 +40,14 @@ def held_out(g: Grammar, config: TrainConfig) -> HeldOut:
         one_hot = [F.one_hot(torch.tensor([*x, g.eos]), g.eos + 1) for x in strings]
         return HeldOut(g, strings, [table.double().numpy() for table in one_hot])
     return HeldOut(g, strings, parse.next_token(g, strings))
+
+
+def ngram_kl(config: TrainConfig, held_out: HeldOut) -> float | None:
+    """What the model's KL stands against. A run without a KL has none."""
+    if config.objective == "masked" or config.lengths:
+        return None
+    g, strings, tables = held_out
+    return float(baselines.ngram_kl(g, strings, tables=tables, context=config.context).mean())
 
 
 def on_held_out(model: GPT, config: TrainConfig, held_out: HeldOut) -> dict[str, Any]:
@@ -78,11 +86,14 @@ def conclude(folder: Path, config: TrainConfig, device: torch.device) -> None:
     analysis = runs.open_analysis("train", folder, flags, device)
     best = checkpoints.read(folder / "best.pt")
     result = {key: best[key] for key in ("step", "tokens", "loss", "kl")}
+    result["ngram_kl"] = ngram_kl(config, held_out(analysis.run.grammar, config))
     if causal:
         result |= _write_strings(analysis.run.model, analysis.run.grammar, config)
     try:
         with runs.saving(analysis, result) as out:
-            training.draw_curve(out / "curve.png", config, runs.read_log(folder), result)
+            log = runs.read_log(folder)
+            accuracy = result.get("accuracy")
+            training.draw_curve(out / "curve.png", config, log, result["ngram_kl"], accuracy)
     finally:
         training.print_result(config, result)
 

@@ -159,6 +159,8 @@ def pretend_gpu(bfloat16=True):
         "mem_get_info": (2**30, 2**30),
         "is_current_stream_capturing": False,
         "set_device": None,
+        "get_rng_state": None,
+        "set_rng_state": None,
         "synchronize": None,
     }
     with ExitStack() as stack:

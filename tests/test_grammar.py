@@ -43,7 +43,11 @@ def test_the_papers_lengths_and_entropies(name, percentiles, entropy):
 
 @pytest.mark.parametrize(
     ("name", "whole", "root", "levels", "cut"),
-    [("demo", "cfg3b", "16", 5, 15), ("mini3f", "cfg3f", "15", 4, 6)],
+    [
+        ("demo", "cfg3b", "16", 5, 15),
+        ("mini3f", "cfg3f", "15", 4, 6),
+        ("six3f", "cfg3f", "21", 6, 30),
+    ],
 )
 def test_a_small_grammar_is_the_part_of_the_papers_under_one_symbol(name, whole, root, levels, cut):
     part, full = grammar.load(name), grammar.load(whole)

@@ -8,7 +8,7 @@ from cfglab.grammars import families, notation, treebank
 from cfglab.grammars.rules import from_rules
 
 # The built-in grammars, each with its `cut`. These are files in this folder ...
-_FILES = {"demo": 15, "demo3f": 15, "mini": 6, "mini3f": 6, "english": 4}
+_FILES = {"demo": 15, "demo3f": 15, "mini": 6, "mini3f": 6, "six3f": 30, "english": 4}
 # ... and families.py draws these at random, from fixed seeds.
 _DRAWN = {
     "cfg3e1": 50,

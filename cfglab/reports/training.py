@@ -83,6 +83,8 @@ def print_result(config: TrainConfig, result: dict[str, Any]) -> None:
     key, name = _measure(config)
     print(f"best model: step {result['step']:,}, after {result['tokens']:,} tokens")
     print(f"{name}: {result[key]:.6f} nats per token, on {config.held_out} strings")
+    if result.get("ngram_kl") is not None:  # which a result before format 4 lacks
+        print(f"an n-gram model's: {result['ngram_kl']:.6f}")
     if config.perturb != "none":
         print(f"trained on perturbed strings; KL and accuracy refer to the clean {config.data}")
     if config.objective == "causal":
@@ -94,17 +96,23 @@ def print_result(config: TrainConfig, result: dict[str, Any]) -> None:
 
 
 def draw_curve(
-    path: Path, config: TrainConfig, log: list[dict], result: dict[str, Any] | None = None
+    path: Path,
+    config: TrainConfig,
+    log: list[dict],
+    ngram_kl: float | None,
+    accuracy: float | None = None,
 ) -> None:
     key, name = _measure(config)
-    if result is not None and "accuracy" in result:
-        finding = f"{result['accuracy']:.2%} of the best model's strings are valid"
+    if accuracy is not None:
+        finding = f"{accuracy:.2%} of the best model's strings are valid"
     else:
         best = min(line[key] for line in log)
         finding = f"by step {log[-1]['step']:,}, the best {name} is {best:.4f}"
     title = f"{Path(config.data).stem}, {_model_name(config)}: {finding}"
     millions = [line["tokens"] / 1e6 for line in log]
     values = [line[key] for line in log]
-    panels = {"": {name: (millions, values)}}
+    curves = {"this model": (millions, values)}
+    if ngram_kl is not None:
+        curves["an n-gram model"] = ([0, millions[-1]], [ngram_kl, ngram_kl])
     x_label = "training tokens, millions"
-    plots.lines(path, title, panels, x=x_label, y=f"{name}, nats per token", log_y=True)
+    plots.lines(path, title, {"": curves}, x=x_label, y=f"{name}, nats per token", log_y=True)
