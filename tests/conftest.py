@@ -31,6 +31,7 @@ settings.load_profile("seeded")
 
 # A subprocess must find the working tree's cfglab, from any folder, and not an installed copy.
 os.environ["PYTHONPATH"] = str(ROOT)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each would compile all of it again
 
 
 def command(name, *args, processes=1):

@@ -104,7 +104,9 @@ def test_sound_layers_pass_and_leave_the_random_state_alone():
 @pytest.mark.parametrize("block", ["gpt2", "modern"])
 def test_a_layer_keeps_its_initialisation_and_the_control_has_it_too(block):
     model = VariantGPT(
-        VariantConfig(6, layers=1, heads=2, dim=8, block=block, own_layer=EXAMPLES["GLA"])
+        VariantConfig(
+            6, pos="GLA", layers=1, heads=2, dim=8, block=block, own_layer=EXAMPLES["GLA"]
+        )
     )
     layer = model.blocks[0].attention.module
     assert layer.gate.bias.tolist() == [1, 4] and not layer.out.weight.any()

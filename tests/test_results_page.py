@@ -9,7 +9,7 @@ import pytest
 from conftest import ROOT
 
 from cfglab import earley, grammar, robust, runs
-from cfglab.reproduce import attention, experiments, page, plan
+from cfglab.reproduce import attention, experiments, levels, page, plan
 from cfglab.reproduce.tables import with_margin
 
 RESULTS = ROOT / "docs/results"
@@ -120,3 +120,18 @@ def test_a_peak_is_counted_where_a_row_has_it_and_another():
 def test_a_margin_reaches_the_intervals_further_end():
     assert with_margin(0.99, (0.96, 1.0), ".1f", scale=100) == "99.0±3.0"
     assert with_margin(0.5, None, ".2f") == "0.50"
+
+
+def test_a_cost_is_read_off_a_straight_line_of_log_odds():
+    # The odds of a valid string equal the tokens, so 50% takes 1 and 90% takes 9.
+    trials = [levels.Trial(levels.Cost(n, 2 * n), n / (1 + n)) for n in (27, 0.3, 3)]
+    assert levels.cost_of(0.5, trials) == pytest.approx((1, 2))
+    assert levels.cost_of(0.9, trials) == pytest.approx((9, 18))
+    assert levels.cost_of(0.99, trials) is None and levels.cost_of(0.1, trials) is None
+
+
+def test_an_estimate_repeats_the_last_measured_factor():
+    costs = {4: levels.Cost(1, 1), 5: levels.Cost(2, 3), 6: levels.Cost(20, 60)}
+    assert levels.extended(costs, 7) == pytest.approx((200, 1200))
+    assert levels.extended({4: costs[4], 5: costs[5]}, 7) == pytest.approx((8, 27))
+    assert levels.extended({4: costs[4]}, 7) is None

@@ -14,15 +14,16 @@ from contextlib import suppress
 from dataclasses import fields
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from conftest import DEVICE, TINY, command, refusal, script, write_log
 from release.pins import call
 from torch.distributed.run import get_args_parser
 
-from cfglab import checkpoints, grammar, journal, machine, optim, runs, train
+from cfglab import baselines, checkpoints, grammar, journal, machine, optim, runs, train
 from cfglab.cli import InputError, read_flags, run_script
-from cfglab.config import TrainConfig, train_config
+from cfglab.config import Stream, TrainConfig, train_config
 from cfglab.model import ATTENTION
 
 # Every part that has state or draws random numbers. On a CPU, runs repeat bit for bit.
@@ -63,6 +64,15 @@ def test_what_a_run_writes(tiny_run):
     assert "accuracy: 0.00% of 8 strings (95% interval" in done.stdout
     assert "KL" in done.stderr and "parameters" in done.stderr and DEVICE in done.stderr
     assert (folder / "curve.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_last_lines_give_an_n_gram_models_kl_on_the_same_strings(tiny_run):
+    folder, done = tiny_run
+    g = grammar.load("demo")
+    strings = g.sample(4, np.random.default_rng(Stream.HELD_OUT))
+    kl = baselines.ngram_kl(g, strings).mean()
+    assert runs.read_json(folder / "train.json")["ngram_kl"] == pytest.approx(kl)
+    assert f"an n-gram model's: {kl:.6f}" in done.stdout
 
 
 def test_the_script_takes_the_steps_of_the_loop_alone(tmp_path):
@@ -263,9 +273,9 @@ def test_a_full_disk_stops_and_keeps_the_last_good_checkpoint(tiny_run, tmp_path
         resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2,) * 2)
 
     done = script("train", TINY, "--steps 6 --no-compile --out", folder, code=1, preexec_fn=limit)
-    assert (
-        done.stderr.splitlines()[-1] == f"error: could not write {folder}/last.pt: File too large"
-    )
+    names = ("last.pt", "curve.png")  # on a slow machine, the curve is due first
+    lines = [f"error: could not write {folder / name}: File too large" for name in names]
+    assert done.stderr.splitlines()[-1] in lines
     assert (folder / "last.pt").read_bytes() == before and not list(folder.glob(".*"))
 
 
@@ -373,9 +383,13 @@ def test_a_long_run_says_how_long(seconds_per_step, said, tmp_path, monkeypatch,
     steps_taken = []
     monkeypatch.setattr(optim, "schedule", lambda recipe, step: steps_taken.append(step) or 1.0)
     clock = SimpleNamespace(monotonic=lambda: seconds_per_step * len(set(steps_taken)))
+    clock.process_time = clock.monotonic
     monkeypatch.setattr(journal, "time", clock)
     call("train", f"{TINY} --steps 8 --out {tmp_path}")
     assert re.findall("training will take (.*)", capsys.readouterr().err) == said
+    assert runs.read_json(tmp_path / "pace.json") == {
+        "processor_seconds_per_step": seconds_per_step
+    }
 
 
 def test_the_default_context_grows_to_hold_the_strings(tmp_path, monkeypatch):

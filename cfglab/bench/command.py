@@ -9,7 +9,7 @@
     supply     exact targets for cfg3f, in tokens per second, with more and more processes
     limits     the parser's time and memory on long strings and large grammars
     peak       the paper's training step on a GPU, beside the GPU's peak arithmetic
-    gpu        an unattended check of a GPU, in under nine minutes (docs/gpu.md)
+    gpu        an unattended check of a GPU, in under nine minutes
 
 The peers are installed by: pip install ".[bench]"
 

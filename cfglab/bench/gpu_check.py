@@ -1,4 +1,4 @@
-"""Check a GPU unattended, in under nine minutes. docs/gpu.md says what each stage finds.
+"""Check a GPU unattended, in under nine minutes. docs/reproducing.md says what each stage finds.
 
 These are the stages, and stages.py runs them. On a CPU the sizes are tiny.
 

@@ -38,8 +38,8 @@ class ReproduceConfig:
     out: str = flag("results", "the folder for the report, its figures and its runs")
     only: tuple[str, ...] = flag(
         (),
-        "the sections to run: 1 to 13, figure4, masked, G, H, lstm, errors, beliefs or patching "
-        "(default: all)",
+        "the sections to run: 1 to 13, figure4, masked, G, H, lstm, levels, errors, beliefs or "
+        "patching (default: all)",
     )
     print: bool = flag(False, "print the commands that are left, a line for each run, and stop")
     jobs: int | None = flag(None, "runs side by side (default: one a core; one on a GPU)", least=1)

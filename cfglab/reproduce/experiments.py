@@ -48,10 +48,27 @@ class Scale:
     families: list[str]  # Appendix G.2
     finite: list[str]  # Appendix A.3's control, with a finite training set
     sizes: list[tuple[int, int, int]]  # layers, heads and widths, for Figures 30 and 31
+    level_cost: dict[str, list[int]]  # runs on cuts of cfg3f, each with its numbers of steps
     dyck_sweeps: str  # flags of dyck.py, for its sweeps alone
     script_flags: dict[str, str]  # flags of each analysis script, unless a job gives its own
     first_seed: int = 0  # of Figure 4 and Appendix H
 
+
+# What a level costs. A row holds about two strings, and each run is three times the one before.
+
+_CUT = "--preset hard --pos rel --samples 1000"
+_FOUR = f"{_CUT} --data mini3f --context 32"
+_FIVE = f"{_CUT} --data demo3f --context 96"
+_SIX = f"{_CUT} --data six3f --context 256"
+_LARGER = "--layers 6 --heads 4 --dim 128"
+_LEVEL_COST = {
+    _SIX: [900, 2700, 8100],
+    f"{_SIX} {_LARGER}": [900, 2700],
+    _FIVE: [900, 2700],
+    f"{_FIVE} {_LARGER}": [900, 2700],
+    _FOUR: [100, 300, 900],
+    f"{_FOUR} {_LARGER}": [100, 300, 900],
+}
 
 # The paper's scale. train.py's defaults are the paper's, so few flags are needed.
 
@@ -91,6 +108,7 @@ _PAPER = Scale(
     ],
     finite=[f"--data cfg3f --pos {pos} --train_tokens 100000000" for pos in ATTENTION],
     sizes=[(2, 4, 64), (4, 4, 64), (6, 4, 128), (6, 8, 256), (8, 8, 512), (12, 12, 768)],
+    level_cost=_LEVEL_COST,
     dyck_sweeps="--seeds 100 --steps 16000 --seed 100",
     script_flags={
         "evaluate": "--samples 20000",
@@ -145,6 +163,7 @@ _LAPTOP = Scale(
     ],
     finite=[],
     sizes=[],
+    level_cost=_LEVEL_COST,
     dyck_sweeps="--long --seed 100",  # seeds 0 to 9 shaped the method
     script_flags={
         "evaluate": "--samples 1000",
@@ -171,6 +190,7 @@ _SMOKE = Scale(
     families=[f"{_TINY} --data cfg8a"],
     finite=[f"{_TINY} --targets sampled --train_tokens 1000"],
     sizes=[(1, 2, 32)],
+    level_cost={f"{_TINY} --data mini3f": [10, 20]},
     dyck_sweeps="--seeds 2 --hidden 4 10",
     script_flags={
         "evaluate": "--samples 50",
@@ -247,6 +267,7 @@ def jobs(s: Scale, treebank: str | None = None) -> list[Job]:
         *(Job("finite", flags) for flags in s.finite),
         *(Job("families", flags, scripts=(_EVALUATE_FAMILY,)) for flags in s.families),
         *_size_jobs(s, treebank),
+        *_level_jobs(s),
     ]
 
 
@@ -340,3 +361,9 @@ def _size_jobs(scale: Scale, treebank: str | None) -> Iterator[Job]:
     for data, (layers, heads, dim) in itertools.product(grammars, scale.sizes):
         shape = f"--layers {layers} --heads {heads} --dim {dim}"
         yield Job("sizes", f"{scale.compared} --data {data} {shape}")
+
+
+def _level_jobs(scale: Scale) -> Iterator[Job]:
+    for flags, lengths in scale.level_cost.items():
+        for steps in lengths:
+            yield Job("levels", f"{flags} --steps {steps}", scripts=())

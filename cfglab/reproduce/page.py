@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from cfglab import files
 from cfglab.cli import InputError
-from cfglab.reproduce import attention, beyond, learning, lstm, probes, robustness
+from cfglab.reproduce import attention, beyond, learning, levels, lstm, probes, robustness
 from cfglab.reproduce.plan import Step
 from cfglab.reproduce.tables import Found, Part
 
@@ -65,6 +65,7 @@ SECTIONS = {
         "Appendix H: uniform attention", learning.uniform_attention, "evaluate", ("uniform",)
     ),
     "lstm": Section("The LSTM study: brackets", lstm.study, "dyck", ("lstm",)),
+    "levels": Section("Our own: what a level costs", levels.level_cost, "train", ("levels",)),
     "errors": Section("Our own: where the model errs", beyond.errors, "errors", ("beyond",)),
     "beliefs": Section("Our own: the exact belief", beyond.beliefs, "beliefs", ("beyond",)),
     "patching": Section("Our own: does it use the tree?", beyond.patching, "patching", ("beyond",)),

@@ -83,11 +83,7 @@ def first_losses(preset):
         flags += " --layers 2 --heads 2 --dim 32 --batch_size 4"
     if preset == "hard":
         flags += " --pos rel"
-    if preset in (
-        "hard",
-        "reference",
-        "reference-ambiguous",
-    ):  # which would choose their precision by the CPU
+    if PRESETS[preset].get("precision") == "fastest":  # which would depend on the CPU
         flags += " --precision float32"
     call("train", f"{flags} --device cpu --out first-{preset}")
     return {key: [line[key] for line in log(f"first-{preset}")] for key in ("train_loss", "loss")}

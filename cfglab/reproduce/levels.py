@@ -1,0 +1,134 @@
+"""The page's section on what one more level of a grammar costs, in tokens and in processor time.
+
+Each size of model trains on each cut of cfg3f for several numbers of steps. Those are whole runs,
+since a model is far better at the end of its schedule than at the same step of a longer one.
+"""
+
+import itertools
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from cfglab import plots, runs
+from cfglab.reproduce import tables
+from cfglab.reproduce.tables import Found, Part, read, table
+
+_TARGETS = (0.5, 0.9)  # accuracies
+_ALL_LEVELS = 7  # of cfg3f
+
+
+class Cost(NamedTuple):
+    tokens: float  # in millions
+    minutes: float  # of one processor
+
+
+class Trial(NamedTuple):
+    cost: Cost
+    accuracy: float
+
+
+def cost_of(target: float, trials: list[Trial]) -> Cost | None:
+    """The cost at which the accuracy crosses the target; None if no two trials lie around it.
+
+    Between those two, the log odds of a valid string are taken to be linear in the log of the cost.
+    """
+    for below, above in itertools.pairwise(sorted(trials)):
+        if below.accuracy < target <= above.accuracy:
+            low, wanted, high = map(_log_odds, (below.accuracy, target, above.accuracy))
+            return _along(below.cost, above.cost, share=(wanted - low) / (high - low))
+    return None
+
+
+def extended(costs: dict[int, Cost], levels: int) -> Cost | None:
+    """The cost of so many levels, if each multiplies it as the last measured one did."""
+    if len(costs) < 2:
+        return None
+    lower, upper = sorted(costs)[-2:]
+    return _along(costs[lower], costs[upper], share=(levels - lower) / (upper - lower))
+
+
+def _log_odds(accuracy: float) -> float:
+    p = np.clip(accuracy, 0.001, 0.999)  # a thousand strings tell no more
+    return float(np.log(p / (1 - p)))
+
+
+def _along(first: Cost, second: Cost, share: float) -> Cost:
+    """So far from the first cost toward the second, on a logarithmic scale."""
+    return Cost(*(a * (b / a) ** share for a, b in zip(first, second, strict=True)))
+
+
+def level_cost(found: Found, figures: Path) -> list[Part]:
+    by_size: dict[str, dict[int, list[Path]]] = defaultdict(lambda: defaultdict(list))
+    for folder in found["levels"]:
+        config = runs.read_config(folder)
+        levels = len(runs.read_grammar(folder).require_levels())
+        by_size[f"{config.layers}×{config.dim}"][levels].append(folder)
+    measured_levels = sorted({levels for size in by_size.values() for levels in size})
+
+    rows = []
+    panels: dict[str, dict] = {"tokens, millions": {}, "minutes of one core": {}}
+    for (size, folders), target in itertools.product(by_size.items(), _TARGETS):
+        trials = {levels: [_trial(folder) for folder in its] for levels, its in folders.items()}
+        costs = {n: cost for n in trials if (cost := cost_of(target, trials[n]))}
+        estimate = extended(costs, _ALL_LEVELS)
+        label = f"{size}, {target:.0%}"
+        cells = [_cell(target, trials.get(levels, [])) for levels in measured_levels]
+        rows.append([label, *cells, _cost_text(estimate) if estimate else ""])
+        if estimate:
+            ends = {max(costs): costs[max(costs)], _ALL_LEVELS: estimate}
+            for unit, curves in enumerate(panels.values()):
+                curves[label] = (list(costs), [cost[unit] for cost in costs.values()])
+                curves[f"{label}, estimate"] = (list(ends), [cost[unit] for cost in ends.values()])
+
+    head = ["layers×width, accuracy", *map(str, measured_levels), f"{_ALL_LEVELS}, estimate"]
+    parts: list[Part] = [
+        "Millions of tokens (core minutes) to reach an accuracy, by cfg3f's levels.",
+        table(head, rows),
+    ]
+    if panels["tokens, millions"]:
+        figure = figures / "level_cost.png"
+        title = (
+            "What it costs to write valid strings of cfg3f, cut to fewer levels, by the model's "
+            "layers×width. Dashed lines extend the last measured step, and are only estimates"
+        )
+        plots.lines(figure, title, panels, x="levels", y="cost", log_y=True, paired=True)
+        parts.append(figure)
+    deepest = measured_levels[-1]
+    return [*parts, _sizes_table(deepest, {size: by_size[size][deepest] for size in by_size})]
+
+
+def _trial(folder: Path) -> Trial:
+    config = runs.read_config(folder)
+    tokens = runs.read_log(folder)[-1]["tokens"]
+    seconds = config.steps * read(folder, "pace")["processor_seconds_per_step"]
+    return Trial(Cost(tokens / 1e6, seconds / 60), read(folder, "train")["accuracy"])
+
+
+def _cell(target: float, trials: list[Trial]) -> str:
+    cost = cost_of(target, trials)
+    if cost:
+        return _cost_text(cost)
+    if not trials:
+        return ""
+    if min(trials).accuracy >= target:
+        return f"under {_cost_text(min(trials).cost)}"
+    return f"over {_cost_text(max(trials).cost)}"
+
+
+def _cost_text(cost: Cost) -> str:
+    """Two digits of each, which is all that one seed can give."""
+    tokens, minutes = (float(f"{number:.2g}") for number in cost)
+    return f"{tokens:,g} ({minutes:,g})"
+
+
+def _sizes_table(levels: int, by_size: dict[str, list[Path]]) -> str:
+    """Each size's accuracy after the same tokens, which shows whether size can stand for them."""
+    accuracies = {
+        size: {_trial(f).cost.tokens: tables.accuracy(read(f, "train")) for f in folders}
+        for size, folders in by_size.items()
+    }
+    columns = sorted({tokens for row in accuracies.values() for tokens in row})
+    rows = [[size, *(row.get(n, "") for n in columns)] for size, row in accuracies.items()]
+    return table([f"{levels} levels, accuracy after", *(f"{n:.2g}M" for n in columns)], rows)
