@@ -266,6 +266,7 @@ def test_a_file_is_refused_with_its_cause(text, cause):
         ("g.gr", "S NP VP 1.0\nNP it 1.0", 1),
         ("g.json", '{"origin": ["#pet# naps"], "pet": ["cat"]}', 1),
         ("g.json", '\n```json\n{"all": []}\n```', 2),
+        ("g.conllu", "# text = Go\n1\tGo\tgo\tVERB\tVB\t_\t0\troot\t_\t_\n", 2),
         ("g.irtg", "{% for word in words %}\nS! -> r(N)\n  [string] ?1", 1),
     ],
 )

@@ -37,6 +37,9 @@ W3C = [
     ("A ::= 'a' [ wfc: One Two ]\n  [VC: Three]\n | 'b' [NSC: Four]", ["a", "b"]),
     ("[4a] A ::= 'a' B /* a\n note */\n[28] B\n ::= 'b' [5]", ["a·b·5"]),
     ("A ::= 'a' 'b' | 'c' + #x64 | ('e')?", ["a·b", "c·d", "c·c·d", "e", ""]),
+    ("[A1] A ::= B\n[A2.1] B ::= #x2a", ["*"]),
+    ("A ::= B B\nB ::= [10]", ["0·0", "0·1", "1·0", "1·1"]),
+    ("Base ::= [ATGC]", ["A", "T", "G", "C"]),
     ("[1] doc ::= '<' root\n[2] root ::= 'r'", ["<·r"]),
 ]
 ISO = [
@@ -46,6 +49,8 @@ ISO = [
     ('n = (/ "a" /), "b" / (: "c", "d" :) ! m. m = "e".', ["b", "a·b", "", "c·d", "e"]),
     ('n = "a", nothing | ; nothing = ;', ["a", ""]),
     (r'n = "\", "#", ("a" | "b");', ["\\·#·a", "\\·#·b"]),
+    ('n = "x", 2 * a | 3 * ["b"]; a = "a";', ["x·a·a", "", "b", "b·b", "b·b·b"]),
+    ('n = 1 * (2 * "a", "b") | 0 * "c", "d";', ["a·a·b", "d"]),
     ('n = {a}, [a | b]; a = "x", "x"; b = "y";', ["", "x·x", "y", "x·x·y"]),
 ]
 
@@ -66,6 +71,11 @@ def test_w3c_and_iso_are_told_by_their_content(notation, text, strings):
     )
 
 
+def test_a_notation_may_be_named_in_capitals():
+    g = grammar.from_text("# Notation: W3C\nA ::= 'v' [3] | 'w' [1]")
+    assert meaning(g) == {"v 3": 0.5, "w 1": 0.5}
+
+
 def test_the_dot_of_gbnf_is_any_character():
     g = grammar.from_text('root ::= "a" tail .\ntail ::= "b" .', "g.gbnf")
     assert g.mean_length == pytest.approx(4) and len(g.terminals) == 95
@@ -83,7 +93,6 @@ def test_the_dot_of_gbnf_is_any_character():
         ("g.ebnf", 'A ::= [^"\\] B', ":1: B is used but has no rule"),
         ("g.ebnf", "[1] A ::= [http://example.org/#NT-A]", ":1: a link is not followed"),
         ("g.ebnf", 'n = {"a"}-;', ":1: exceptions, a - b,"),
-        ("g.ebnf", 'n = 3 * "a";', ":1: 3 * a is not read"),
         ("g.ebnf", 'n = a, ? b ?; a = "a"; b = "b";', ":1: a special sequence"),
         ("g.ebnf", 'n = [minus sgn], "1"; minus sign = "-";', ":1: minus sgn is used but has no"),
     ],
@@ -121,6 +130,7 @@ def test_two_readings_are_refused(text, standard, string_of_the_standard, string
         ('root ::= "a"\nroot ::= "b"', {"a": 0.5, "b": 0.5}),
         ('root ::= [adj] "x"\nadj ::= "y"', {"x": 0.5, "y x": 0.5}),
         ('root ::= "a" #x42;', {"a B": 1}),
+        ("S ::= [CLS] A\nA ::= x", {"[CLS] x": 1}),
         ('n = a b.\na = "1".\nb = "2".\nab = "3".', {"1 2": 1}),
         ('n = a?, b?; a = "1"; b = "2";', {"": 0.25, "1": 0.25, "2": 0.25, "1 2": 0.25}),
         (r'n = "\t", [a-b];', {"⇥ a": 0.5, "⇥ b": 0.5}),

@@ -56,6 +56,13 @@ def test_what_stands_between_trees_is_skipped(tmp_path, layout):
         "(NP-SBJ *con*-D)",
         "(NP_SBJ *)",
         "(PRO *pro*)",
+        "(NP *T*-1=2)",
+        "(sn *T*1)",
+        "(NP-OB1 *exp*;{RAIN})",
+        "(NP *PRO)",
+        "(NP (PRO ∅))",
+        "(C Ø)",
+        "(NP (-NULL- *))",
         "(sn *0*)",
         "(SCON *)",
         "(WHNP-1 0)",
@@ -68,7 +75,9 @@ def test_a_null_element_goes(tmp_path, null):
     assert meaning(grammar.load(path)) == {"N V": 1}
 
 
-@pytest.mark.parametrize("label", ["NP-SBJ=1", "NP;*SBJ*", "NP;{ANN}", "NP_SBJ", "NP:SB", "NP|x"])
+@pytest.mark.parametrize(
+    "label", ["NP-SBJ=1", "NP;*SBJ*", "NP;{ANN}", "NP_SBJ", "NP:SB", "NP|x", "NP##a=b##"]
+)
 def test_a_function_tag_goes(tmp_path, label):
     (path := tmp_path / "trees").write_text(f"(S ({label} (N it)) (V is))")
     assert grammar.load(path).nonterminals == ("ROOT", "NP", "S")
@@ -81,7 +90,9 @@ def test_a_function_tag_goes(tmp_path, label):
         ("(S (NP:SB (ART:NK the) (NN:HD cat)) (V:HD naps))", "ART NN V"),
         ("(S (PU *) (CD 0) (N **) (CC and/OR))", "PU CD N CC"),
         ("(S (NP (-NONE- *)) (NN *))", "NN"),
-        ("(S (N (N21 ice) (N22 cream)) (N cone) (N top))", "N21 N22 N N"),
+        ("(S (N (N21 ice) (N22 cream)) (N cone))", "N21 N22 N"),
+        ("(S (ADJ (ADJ red) (CONJ or) (ADJ pink)))", "ADJ CONJ ADJ"),
+        ("(S (SYM *-*) ($*LRB* *LRB*) (# #))", "SYM $*LRB* #"),
     ],
 )
 def test_tags_stay(tmp_path, trees, tags):
@@ -97,6 +108,12 @@ def test_tags_stay(tmp_path, trees, tags):
         ("(S (NP the dog) (V barks))", ":1: (NP the dog) has no tag, only the phrase NP"),
         ("(S (NP (N a)))\n(S (NP-SBJ Ann) (V naps))", ":2: (NP-SBJ Ann) has no tag"),
         ("(S (GN Ann) (GN (D a) (N cat)))", ":1: (GN Ann) has no tag, only the phrase GN"),
+        ("(S (GN (N cats)))\n(S (GN Ann) (GN Bo))", ":2: (GN Ann) has no tag"),
+        ("(S (GN (N cats)))\n(S (GN 0) (V nap))", ":2: (GN 0) has no tag"),
+        ("(S (DP the cat) (V naps))", ":1: (DP the cat) has no tag"),
+        ("(S (N cats) (AdvP now))", ":1: (AdvP now) has no tag"),
+        ("(S (GN the_DT cat_NN1) (GV naps_VVZ))", ":1: (GN the_DT cat_NN1) has word/TAG"),
+        ("(S (NP (N cats)) nap/VBP)", ":1: nap/VBP has word/TAG"),
         ("; cats\n(S (NP_SBJ cat/N + s/PL) (VP nap/V))", ":2: (NP_SBJ cat/N + s/PL) has word/TAG"),
     ],
 )

@@ -28,7 +28,8 @@ from cfglab.grammars.syntax import NUMBER, Source
 _log = logging.getLogger("cfglab")
 
 _MAX_CHARACTERS = 50_000_000
-_DECLARATION = re.compile(r"(?m)^[ \t]*(?:#|/\*|\(\*) *notation: *(cfglab|gbnf|w3c|iso)[ */)]*$")
+_DECLARATION = re.compile(r"(?mi)^[ \t]*(?:#|/\*|\(\*) *notation: *(cfglab|gbnf|w3c|iso)[ */)]*$")
+_CONLL_ROW = r"1(?:\t[^\t\n]+){5}\t\d+(?:\t[^\t\n]+){3}\n"  # it would pass for a rule of a .gr
 _NAMED_REFUSALS = {  # these look so like our notations that only their names say what is wrong
     "a feature grammar's": r"(?m)^(?=.*->)[^'\"#\n]*\w\[(?:[^\]\n]*\w *=|[-+][A-Za-z])",
     "Lark's": r"(?m)^(?:start *:(?![:=])(?=[\s\S]*^\w+ *:)|\?\w+ *: |%(?:import|ignore) )",
@@ -46,7 +47,7 @@ def rules_of(text: str, name: str) -> list[PlainRule]:
     declared = _DECLARATION.search(text)
     source = Source(name, _DECLARATION.sub("", text))
     try:
-        rules = _read(source, declared[1] if declared else _notation_of(source))
+        rules = _read(source, declared[1].lower() if declared else _notation_of(source))
     except InputError:
         for notation, sign in _NAMED_REFUSALS.items():
             if match := re.search(sign, text[:100_000]):
@@ -69,7 +70,7 @@ def _notation_of(source: Source) -> str | None:
         return "json"
     if extension == ".gbnf" and re.search(r"(?m)^[ \t]*[\w-]+\s*::=", text):
         return "gbnf"
-    if re.match(rf"{NUMBER}[^\S\n]+\S", first):
+    if re.match(rf"{NUMBER}[^\S\n]+\S", first) and not re.match(_CONLL_ROW, first):
         rows = re.findall(rf"(?m)^[ \t]*{NUMBER}\s.*", first) if extension == ".gr" else []
         if not all(map(scanner.ARROW_HEAD.match, [first, *rows])):  # as 0.5 S -> a has arrows
             return "gr"

@@ -16,7 +16,6 @@ _MAX_REPEATS = 10_000  # the n of x{m,n}
 _CLOSER = {"(": ")", "[": "]", "{": "}"}
 _NOT_READ = {  # kinds of token that the standards have
     "exception": "exceptions, a - b, are not read; list what is left, or quote - if it is a word",
-    "times": "3 * a is not read; write out the copies",
     "special": "a special sequence, ? ... ?, has no meaning of its own; write rules for it",
     "link": "a link is not followed; write rules for it",
     "model_token": "<...> is one of a model's tokens, which is not read; quote its text",

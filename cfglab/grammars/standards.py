@@ -12,6 +12,7 @@ from cfglab.grammars import characters, endings, operators, scanner, syntax
 from cfglab.grammars.rules import PlainRule
 from cfglab.grammars.syntax import Source, Statement, Token
 
+_PRODUCTION_NUMBER = r"(?<!\S)\[[A-Z]*\d[\w.]*\](?=[ \t]*[\w.-]+\s*::=)"  # [4a], [NS2], [3.1]
 _TOKENS = {
     "gbnf": {
         "gap": r"\s+|#.*",
@@ -28,7 +29,7 @@ _TOKENS = {
     },
     "w3c": {
         "gap": r"\s+|/\*[\s\S]*?\*/",
-        "note": syntax.CONSTRAINT + r"|(?<!\S)\[\d+[a-z]*\](?=[ \t]*[\w.-]+\s*::=)",  # or a number
+        "note": f"{syntax.CONSTRAINT}|{_PRODUCTION_NUMBER}",
         "define": "::=",
         "name": r"\w[\w.-]*",
         "quoted": syntax.RAW_STRING,
@@ -53,7 +54,7 @@ _TOKENS = {
         "bar": r"[|!]|/(?![/*])",
         "end": "[;.]",
         "exception": "-",
-        "times": r"\d+\s*\*",
+        "times": r"""\d+\s*\*(?=\s*(?:[^\W\d]|['"‘’“(\[{]))""",
         "special": r"""(?<![\w)\]}'"])\?[^?]*\?""",
     },
 }
@@ -125,6 +126,23 @@ def _finish_iso(statements: list[Statement], source: Source) -> None:
                 if text not in names and not names.issuperset(words):  # Wirth's `a b` is not `ab`
                     text = by_letters.get("".join(words), text)
             tokens[i] = token._replace(text=text)
+        statement.tokens = _with_counts_behind(tokens)
+
+
+def _with_counts_behind(tokens: list[Token]) -> list[Token]:
+    """ISO's 3 * a, as a{3}."""
+    moved = []
+    waiting = {}  # the count whose operand is being read, at each depth of brackets
+    depth = 0
+    for token in tokens:
+        depth += (token.kind == "open") - (token.kind == "close")
+        if token.kind == "times":
+            waiting[depth] = Token("postfix", f"{{{token.text[:-1]}}}", token.line)
+        else:
+            moved.append(token)
+            if depth in waiting:
+                moved.append(waiting.pop(depth))
+    return moved
 
 
 def rules_of(reading: Reading, source: Source) -> list[PlainRule]:
@@ -186,8 +204,8 @@ def recognise(source: Source) -> Reading | None:
     if not is_marked and "gbnf" in scanned:
         reading = scanned["gbnf"]
         is_marked = True
-    elif "quoted" not in kinds and any(map(_is_like_a_class, tokens)):
-        is_marked = True
+    elif "quoted" not in kinds and any(re.fullmatch(r"\[\S{2,}\]", t.text) for t in tokens):
+        is_marked = True  # if the file has bare terminals too, this reading will fail
     rivals = _rivals(reading, is_marked)
     if len(set(names)) < len(names) or any(is_sure for _, is_sure in rivals):
         return None
@@ -228,6 +246,4 @@ def _is_like_a_class(token: Token) -> bool:
     """People list a class's characters once, in order: [12], [abc] and [eE], not [70] or [sign]."""
     inside = token.text[1:-1]
     letters = re.findall(r"\w", inside.lower())
-    return (
-        token.kind == "class" and 1 < len(inside) == len(set(inside)) and letters == sorted(letters)
-    )
+    return 1 < len(inside) == len(set(inside)) and letters == sorted(letters)

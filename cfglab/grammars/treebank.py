@@ -13,9 +13,9 @@ often as it is seen, and rare rules are cut. So one tree gives three rules:
 import logging
 import re
 import unicodedata
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
 from pathlib import Path
+from string import digits
 
 from tqdm import tqdm
 
@@ -29,16 +29,17 @@ _log = logging.getLogger("cfglab")
 
 _PAPERS_MIN_COUNT = 50
 _TREES_PER_COUNT = 75  # a small treebank keeps the rules that are seen once in so many trees
-_PHRASE = re.compile(r"S|SBARQ?|SINV|[CI]P|(?:WH?)?(?:NP|VP|PP|ADJP|ADVP)")
-_PERHAPS_A_PHRASE = r"[ADQTv]P|VNP|CONJP"  # some treebanks have such tags
+_PHRASE = re.compile(r"S|SBARQ?|SINV|SQ|FRAG|[CI]P|(?:WH?)?(?:NP|VP|PP|A(?i:dj|dv)P)")
+_PERHAPS_A_PHRASE = r"[ADQTv]P|VNP|CONJP|PRN|[nvp]p"  # some treebanks have such tags
 _NULL = re.compile(  # a leaf's label and word
-    rf"""  -NONE.*
-         | \S+ \ (?: \*[^*]+\*(?:[-=]\w+)* | \*-\d+ )       # *pro*, *T*-1, *con*-D, *-2
-         | (?:{_PHRASE.pattern}|C|COMP|P|TO|W\w+) \ 0       # but (CD 0) is a word
-         | (?:{_PHRASE.pattern}|C) \ \*
+    rf"""  (?i:-NONE|-NULL-|-EMPTY-).*
+         | \S+ \ (?: \*(?![LR]RB)(?=[^*]*[\w?])[^*]+\*.* | \*[-=]\d+ | ∅ )  # *pro*, *T*-1, *-2
+         | (?:{_PHRASE.pattern}|CONJP|C|COMP|P|TO|W\w+) \ [0Øε]             # but (CD 0) is a word
+         | (?:{_PHRASE.pattern}|C) \ \*.*
     """,
     re.VERBOSE,
 )
+_WORD_AND_TAG = re.compile(r"\S[/_][A-Z][A-Z$]*\d?\s*\)?$")  # cat/NN, cat_NN
 _SIGN = re.compile(r"\W.*|SYM.*|PU.*|PONCT|NFP|LS|SW")  # under these tags, a lone * is a word
 _ROOTS = ("", "ROOT", "TOP")
 _LEAF = re.compile(r"\(\s*(?P<tag>[^\s()]+)\s+(?P<word>[^\s()][^()]*)\)")
@@ -119,35 +120,43 @@ def _count_folder(folder: Path) -> tuple[int, Counter[_Rule]]:
 def _count_file(file: Path) -> tuple[int, Counter[_Rule]]:
     """How many trees the file has, and how often each rule occurs in them."""
     source = Source(str(file), unicodedata.normalize("NFC", notation.read_text(file)))
-    leaves = [leaf for leaf in _LEAF.finditer(source.text) if not leaf["word"].startswith("*")]
-    slashed = [leaf for leaf in leaves if re.search(r"./[A-Z][A-Z$]*\s*$", leaf["word"])]
-    if 2 * len(slashed) > len(leaves):
-        raise _untagged(source, slashed[0], "has word/TAG leaves, which are not read")
-    rules = list(_rules(source))
+    rules, leaves = _rules(source)
+    every_leaf = [leaf for own in leaves.values() for leaf in own]
+    slashed = [leaf for leaf in every_leaf if _WORD_AND_TAG.search(leaf[0])]
+    if 2 * len(slashed) > len(every_leaf):
+        raise _untagged(source, slashed[0])
 
-    # A tag may now and then head a compound, but a phrase's label must not pass for a tag.
-    as_phrase = Counter(lhs for lhs, _ in rules)
-    as_tag = Counter(symbol.name for _, rhs in rules for symbol in rhs if symbol.terminal)
-    for tag, count in as_tag.items():
-        enough = 1 if re.fullmatch(_PERHAPS_A_PHRASE, tag) else count
-        if _PHRASE.fullmatch(tag) or as_phrase[tag] >= enough:
-            own = (leaf for leaf in leaves if leaf["tag"].startswith(tag) and leaf["word"] != "0")
-            raise _untagged(source, next(own, None), f"has no tag, only the phrase {tag}")
+    # A phrase's label must not pass for a tag. But a tag may head a compound of its own kind, as in
+    # (N (N21 ice) (N22 cream)), and now and then another compound.
+    as_phrase = Counter(
+        lhs
+        for lhs, rhs in rules
+        if not any(child.terminal and child.name.rstrip(digits) == lhs for child in rhs)
+    )
+    for tag, own in leaves.items():
+        is_phrase = _PHRASE.fullmatch(tag) or 3 * as_phrase[tag] >= len(own)
+        if not is_phrase and re.fullmatch(_PERHAPS_A_PHRASE, tag):
+            is_phrase = as_phrase[tag] > 0 or any(leaf["word"].split()[1:] for leaf in own)
+        if is_phrase:
+            raise _untagged(source, own[0], f"has no tag, only the phrase {tag}")
     return as_phrase["ROOT"], Counter(rules)
 
 
-def _untagged(source: Source, place: re.Match[str] | None, fault: str) -> InputError:
-    line, words = (source.line_at(place.start()), place[0].split()) if place else (1, ["a word"])
-    cause = f"{' '.join(words)} {fault}; write each word as (TAG word)"
-    return _Untagged(source.error(line, cause))
+def _untagged(source: Source, place: re.Match[str], fault: str = "has no tag") -> InputError:
+    if _WORD_AND_TAG.search(place[0]):
+        fault = "has word/TAG leaves, which are not read"
+    cause = f"{' '.join(place[0].split())} {fault}; write each word as (TAG word)"
+    return _Untagged(source.unreadable(source.line_at(place.start()), cause))
 
 
-def _rules(source: Source) -> Iterator[_Rule]:
-    """The rule of each bracket as it closes, and for each tree a rule of ROOT."""
+def _rules(source: Source) -> tuple[list[_Rule], dict[str, list[re.Match[str]]]]:
+    """The rule of each bracket and a rule of ROOT for each tree; and each tag's leaves."""
     text = source.text
     has_colons = bool(re.search(r"\(\w+:[^\s()]+\s*\(", text))  # in phrases' labels, as NP:SB
     stars_are_null = "(-NONE-" not in text  # a treebank with that tag has no other null elements
 
+    rules: list[_Rule] = []
+    leaves = defaultdict(list)
     stack: list[tuple[str, list[Symbol]]] = []  # each open bracket's label and children
     position = 0
     while token := _TOKEN.search(text, position if stack else skip(_BETWEEN_TREES, text, position)):
@@ -166,28 +175,31 @@ def _rules(source: Source) -> Iterator[_Rule]:
         elif token[0] != ")":
             if stack[-1][0] == "CODE":
                 continue
-            raise _untagged(source, token, "has no tag")
+            raise _untagged(source, token)
         else:
             label, symbols = stack.pop()
             if text[token.start() - 1] == "(" and stack and stack[-1][0] not in _ROOTS:
                 line = source.line_at(position)  # it is (-LRB- (), say
                 raise source.error(line, "write the words ( and ) as -LRB- and -RRB-")
             if label not in _ROOTS and symbols not in ([], [Symbol(label, terminal=False)]):
-                yield label, tuple(symbols)
+                rules.append((label, tuple(symbols)))
                 symbols = [Symbol(label, terminal=False)]
 
         # (CODE ...) may stand anywhere. (ID ...) stands beside the sentence; inside, ID is a tag.
         is_note = label in ("ID", "METADATA") and all(outer in _ROOTS for outer, _ in stack)
         if symbols and label != "CODE" and not is_note:
+            if token["tag"]:
+                leaves[label].append(token)
             if stack:
                 stack[-1][1].extend(symbols)
             else:
-                yield "ROOT", tuple(symbols)
+                rules.append(("ROOT", tuple(symbols)))
     if stack:
         raise InputError(f"{source.name}: the file ends inside a tree")
+    return rules, leaves
 
 
 def _category(label: str, has_colons: bool) -> str:
     """NP-SBJ=2, NP;*SBJ* and NP_SBJ are NP. But -LRB-, N_PL and VER:pres are tags as they stand."""
-    label = re.sub(r"(?<=[^-])[-=|;:].+" if has_colons else r"(?<=[^-])[-=|;].+", "", label)
+    label = re.sub(r"(?<=[^-])[-=|;#:].+" if has_colons else r"(?<=[^-])[-=|;#].+", "", label)
     return re.sub(rf"^({_PHRASE.pattern}|{_PERHAPS_A_PHRASE})_(?:[A-Z]{{2}}|\d).*", r"\1", label)
