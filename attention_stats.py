@@ -35,7 +35,7 @@ from cfglab.grammar import Derivation, Grammar, InputError
 from cfglab.intervals import GroupedMeans
 from cfglab.labels import most_tokens, probed_levels
 from cfglab.reports import attention as report
-from cfglab.states import Attention, check_attention, own_method
+from cfglab.states import Attention, attention_layers, check_attention, own_method
 
 # The averages as section 5 defines them, for one head. Each walks over all pairs of tokens in a
 # pool of strings, and puts each pair's number into the cells whose condition the pair meets.
@@ -102,7 +102,8 @@ def plain_ends_to_ends(pool: Pool) -> dict[tuple[int, int, int], float]:
 def plain_adjacent_ends(pool: Pool) -> dict[tuple[int, int, int], float]:
     """Result 9, by (l', l, r): B's average where b#(j) = l', b#(i) = l and p_l(j) - p_l(i) = r.
 
-    So r is the distance from the key to the query, in nonterminals of the key's level.
+    So r is the distance from the key to the query, in nonterminals of the key's level. It is 0
+    only where i = j, and the adjacent end has r = 1.
     """
     cells = defaultdict(list)
     for d, j, i, B in _plain_B(pool):
@@ -137,7 +138,8 @@ def _averages(cells: dict[Any, list[float]]) -> dict[Any, float]:
     return {cell: float(np.mean(values)) for cell, values in cells.items()}
 
 
-# The same averages for a model: all layers and heads at once, and one string at a time.
+# The same averages for a model: all layers and heads at once, and one string at a time. These are
+# what the script runs, and the tests hold them to the plain forms. To change an average, edit both.
 
 R_LIMIT = 12  # Result 9's distance r runs below this
 _STRINGS_STREAM = 8  # each use of random numbers has its own stream
@@ -363,8 +365,6 @@ def main() -> None:
     totals = _add_up(model.attention_weights, g, samples, config.seed, setup)
     stats = vars(_as_stats(totals.means()))
     bootstrap_rng = np.random.default_rng([config.seed, _BOOTSTRAP_STREAM])
-    # Layer n is block n, as in every analysis. A model's first blocks may have no attention.
-    first_layer = 1 + len(model.blocks) - len(stats["beyond"])
     result = {
         "run": config.run,
         "data": g.name,
@@ -373,7 +373,7 @@ def main() -> None:
         "truncated": _count_truncated(g, samples, config.seed, setup),
         "findings": peaks.findings(stats),
         "intervals": totals.intervals(peaks.findings, bootstrap_rng),
-        "layers": list(range(first_layer, len(model.blocks) + 1)),
+        "layers": attention_layers(model, count=len(stats["beyond"])),
         **report.as_json(stats),
     }
     if config.ideal:

@@ -66,9 +66,9 @@ class Derivation:
     boundaries: np.ndarray  # b_l(i): token i is the last one under that ancestor
 
 
-# The sampler in plain form. Grammar.sample and Grammar.sample_derivations give the same results
-# from the same seed, but work on whole arrays. A Grammar, defined below, numbers its terminals
-# first and its start symbol next. So a symbol is a terminal if it is less than g.start.
+# The sampler in plain form. The scripts run Grammar.sample and Grammar.sample_derivations, which
+# give the same results from the same seed, but work on whole arrays. A Grammar numbers its
+# terminals first and its start symbol next. So a symbol is a terminal if it is less than g.start.
 
 
 def plain_sample(g: "Grammar", n: int, rng: np.random.Generator) -> list[list[int]]:
@@ -172,8 +172,8 @@ class Grammar:
         content = json.dumps([self.terminals, self.nonterminals, rules], default=int)
         return hashlib.sha256(content.encode()).hexdigest()[:12]
 
-    # A model's vocabulary is the terminals, then EOS, BOS and MASK. A model never sees a
-    # nonterminal, so these three use the same numbers as the first nonterminals.
+    # A model's vocabulary is the terminals, then EOS, BOS and MASK. So above the terminals, one
+    # number means a special token to a model, and a nonterminal to the grammar.
 
     @property
     def eos(self) -> int:

@@ -384,7 +384,10 @@ ATTENTION: dict[str, Callable[[int, int, int, float], nn.Module]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """The defaults are GPT-2 small's. A field that you add here becomes a flag of train.py."""
+    """The defaults are GPT-2 small's. A field that you add here becomes a flag of train.py.
+
+    Give it a default that keeps today's model, so that earlier runs still open.
+    """
 
     pos: str = "rot"  # the type of attention
     layers: int = 12
@@ -444,7 +447,7 @@ class GPT(nn.Module):
         self.tokens = nn.Embedding(config.vocab_size, config.dim)
         self.positions = nn.Embedding(config.context, config.dim) if config.pos == "abs" else None
         self.dropout = nn.Dropout(config.dropout)
-        self.blocks = nn.ModuleList(self._new_blocks())
+        self.blocks = nn.ModuleList(self._new_blocks())  # a block listed twice runs twice
         self.norm = nn.LayerNorm(config.dim)
         self.head = nn.Linear(config.dim, config.vocab_size, bias=False)
 
@@ -454,7 +457,7 @@ class GPT(nn.Module):
         self._initialise()
 
     def _new_blocks(self) -> list[nn.Module]:
-        """In the order in which they run. A block that is listed twice runs twice."""
+        """The presets quick, laptop and hard have other blocks, in cfglab/modern.py."""
         return [Block(self.config, new_attention(self.config)) for _ in range(self.config.layers)]
 
     def _initialise(self) -> None:
@@ -464,7 +467,7 @@ class GPT(nn.Module):
             if name.endswith("bias"):
                 nn.init.zeros_(parameter)
             elif name.endswith(("out.weight", "down.weight")):
-                # 2 * layers of these add to the residual stream.
+                # Each block adds two of these to the residual stream, so they start smaller.
                 nn.init.normal_(parameter, std=0.02 / math.sqrt(2 * self.config.layers))
             elif name.endswith("weight") and parameter.dim() == 2:
                 nn.init.normal_(parameter, std=0.02)

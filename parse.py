@@ -3,7 +3,7 @@
 This is the paper's dynamic programme (sections 4 and 5.3), with probabilities in place of yes and
 no. One pass goes up the grammar, and finds which symbols derive which spans of a string. A second
 goes down, and finds which symbols can follow each prefix. The file opens with both in plain form.
-Then come the same two with sparse matrices, which take many strings at once and are far faster.
+The scripts run the same two with sparse matrices, which take many strings and are far faster.
 
     python grammar.py --data cfg3f --samples 3 | python parse.py --data cfg3f
 
@@ -215,7 +215,7 @@ _Inside = dict[tuple[int, ...], Chart]  # by a sequence of symbols, so the key o
 
 
 def _inside(g: Grammar, batch: Batch) -> _Inside:
-    """inside_probabilities, as a chart for each symbol: inside[a,].
+    """inside_probabilities, as a chart for each symbol a: inside[a,], with a tuple as its key.
 
     The beginnings of rules, such as inside[b, c] for a -> b c d, are kept too. Rules that begin
     alike share them, and the second pass needs them.
@@ -351,7 +351,7 @@ def _next_token_tables(g: Grammar, batch: Batch) -> list[np.ndarray]:
         return earley.next_token_tables(g, batch)
     inside = _inside(g, batch)
     prefix = _prefix(g, batch, inside)
-    joint = prefix[: g.eos + 1]  # the terminals' rows, and one more, which is overwritten
+    joint = prefix[: g.eos + 1]  # the terminals' rows, and the root's, which EOS takes over
     joint[g.eos] = _whole_strings(g, batch, inside)  # the string ends here
     table = _given_prefix(joint, batch.numbers, outcomes=g.eos + 1)
     return batch.by_string(table.T)

@@ -3,6 +3,7 @@
 A probe is a linear function of a string's hidden states. It is fitted to name each token's
 ancestors s_l(i), and to say whether the token is a boundary b_l(i): the last one under its ancestor
 on level l, also called an NT end. If a linear function can do that, the model has built the tree.
+The paper finds that it can (Result 4), and that at an NT end the nearest states suffice (Result 5).
 
 The model is any callable from (batch, length) ids to (batch, length, width) states, or to a list
 of those with one for each layer. A GPT, ours or of transformers, is taken as it is.
@@ -58,6 +59,8 @@ def probe_logits(
 
     The softmax divides by a sum over all T positions. So even with delta = 0, w depends on the
     string's length, and G can use that. `mask_first` departs from the paper to prevent it.
+
+    What is fitted is Probe, below, which gives the same for a whole batch.
     """
     T = len(states)
     H = len(positions)
@@ -285,7 +288,10 @@ def _fit(
 
 
 def _loss(logits: labels.Logits, batch: Batch) -> Tensor:
-    """Cross-entropy for the ancestors, and the logistic loss for the boundaries (section 4.1)."""
+    """Cross-entropy for the ancestors, and the logistic loss for the boundaries (section 4.1).
+
+    A third term, which is ours, fits the ancestors at NT ends alone.
+    """
 
     def cross_entropy(by_level: Sequence[Tensor]) -> Tensor:
         losses = []
@@ -322,7 +328,7 @@ def _score(
 def ceiling(g: Grammar, settings: Settings = Settings(), setup: Setup = Setup()) -> dict[int, Rate]:
     """By level, the accuracy at NT ends of the best guess that the prefix alone allows.
 
-    A causal model's state has seen only the prefix, so this bounds its diagonal probe.
+    A causal model has seen only the prefix, so this bounds its diagonal probe under `mask_first`.
     """
     batches = labels.scoring_batches(g, settings.samples, settings.seed, setup)
     counts = [labels.count(batch, controls.best_guesses(g, batch)) for batch in batches]
@@ -377,7 +383,8 @@ def _study(run: runs.Run, config: ProbeConfig, out: Path) -> report.Study:
     g = run.grammar
     settings = _settings(config, run.model)
     setup = evaluate.setup_for(run.model)
-    last_layer = len(run.model.blocks)
+    bos = torch.tensor([[g.bos]], device=setup.device)
+    last_layer = len(run.model.hidden_states(bos)) - 1  # layer 0 is the embeddings
     layer = last_layer if config.layer is None else config.layer
     if layer > last_layer:
         raise InputError(f"--layer is at most {last_layer} for this model")

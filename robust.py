@@ -2,6 +2,8 @@
 
 A share gamma of the training strings is perturbed, in one of three ways. The trained model then
 reads a prompt with mistakes in it, and its completion counts if it is valid after the clean prompt.
+In the paper, clean training gets 30% of those right, and perturbed training 56% to 83%, but only
+at a low temperature.
 
 Beside the model we score a perfect learner, which the paper does not have. It draws each token from
 the training data's true next-token distribution, so it shows how much of the model's behaviour is
@@ -101,8 +103,8 @@ def sample_perturbed(g: Grammar, kind: str, gamma: float, rng: np.random.Generat
     return nt_deterministic(g, derivation, rng)
 
 
-# The same data as a grammar. Training uses this form, since a grammar is sampled in fast batches,
-# and the parser gives its true next-token distribution.
+# The same data as a grammar. Training runs only this form, since a grammar is sampled in fast
+# batches, and the parser gives its true next-token distribution.
 
 
 def perturb(g: Grammar, kind: str, gamma: float = 1.0) -> Grammar:

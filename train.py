@@ -81,7 +81,7 @@ def accumulate_gradients(
     targets = machine.send(batch.targets).tensor_split(passes)
     # The penalty may grow, since one that is high from the start slows learning.
     penalty = config.invalid_penalty * config.penalty_growth ** (step / config.steps)
-    # We want the mean over all processes' tokens. DDP divides by the processes, so undo that.
+    # DDP averages the processes' gradients, so multiply by their number for a mean over all tokens.
     to_mean = machine.processes / batch.usual_tokens
 
     total = torch.zeros((), device=machine.device)
@@ -102,8 +102,8 @@ def summed_loss(
 ) -> Tensor:
     """Cross-entropy against (B, T) tokens, or against (B, T, vocabulary) true distributions.
 
-    The penalty, which the paper lacks, adds the probability given to impossible tokens. The truth
-    gives them none, so it is still the best prediction.
+    The penalty, which the paper lacks, is the probability given to impossible tokens. The true
+    distribution gives them 0, so it still minimises the loss.
     """
     loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten(0, 1), reduction="sum")
     if not invalid_penalty:

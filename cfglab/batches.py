@@ -39,7 +39,7 @@ from cfglab import parse, prefetch
 from cfglab.cli import InputError, progress
 from cfglab.config import Stream, TrainConfig
 from cfglab.grammar import Grammar
-from cfglab.strings import mean_string_length, sample_strings
+from cfglab.strings import context_needed, mean_string_length, sample_strings
 
 IGNORE = -100  # the target of padding, which torch's cross_entropy skips
 _MASKED_SHARE = 0.15
@@ -374,6 +374,7 @@ class GrammarDataset(IterableDataset):
         boundaries   .  b  b  .  .  b    with `tree`: the same shape, 0 or 1
 
     So next_token[i] is the distribution of input_ids[i + 1]. Nothing is learned after an EOS.
+    `context` is by default 512, or more if the strings need it.
     Each worker, each rank and each new iteration has strings of its own. They depend on `seed`,
     which by default is drawn from torch's generator, and in workers on torch's seed too.
     """
@@ -381,7 +382,7 @@ class GrammarDataset(IterableDataset):
     def __init__(
         self,
         g: Grammar,
-        context: int = 512,
+        context: int | None = None,
         *,
         seed: int | None = None,
         windows: Literal["packed", "random"] = "packed",
@@ -392,6 +393,8 @@ class GrammarDataset(IterableDataset):
             raise InputError("GrammarDataset takes a grammar, such as grammar.load('cfg3f')")
         if seed is None:  # so that a training set and an evaluation set never share their rows
             seed = int(torch.randint(2**62, (), device="cpu"))
+        if context is None:  # a row must hold a whole string, or none would be seen to end
+            context = max(512, context_needed(g, TrainConfig()) + 1)  # with its EOS
         if context < 2 or seed < 0:
             raise InputError(f"context is 2 or more and seed 0 or more, not {context} and {seed}")
         if windows not in ("packed", "random"):

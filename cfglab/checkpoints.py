@@ -11,7 +11,7 @@ notices an edited model.py, layer or import of a layer, and ignores an edited co
 import hashlib
 import json
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -65,7 +65,7 @@ def restore(path: Path, model: GPT) -> dict[str, Any]:
 def _has_changed(path: Path, evidence: str) -> InputError:
     return InputError(
         f"the model's code has changed since {path} was saved: {evidence}. Use the code that "
-        "trained it, or train anew with another --out or with --overwrite"
+        "trained it, or train a new model, with another --out or with --overwrite"
     )
 
 
@@ -101,6 +101,28 @@ def fingerprint(model: GPT) -> dict[str, Any]:
                 "the faster one's branch in forward()"
             )
     return {"logits": logits.tolist(), "tolerance": tolerance}
+
+
+def first_logits(build: Callable[[], GPT], seed: int) -> dict[str, Any]:
+    """A short fingerprint of the untrained model, which covers its initial weights too."""
+    found = fingerprint(_nudged(build, seed))
+    return {"logits": found["logits"][0][-1], "tolerance": found["tolerance"]}
+
+
+def has_first_logits(build: Callable[[], GPT], seed: int, saved: dict[str, Any]) -> bool:
+    found = _logits(_nudged(build, seed))[0, -1]
+    return _agree(found, torch.tensor(saved["logits"], device="cpu"), saved["tolerance"])
+
+
+def _nudged(build: Callable[[], GPT], seed: int) -> GPT:
+    """The untrained model with a little noise, since a matrix of zeros would hide all before it."""
+    with _private_randomness(seed):
+        model = build()
+    with _private_randomness(seed=0), torch.no_grad():
+        for p in model.parameters():
+            if p.is_floating_point():
+                p.add_(0.05 * torch.randn_like(p))
+    return model
 
 
 @torch.no_grad()

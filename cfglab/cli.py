@@ -137,6 +137,7 @@ def run_script(main: Callable[[], None]) -> None:
         sys.stdout.flush()
     except BrokenPipeError:  # `| head` has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)  # as a shell reports it, since the work may be unfinished
     except OwnFault as error:
         sys.exit(f"error: {error}")
     except InputError as error:

@@ -413,7 +413,8 @@ def conflicts(saved: TrainConfig, wanted: TrainConfig) -> list[str]:
         new = getattr(wanted, name)
         is_left_to_us = name == "held_out" and new is None
         if old != new and not is_left_to_us and name not in (*MAY_CHANGE, "data", "layer"):
-            found.append(f"--{name} {shown(old)} (not {shown(new)})")
+            asked = "" if isinstance(old, bool) else f" (not {shown(new)})"
+            found.append(as_flag(name, old) + asked)
     return found
 
 

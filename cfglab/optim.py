@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer
 
-from cfglab.cli import flag
+from cfglab.cli import InputError, flag
 from cfglab.model import GPT
 from cfglab.soap import Soap
 
@@ -69,9 +69,14 @@ def create(model: GPT, recipe: Recipe, *, bfloat16: bool = False) -> list[Optimi
     """The recipe's optimisers. `bfloat16` says whether the model runs in that type."""
     recipe = replace(recipe, soap_bfloat16=recipe.soap_bfloat16 and bfloat16)
     optimizers = OPTIMIZERS[recipe.optimizer](model, recipe)
-    for optimizer in optimizers:
-        for group in optimizer.param_groups:
-            group["peak_lr"] = group["lr"]
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    for group in groups:
+        group["peak_lr"] = group["lr"]
+
+    covered = {p for group in groups for p in group["params"]}
+    for name, p in model.named_parameters():
+        if p.requires_grad and p not in covered:
+            raise InputError(f"{recipe.optimizer} leaves {name} out; add it, or freeze it")
     return optimizers
 
 

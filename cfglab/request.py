@@ -1,7 +1,7 @@
 """From the flags that a user typed to the run in a folder: a new one, or that very one again.
 
 A run is what was asked for, what it started from, and what its model computes. A command gets the
-run in its folder only if all three are its own, and is refused otherwise. checkpoints.py sees to
+run in its folder only if all three are its own, and is refused otherwise. checkpoints.py tells
 the third. Nothing here deletes a file, except under --overwrite.
 
     request = read({"preset": "demo", "lr": 0.01})
@@ -30,7 +30,15 @@ from cfglab.model import GPT
 from cfglab.modern import VariantConfig
 
 _LONGEST_DEFAULT_CONTEXT = 2048
-_TRAINING_FILES = ("last.pt", "best.pt", "log.jsonl", "pace.json", "grammar.json", "config.json")
+_TRAINING_FILES = (
+    "curve.png",
+    "last.pt",
+    "best.pt",
+    "log.jsonl",
+    "pace.json",
+    "grammar.json",
+    "config.json",
+)
 
 
 @dataclass(frozen=True)
@@ -149,6 +157,7 @@ def _create(folder: Path, request: Request, in_place_of: list[Path]) -> tuple[Tr
         own_layer.check(cast(VariantConfig, model.config), pick_device(config.device))
     origin = _take_weights(model, config, g) if config.init_from else {}
     checkpoints.fingerprint(model)  # a model that could not be saved is refused before any work
+    first_logits = checkpoints.first_logits(lambda: first_model(config, g), config.seed)
     if config.held_out is None:
         config = replace(config, held_out=_affordable_held_out(model, config))
 
@@ -163,6 +172,7 @@ def _create(folder: Path, request: Request, in_place_of: list[Path]) -> tuple[Tr
         "flags": _asked_for(request.flags),
         "config": asdict(config),
         "origin": origin,
+        "first_logits": first_logits,
     }
     if config.layer:
         described["layer_digest"] = own_layer.digest(config.layer)
@@ -242,8 +252,9 @@ def _files_of_run(folder: Path) -> list[Path]:
         for result in place.glob("*.json"):
             if runs.record_of(result):
                 paths += [*runs.files_of_result(result), result]
-    for name, figures in formats.UNRECORDED_FILES.items():
-        paths += [folder / file for file in [*figures, f"{name}.json"]]
+    for name in formats.UNRECORDED_FILES:
+        result = folder / f"{name}.json"
+        paths += [*runs.files_of_result(result), result]
     paths += [folder / f"step{step}.pt" for step in runs.snapshots(folder)]
     paths += [folder / name for name in _TRAINING_FILES]
     return [path for path in dict.fromkeys(paths) if path.exists()]
@@ -260,6 +271,12 @@ def _continue(folder: Path, request: Request) -> tuple[TrainConfig, Grammar]:
             f"{folder} holds a run with {', '.join(differences)}; "
             "choose another --out, or add --overwrite to start afresh"
         )
+    if runs.has_other_code(folder, request.config.layer):
+        raise InputError(
+            f"the model's code has changed since {folder} began. Use the code that trained it, or "
+            "train a new model, with another --out or with --overwrite"
+        )
+    runs.note_unchecked_layer(folder, request.config.layer)
     anew = {name: getattr(request.config, name) for name in (*MAY_CHANGE, "layer")}
     config = replace(saved, **anew)
     g = runs.read_grammar(folder)

@@ -24,6 +24,7 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -84,9 +85,7 @@ def load(
         saved = checkpoints.restore(folder / f"{checkpoint}.pt", model)
     except formats.DamagedError as error:
         raise InputError(f"{error}; {way_on(folder, checkpoint)}") from None
-    is_unchecked = "computes" not in saved
-    if is_unchecked and config.layer and layer_file and not has_layer_text(folder, layer_file):
-        notice(f"{layer_file} has been edited, and {folder} is too old to check its layer")
+    note_unchecked_layer(folder, layer_file)
     # So that generate.check_vocabulary can tell two vocabularies of one size apart.
     model.terminals = g.terminals  # type: ignore[assignment]
     model.to(device).eval()
@@ -131,6 +130,26 @@ def _variant_config(
 def _fields_of(cls: type, config: TrainConfig) -> dict[str, Any]:
     """The run's settings that this dataclass has too."""
     return {f.name: getattr(config, f.name) for f in fields(cls) if hasattr(config, f.name)}
+
+
+def has_other_code(folder: str | Path, layer_file: str | Path | None = None) -> bool:
+    """Whether today's code would start the run from another model. This needs no checkpoint."""
+    saved = described(folder).get("first_logits")  # which the formats before 4 lack
+    if saved is None:
+        return False
+    config = read_config(folder)
+    if config.layer and not layer_file:
+        return False
+    build = partial(new_model, config, read_grammar(folder), layer_file=layer_file)
+    return not checkpoints.has_first_logits(build, config.seed, saved)
+
+
+def note_unchecked_layer(folder: Path, layer_file: str | Path | None) -> None:
+    """A run before format 4 must open, and has only the hash of its layer's file."""
+    saved = described(folder)
+    is_old = saved["cfglab_format"] < 4 and saved["config"].get("layer")
+    if is_old and layer_file and not has_layer_text(folder, layer_file):
+        notice(f"{layer_file} has been edited, and {folder} is too old to check its layer")
 
 
 def has_layer_text(folder: Path, layer_file: str | Path) -> bool:
@@ -392,6 +411,8 @@ def out_of_date(
     missing = [file for file in record["files"] if not (path.parent / file).exists()]
     if missing and is_started(folder):  # without weights, no figure can be drawn again
         return f"its {missing[0]} is missing"
+    if has_other_code(folder, flags.get("layer_file")):
+        return "the model's code has changed"
     return None
 
 
@@ -434,9 +455,13 @@ def _was_replaced(analysis: Analysis) -> bool:
 
 def files_of_result(path: Path) -> list[Path]:
     """The files that belong to the result at this path, apart from its JSON."""
-    names = record_of(path).get("files", [])
-    if is_run(path.parent):
-        names = [*names, *formats.UNRECORDED_FILES.get(path.stem, ())]
+    record = record_of(path)
+    if record:
+        names = record.get("files", [])
+    elif path.exists() and is_run(path.parent):
+        names = formats.UNRECORDED_FILES.get(path.stem, [])
+    else:
+        names = []
     return [file for file in path.parent.iterdir() if file.name in names]
 
 

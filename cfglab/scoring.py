@@ -74,7 +74,10 @@ def conclude(folder: Path, config: TrainConfig, device: torch.device) -> None:
         # The saved result is today's only if the model is, which loading it checks.
         for name in runs.checkpoint_names(folder)[:1]:
             runs.load(folder, checkpoint=name, layer_file=config.layer)
-        notice(f"{folder} is finished, so nothing is trained; --overwrite would start afresh")
+        notice(
+            f"{folder} is finished, so nothing is trained. After an edit to the loss, the "
+            "optimiser or a default, choose another --out, or add --overwrite"
+        )
         training.print_missed_snapshots(folder, config)
         result = runs.read_json(folder / "train.json")
         asks_for_other_samples = causal and config.samples not in (None, result["samples"])

@@ -23,6 +23,13 @@ def own_method(model: Any, name: str) -> Any:
     return method if isinstance(model, nn.Module) and callable(method) else model
 
 
+def attention_layers(model: Any, count: int) -> list[int]:
+    """The numbers of a model's `count` layers of attention. Layer n is block n, if it has one."""
+    blocks = getattr(adapters.owner(model), "blocks", [])
+    numbers = [n for n, block in enumerate(blocks, 1) if getattr(block, "attention", None)]
+    return numbers if len(numbers) == count else list(range(1, count + 1))
+
+
 @torch.no_grad()
 def read(hidden: Hidden, ids: Tensor) -> list[Tensor]:
     """Each layer's states, in float32: (B, T, width)."""

@@ -126,7 +126,7 @@ def with_context(model: GPT, context: int) -> GPT:
         if weights[name].shape != wanted.shape:
             raise InputError(
                 f"the model's {name} was learned for {own_context} positions, and has nothing for "
-                f"others; keep --context within {own_context}"
+                f"others; with --context {own_context}, longer strings count as unfinished"
             )
     other.load_state_dict(weights)
     return other.to(device).eval()

@@ -98,3 +98,9 @@ def test_two_datasets_differ_unless_a_seed_is_given_and_follow_torchs_seed():
     assert not set(training_rows) & set(rows(evaluation))
     torch.manual_seed(0)
     assert rows(GrammarDataset(G, context=100)) == training_rows
+
+
+def test_the_default_row_holds_a_whole_string():
+    g = grammar.from_text("S -> " + "a " * 600)
+    assert next(iter(GrammarDataset(g)))["input_ids"].tolist()[-2:] == [0, g.eos]
+    assert len(next(iter(GrammarDataset(grammar.load("cfg3f"))))["input_ids"]) == 512

@@ -270,6 +270,26 @@ def test_a_result_is_out_of_date_for_any_other_settings(run_dyck, monkeypatch):
     assert dyck.out_of_date("one", TINY) == "it is damaged"
 
 
+@pytest.mark.parametrize(
+    "name, value", [("_EMBEDDING_WIDTH", 6), ("_LEARNING_RATE", 0.02), ("_BATCH_SIZE", 8)]
+)
+def test_the_trials_of_an_edited_model_or_fit_are_refused(run_dyck, monkeypatch, name, value):
+    run_dyck()
+    assert "nothing is trained" in run_dyck().err
+    monkeypatch.setattr(bracket_models, name, value)
+    with pytest.raises(InputError, match="the code has changed .* choose another --out"):
+        run_dyck()
+    assert dyck.out_of_date("one", TINY) == "the code has changed"
+
+
+def test_old_figures_stay_if_the_new_result_cannot_be_written(run_dyck):
+    Path("runs/dyck/dyck.json").mkdir(parents=True)
+    Path("runs/dyck/dyck.png").touch()
+    with pytest.raises(InputError, match="dyck.json"):
+        run_dyck()
+    assert Path("runs/dyck/dyck.png").exists()
+
+
 def test_old_figures_go_with_their_result_and_no_others_do(run_dyck):
     folder = Path("runs/dyck")
     folder.mkdir(parents=True)

@@ -13,8 +13,9 @@ import torch.nn.functional as F
 from conftest import ROOT, TINY, random_model
 from release.pins import call
 
-from cfglab import checkpoints, config, model, optim, runs
+from cfglab import checkpoints, config, model, optim, runs, states
 from cfglab.cli import InputError
+from cfglab.extras import patching
 
 SAME = f"{TINY} --steps 6 --eval_every 4 --out run"  # as tiny_run was made
 
@@ -61,13 +62,54 @@ def test_an_edited_model_neither_repeats_nor_scores_the_old_run(run, edit, monke
     before = contents(run)
     edit(monkeypatch)
     for script, flags in [("train", SAME), ("train", "--init_from run"), ("evaluate", "run")]:
-        with pytest.raises(InputError, match="code has changed since run/best.pt.*--overwrite$"):
+        with pytest.raises(InputError, match="code has changed since run.*--overwrite$"):
             call(script, flags)
     assert contents(run) == before
     for gone in ("train.json", "last.pt"):  # unfinished, and then with only its best weights
         (run / gone).unlink()
         with pytest.raises(InputError, match="code has changed"):
             call("train", SAME)
+
+
+def other_initial_weights(monkeypatch):
+    monkeypatch.setattr(model.GPT, "_initialise", lambda self: None)
+
+
+@pytest.mark.parametrize("edit", [another_activation, other_initial_weights])
+def test_an_edit_is_noticed_without_any_checkpoint(run, edit, monkeypatch):
+    for checkpoint in run.glob("*.pt"):
+        checkpoint.unlink()
+    assert runs.out_of_date(run, "train") is None
+    edit(monkeypatch)
+    assert runs.out_of_date(run, "train") == "the model's code has changed"
+    with pytest.raises(InputError, match="code has changed since run began"):
+        call("train", SAME)
+
+
+def test_runs_with_other_initial_weights_are_not_pooled_as_seeds(monkeypatch):
+    initialise = model.GPT._initialise
+    monkeypatch.setattr(
+        model.GPT, "_initialise", lambda self: (initialise(self), self.norm.bias.data.fill_(1))
+    )
+    call("train", f"{SAME} --seed 1 --out later")
+    assert "earlier_code" in call("evaluate", "run later --samples 4 --no-diversity")
+
+
+def test_a_looped_model_has_each_pass_as_a_layer():
+    gpt = random_model(block="modern", canon=True, layers=1).cpu()
+    gpt.blocks = torch.nn.ModuleList([*gpt.blocks] * 2)  # two without attention, and one with
+    assert states.attention_layers(gpt, count=2) == [3, 6]
+    ids = torch.tensor([[4, 0, 1]])
+    seen = {}
+    patching.editable(gpt)(ids, seen.setdefault)
+    torch.testing.assert_close(seen, dict(enumerate(gpt.hidden_states(ids))))
+
+
+def test_a_first_analysis_deletes_none_of_the_users_figures(run):
+    (run / "diversity.png").write_text("mine")
+    call("evaluate", "run --samples 4 --no-diversity")
+    call("train", f"{SAME} --overwrite")
+    assert (run / "diversity.png").read_text() == "mine"
 
 
 @pytest.mark.parametrize("name", runs.SHIPPED)
@@ -172,7 +214,13 @@ def test_a_new_optimiser_is_one_function_and_one_line(monkeypatch):
         groups = [{"params": gpt.blocks.parameters(), "lr": 0.0}, {"params": gpt.norm.parameters()}]
         return [torch.optim.SGD(groups, lr=recipe.lr)]
 
-    monkeypatch.setitem(optim.OPTIMIZERS, "mine", frozen_but_for_the_norm)
+    def with_the_embeddings(gpt, recipe):
+        return [*frozen_but_for_the_norm(gpt, recipe), torch.optim.SGD(gpt.tokens.parameters())]
+
+    monkeypatch.setitem(optim.OPTIMIZERS, "partial", frozen_but_for_the_norm)
+    with pytest.raises(InputError, match="partial leaves tokens.weight out"):
+        call("train", f"{TINY} --steps 2 --optimizer partial --out other")
+    monkeypatch.setitem(optim.OPTIMIZERS, "mine", with_the_embeddings)
     call("train", f"{TINY} --steps 2 --optimizer mine --out new")
     gpt = runs.load("new").model
     assert gpt.norm.bias.any() and not gpt.blocks[0].up.bias.any()

@@ -288,3 +288,10 @@ def test_each_kind_can_be_pasted_alone(kind):
     names = {"torch": torch, "nn": torch.nn, "F": torch.nn.functional}
     exec("from __future__ import annotations\n" + inspect.getsource(kind), names)
     assert names[kind.__name__](C, H, T)(torch.randn(B, T, C)).shape == (B, T, C)
+
+
+@pytest.mark.parametrize("pos", ["rot", "rel", "pos"])
+def test_an_attention_alone_names_the_context_that_is_overrun(pos):
+    attention = ATTENTION[pos](16, 2, 4, 0.0)
+    with pytest.raises(ValueError, match="5 tokens do not fit a context of 4"):
+        attention(torch.zeros(1, 5, 16))

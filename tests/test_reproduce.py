@@ -204,7 +204,8 @@ def test_training_is_refused_and_not_redone_when_its_settings_or_rules_differ(ro
 
 def test_the_page_hides_what_is_out_of_date_with_its_figure(root):
     out = root.parent.parent
-    (out / "report.md").write_text("![uniform](figures/uniform.png)")
+    with open(out / "report.md", "a") as file:
+        file.write("![uniform](figures/uniform.png)")
     for name in ("uniform.png", "mine.png"):
         (out / "figures" / name).touch()
     edit(root / ABS.name / "config.json", lambda saved: saved["config"].update(lr=0.5))
@@ -213,6 +214,20 @@ def test_the_page_hides_what_is_out_of_date_with_its_figure(root):
     assert "its run has --lr 0.5" in text and "--samples 7, not 50" in text
     assert "| demo abs |" not in text
     assert [path.name for path in (out / "figures").iterdir()] == ["mine.png"]
+
+
+def test_a_report_of_the_users_own_is_left_alone(tmp_path):
+    (tmp_path / "report.md").write_text("# Results\n\n![mine](figures/mine.png)")
+    with pytest.raises(InputError, match="report.md was not written by reproduce"):
+        call("--preset", "smoke", "--out", tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["report.md"]
+
+
+def test_the_runs_of_an_edited_model_are_neither_shown_nor_deleted(root, monkeypatch):
+    monkeypatch.setattr("torch.nn.functional.gelu", lambda x, approximate: x.relu())
+    with pytest.raises(InputError, match="holds a run with a model whose code has changed"):
+        left(root)
+    assert "| demo abs |" not in page_after(root, "--page_only")
 
 
 def test_commands_that_write_nothing_do_not_pass_for_success(root, monkeypatch):

@@ -399,3 +399,19 @@ def test_the_default_context_grows_to_hold_the_strings(tmp_path, monkeypatch):
     call("train", flags)
     assert runs.read_config("run").context == 160
     assert "best model" in call("train", f"{flags} --seed 0")
+
+
+def test_a_closed_pipe_is_no_success():
+    line = command("grammar", "--data cfg3f --samples 2000")
+    process = subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    process.stdout.close()
+    assert process.wait() == 141 and b"Traceback" not in process.stderr.read()
+
+
+def test_machines_that_cannot_connect_are_told_of_the_interface(monkeypatch):
+    def unreachable(backend):
+        raise RuntimeError("connection refused")
+
+    monkeypatch.setattr(torch.distributed, "new_group", unreachable)
+    with pytest.raises(InputError, match="connection refused.*GLOO_SOCKET_IFNAME"):
+        machine._new_host_group()

@@ -118,7 +118,7 @@ def test_a_result_from_before_these_flags_is_not_out_of_date(run):
 
 def test_the_context_decides_what_overruns(tmp_path):
     run = shutil.copytree(pins.FOLDERS / "rot", tmp_path / "run")
-    assert scored(run, "--data demo")["kl_truncated"] == 8
+    assert scored(run, "--data demo")["kl_truncated"] == 0  # the context grows to fit
     assert scored(run, "--data demo --context 90")["kl_truncated"] == 0
     assert scored(run, "--context 12")["kl_truncated"] == 8
 
@@ -132,7 +132,8 @@ def test_the_context_decides_what_overruns(tmp_path):
         ("rot", "--depths 5 2", "takes LOW and HIGH"),
         ("rot", "--depths 9 12", "no derivations"),
         ("rot", "--lengths 20 22 --cut 25", "lower --cut"),
-        ("rot", "--data demo --lengths 40 80", "raise --context"),
+        ("rot", "--data demo --lengths 40 80 --context 32", "raise --context"),
+        ("abs", "--data demo", "with --context 32, longer strings count as unfinished"),
         ("rot", "--figure curves.txt", "a figure is a"),
     ],
 )

@@ -15,8 +15,9 @@ every finished one is kept, so the same command again continues a sweep.
 
 import itertools
 import json
+import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import asdict, astuple, dataclass, fields, replace
 from functools import cache, partial
@@ -34,9 +35,7 @@ from cfglab.brackets.results import SUMMARIES, Result
 from cfglab.cli import InputError, flag, notice, progress, read_flags, run_script
 from cfglab.intervals import mean_interval
 
-# Raise this with any change to the corpus, its labels, the models or their training. What was
-# saved under another revision is then done again.
-_REVISION = 1
+_REVISION = 1  # of the trials' contents. What was saved under another is done again.
 
 _MOST_UNITS = 2000
 _MOST_SENTENCES = 20_000_000
@@ -225,6 +224,23 @@ def _run_trial(trial: Trial, data: _Data, advance: Callable[[int], None]) -> Res
     return result
 
 
+def _rehearsal(model_name: str) -> list[float]:
+    """A few logits after a tiny training. They change with the corpus, the model or its fit."""
+    rng = np.random.default_rng(0)
+    corpus = brackets.label(brackets.sample(16, 12, rng))
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        model = _MODELS[model_name](16)
+    bracket_models.fit(model, corpus, corpus, lambda part: part.distance > 0, steps=10, rng=rng)
+    return model(torch.from_numpy(corpus.ids[:1]).long())[0].tolist()
+
+
+def _has_other_code(results: Iterable[Result]) -> bool:
+    """Whether today's code would train any of these trials otherwise. Older ones cannot tell."""
+    saved = {(each["model"], tuple(each["rehearsal"])) for each in results if "rehearsal" in each}
+    return any(not np.allclose(_rehearsal(name), logits, atol=1e-4) for name, logits in saved)
+
+
 def _count_mistakes(wrong: np.ndarray, test: Corpus) -> Result:
     # A sentence's brackets err together, so the interval is over sentences.
     errors = wrong.sum(axis=1) / (LENGTH // 2)
@@ -248,7 +264,13 @@ def _trial_results(
     folder.mkdir(parents=True, exist_ok=True)
     results = _saved_trials(folder)
     left = [trial for trial in trials if trial not in results]
-    if 0 < len(left) < len(trials):
+    if _has_other_code(results.values()):
+        raise InputError(
+            f"the code has changed since the models in {folder} were trained; choose another --out"
+        )
+    if not left:
+        notice(f"{folder} has these trials, so nothing is trained")
+    elif len(left) < len(trials):
         notice(f"resuming, with {len(trials) - len(left)} of {len(trials)} trials done")
     if any(replace(trial, depth_from="sentence") in results for trial in left):
         notice(f"{folder} has such trials for --depth_from sentence; add that to use them")
@@ -285,6 +307,7 @@ def _run_side_by_side(
 ) -> dict[Trial, Result]:
     """Train and save the trials, each in a thread with one core. Failed writes join `unsaved`."""
     data = _data(trials[0].sentences, trials[0].depth_from)
+    rehearsals = {name: _rehearsal(name) for name in {trial.model for trial in trials}}
     cores = torch.get_num_threads()
     stop = threading.Event()
     total_steps = sum(trial.steps for trial in trials)
@@ -298,7 +321,7 @@ def _run_side_by_side(
     def run_and_save(trial: Trial) -> Result:
         torch.set_num_threads(1)  # so small a model cannot keep two cores busy
         machine.tune_cpu()
-        result = _run_trial(trial, data, advance)
+        result = _run_trial(trial, data, advance) | {"rehearsal": rehearsals[trial.model]}
         try:
             files.write_json(_trial_path(trial, folder), result)
         except files.WriteError as error:
@@ -325,14 +348,16 @@ def result_path(experiment: str, config: DyckConfig) -> Path:
 
 
 def _save(experiment: str, result: Result, path: Path) -> None:
-    """Replace an earlier result. Its figures go first, so none is left beside other numbers."""
+    """Replace an earlier result and its figures, once all the new files are whole."""
     report = REPORTS[experiment]
     main_figure = path.with_suffix(".png")
+    with tempfile.TemporaryDirectory() as scratch:
+        report.draw(result, Path(scratch, main_figure.name))
+        drawn = {path.with_name(file.name): file.read_bytes() for file in Path(scratch).iterdir()}
+    files.write_together({path: files.as_json(result)} | drawn)
     for figure in [main_figure, *map(main_figure.with_stem, report.other_figures)]:
-        if figure.is_file():
+        if figure.is_file() and figure not in drawn:  # it would stand beside other numbers
             figure.unlink()
-    files.write_json(path, result)
-    report.draw(result, main_figure)
 
 
 def out_of_date(experiment: str, config: DyckConfig) -> str | None:
@@ -349,6 +374,8 @@ def out_of_date(experiment: str, config: DyckConfig) -> str | None:
                 return f"it was made with {key} {saved[key]}, not {wanted[key]}"
     except (InputError, KeyError, TypeError):
         return "it is damaged"
+    if _has_other_code(_saved_trials(path.parent / "trials").values()):
+        return "the code has changed"
     return None
 
 

@@ -27,9 +27,11 @@ from cfglab import (
     transfer,
 )
 from cfglab.cli import flag, notice, read_flags, run_script
+from cfglab.config import TrainConfig
 from cfglab.grammar import Grammar, InputError
 from cfglab.reports import curves, embeddings, scores, sweeps
 from cfglab.reports import diversity as diversity_report
+from cfglab.strings import context_needed
 
 _DIVERSITY_STREAM = 9  # each use of a seed has its own stream of random numbers
 
@@ -55,7 +57,9 @@ class EvaluateConfig(runs.RunFlags):
     # also how a result that was saved without it reads.
     data: str | None = flag(None, "score on this grammar, which needs the run's terminals")
     context: int | None = flag(
-        None, "the most tokens that the model reads (default: its own)", least=2
+        None,
+        "the most tokens that the model reads (default: its own, or what the test needs)",
+        least=2,
     )
     lengths: tuple[int, ...] = flag(None, "LOW HIGH: test on strings of these lengths", least=0)
     depths: tuple[int, ...] = flag(None, "LOW HIGH: test on strings of these depths", least=0)
@@ -96,7 +100,9 @@ def main() -> None:
             g = other_grammar or run.grammar
             analysis = _named_for_test(analysis, g, config)
             result, strings = _score_run(run, folder, g, config)
-            scored.append(sweep.Scored(result, asdict(run.config)))
+            # A run from before an edit of the initial weights is no further seed of a later one.
+            is_older = len(folders) > 1 and runs.has_other_code(folder, config.layer_file)
+            scored.append(sweep.Scored(result, asdict(run.config) | {"earlier_code": is_older}))
             try:
                 with runs.saving(analysis, result) as out:
                     _write_files(run, result, strings, out, analysis.name)
@@ -179,7 +185,7 @@ def _score_run(
     run: runs.Run, name: str, g: Grammar, config: EvaluateConfig
 ) -> tuple[dict[str, Any], list[np.ndarray]]:
     """The contents of evaluate.json and of samples.txt. A range has no unprompted samples."""
-    context = config.context or run.model.config.context
+    context = config.context or _context_for(run, g, config)
     model = transfer.with_context(run.model, context)
     setup = replace(evaluate.setup_for(model), context=context)
     samples = config.samples or evaluate.affordable(model)
@@ -215,6 +221,20 @@ def _score_run(
             rng = np.random.default_rng([config.seed, _DIVERSITY_STREAM])
             result |= diversity.compare(g, valid, rng)
     return result, strings
+
+
+def _context_for(run: runs.Run, g: Grammar, config: EvaluateConfig) -> int:
+    """The run's own context, or more if another test's strings would overrun it."""
+    own = run.model.config.context
+    if config.data is None and not config.ranges:
+        return own
+    limits = TrainConfig(lengths=config.lengths or (), depths=config.depths or ())
+    needed = context_needed(g, limits)
+    if needed > own:
+        notice(
+            f"these strings overrun {run.folder}'s context of {own}, so it reads {needed} tokens"
+        )
+    return max(own, needed)
 
 
 def _embeddings(run: runs.Run) -> np.ndarray:

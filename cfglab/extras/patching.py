@@ -22,13 +22,13 @@ position where p and q hardly differ has hardly any weight, so no single one is 
     cfglab patching runs/cfg3b-rot-laptop-seed0
 """
 
+import itertools
 import json
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -73,13 +73,15 @@ def editable(model: GPT) -> Editable:
 
 
 def _forward_with_hooks(model: GPT, ids: Tensor, edit: Edit) -> Tensor:
-    def edit_input(layer: int, _: torch.nn.Module, inputs: tuple) -> tuple:
-        return (edit(layer, inputs[0]), *inputs[1:])
+    """Layer n is the input of the n-th block to run, counted from 0. The last is the head's."""
+    layers = itertools.count()
 
-    readers = [*model.blocks, model.head]  # layer n is the input of readers[n]
+    def edit_input(_: torch.nn.Module, inputs: tuple) -> tuple:
+        return (edit(next(layers), inputs[0]), *inputs[1:])
+
     with ExitStack() as hooks:  # which are removed afterwards
-        for layer, reader in enumerate(readers):
-            hooks.enter_context(reader.register_forward_pre_hook(partial(edit_input, layer)))
+        for reader in {*model.blocks, model.head}:  # a block may be listed twice
+            hooks.enter_context(reader.register_forward_pre_hook(edit_input))
         return model(ids)
 
 

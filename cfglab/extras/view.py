@@ -27,6 +27,7 @@ from cfglab import adapters, evaluate, files, machine, parse, runs
 from cfglab.cli import flag, progress, read_flags, run_script
 from cfglab.generate import Setup, borrowed, check_model
 from cfglab.grammar import Grammar, InputError
+from cfglab.states import attention_layers
 from cfglab.trees import Tree
 
 SAMPLES = 50  # true strings for the position bias; the model writes as many
@@ -56,12 +57,10 @@ class _Reader:
         check_model(model, g, setup, causal=self.causal)
 
         by_layer = self._attention_by_layer(np.zeros(0, dtype=int))
-        # Layer n is block n, as in every analysis. A model's first blocks may have no attention.
-        blocks = getattr(adapters.owner(model), "blocks", by_layer)
-        first_layer = 1 + len(blocks) - len(by_layer)
+        layers = attention_layers(model, count=len(by_layer))
         self.heads = [
             (layer, head)
-            for layer, A in enumerate(by_layer, start=first_layer)
+            for layer, A in zip(layers, by_layer, strict=True)
             for head in range(1, A.size(1) + 1)
         ]
 

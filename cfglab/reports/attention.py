@@ -11,6 +11,11 @@ from cfglab.grammar import Derivation, Grammar
 from cfglab.peaks import Arrays, View, median_distances, offsets, views
 
 _UNIT = "B × 1000"
+_FINDINGS = {
+    "to_ends_peaks": "share of Result 7's rows that peak as in the paper",
+    "ends_to_ends_peaks": "share of Result 8's",
+    "adjacent_ends_peaks": "share of Result 9's",
+}
 
 
 def as_json(stats: Arrays) -> dict[str, Any]:
@@ -68,7 +73,8 @@ def as_text(result: dict[str, Any], stats: Arrays) -> str:
     lines = []
     for name, (low, high) in result["intervals"].items():
         value = result["findings"][name]
-        lines.append(f"{name.replace('_', ' ')}: {value:g} (95% interval {low:g} to {high:g})")
+        label = _FINDINGS.get(name, name.replace("_", " "))
+        lines.append(f"{label}: {value:g} (95% interval {low:g} to {high:g})")
     return "\n\n".join([*parts, "\n".join(lines)])
 
 

@@ -154,6 +154,7 @@ def _check_flags(config: ReproduceConfig) -> None:
         raise InputError("start reproduce with python; it calls torchrun itself")
     if config.page_only and (config.only or config.print):
         raise InputError("--page_only runs nothing, so it takes neither --only nor --print")
+    page.earlier_page(Path(config.out))
     if config.treebank:
         if config.preset != "paper":
             raise InputError("--treebank is for --preset paper, which has the sweep of sizes")

@@ -105,7 +105,7 @@ def write(out: Path, preset: str, steps: list[Step]) -> Path:
         figures = {figure.name: figure.read_bytes() for figure in Path(scratch).iterdir()}
 
     path = out / "report.md"
-    old_page = path.read_text(encoding="utf-8") if path.exists() else ""
+    old_page = earlier_page(out)
     (out / "figures").mkdir(parents=True, exist_ok=True)
     for name, content in figures.items():
         files.write_bytes(out / "figures" / name, content)
@@ -114,6 +114,17 @@ def write(out: Path, preset: str, steps: list[Step]) -> Path:
         if name not in figures:  # it would stand beside other numbers than its own
             (out / "figures" / name).unlink(missing_ok=True)
     return path
+
+
+def earlier_page(out: Path) -> str:
+    """The page that write() would replace. Anyone else's report.md is refused."""
+    path = out / "report.md"
+    if not path.exists():
+        return ""
+    text = path.read_text(encoding="utf-8", errors="replace")
+    if not re.search(r"reproduce(\.py)? --preset \w+` (made them|wrote)", text):
+        raise InputError(f"{path} was not written by reproduce; choose another --out")
+    return text
 
 
 def _usable_runs(section: Section, steps: list[Step]) -> tuple[Found, list[str]]:

@@ -129,6 +129,8 @@ def _conflict(job: Job, folder: Path) -> str:
     changes = conflicts(saved, wanted)
     if not changes and runs.read_grammar(folder).digest != clean_grammar(wanted).digest:
         changes.append(f"other rules than {wanted.data} has now")
+    if not changes and runs.has_other_code(folder):
+        changes.append("a model whose code has changed since")
     return ", ".join(changes)
 
 
