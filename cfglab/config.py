@@ -22,9 +22,9 @@ class TrainConfig(Recipe, Architecture):
 
     preset: str = flag(
         "paper",
-        "replaces the other defaults. With the paper's GPT: paper, demo (a minute), gpt2_demo, "
-        "gpt2_laptop, reference or reference-ambiguous. With the faster modern block: quick (a "
-        "minute), laptop (ten) or hard (an hour)",
+        "replaces the other defaults. With the paper's GPT: paper, demo (two minutes), "
+        "gpt2_demo, gpt2_laptop, reference or reference-ambiguous. With the faster modern block: "
+        "quick (a minute), laptop (ten) or hard (an hour)",
     )
     data: str = flag("cfg3f", "a built-in grammar, or a grammar file")
     out: str | None = flag(None, "the run folder (default: runs/DATA-POS-PRESET-seedSEED)")
@@ -202,14 +202,14 @@ PRESETS: dict[str, dict[str, Any]] = {
         "layers": 3,
         "heads": 4,
         "dim": 64,
-        "context": 128,
-        "windows": "aligned",
-        "batch_size": 16,
-        "invalid_penalty": 1.0,
-        "lr": 0.008,
+        "context": 96,
+        "batch_size": 8,
+        "invalid_penalty": 0.1,
+        "penalty_growth": 200.0,
+        "lr": 0.015,
         "compile": False,
         "steps": 2000,
-        "eval_every": 100,
+        "eval_every": 200,
         "save_every": 500,
     },
     "quick": {
