@@ -95,8 +95,7 @@ def conclude(folder: Path, config: TrainConfig, device: torch.device) -> None:
     try:
         with runs.saving(analysis, result) as out:
             log = runs.read_log(folder)
-            accuracy = result.get("accuracy")
-            training.draw_curve(out / "curve.png", config, log, result["ngram_kl"], accuracy)
+            training.draw_curve(out / "curve.png", config, log, result["ngram_kl"], result)
     finally:
         training.print_result(config, result)
 

@@ -210,6 +210,17 @@ def test_a_uniform_model_has_the_scores_of_the_closed_form():
     assert result["outside"] == pytest.approx(9 / 12)
 
 
+def test_the_ngram_baseline_is_in_nats_per_word(monkeypatch):
+    def even(xs):  # over cats, sleep and the end
+        return [np.full((len(x) + 1, 3), 1 / 3) for x in xs]
+
+    monkeypatch.setattr("cfglab.ngram.NGram.next_token", staticmethod(even))
+    tokenizer = byte_pairs()
+    spelling = spell(grammar.from_text("S -> 'cats' 'sleep'"), tokenizer)
+    result = pretrained.score(tiny_model(tokenizer), spelling, samples=3)
+    assert result["ngram_kl"] == pytest.approx(math.log(3))
+
+
 def test_a_model_that_repeats_itself_is_stopped_long_before_its_context_is_full():
     tokenizer = word_piece()
     model = tiny_model(tokenizer, context=1000)
@@ -248,7 +259,8 @@ def test_the_model_is_scored_without_dropout_and_comes_back_as_it_was():
         (word_piece(), "'cat' 'zebra'", ".", "cannot spell 'zebra'"),
         (word_piece(), "'cat'", "\n", "not one known token"),
         (word_piece(), "'cat'", "!", "not one known token"),
-        (word_piece(), "'cat' '.'", ".", "also in a word"),
+        (word_piece(), "'cat.'", ".", "also in a word"),
+        (byte_pairs(), "'cat' '.'", ".", "take it out of the rules"),
         (word_piece(), "'cat' | 'Cat'", ".", "spells 'Cat' and 'cat' alike"),
         (word_piece(), "'a-cat' | 'a' '-' 'cat'", ".", "and another sentence"),
     ],
@@ -281,6 +293,8 @@ def test_what_cannot_be_scored_is_refused():
         pretrained.score(tiny_model(word_piece()), spelling, 2)
     with pytest.raises(InputError, match="from transformers"):
         pretrained.score(torch.nn.Identity(), spelling, 2)
+    with pytest.raises(InputError, match="pass spell"):
+        pretrained.score(model, G, 2)
     with pytest.raises(InputError, match="1 or more"):
         pretrained.score(model, spelling, 0)
     with pytest.raises(InputError, match="not text|token ids"):

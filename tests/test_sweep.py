@@ -103,19 +103,29 @@ def test_the_figure_has_a_line_for_each_other_setting_with_a_band_over_seeds(tmp
     assert corners == {(8, 0.2), (8, 0.24), (32, 0.1), (32, 0.14)}
 
 
+def test_one_seeds_band_is_its_interval(tmp_path, monkeypatch):
+    drawn = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: drawn.append(figure))
+    sweeps.draw(sweep.pool([run(0.2), run(0.1, dim=16)]), "dim", tmp_path / "figure.png")
+    corners = {(x, round(y, 6)) for x, y in drawn[0].axes[0].collections[0].get_paths()[0].vertices}
+    assert corners == {(8, 0.19), (8, 0.21), (16, 0.09), (16, 0.11)}
+
+
 def test_the_curves_group_seeds_and_keep_other_strings_apart(monkeypatch):
-    scored = [run(0.3), run(0.4, seed=1), run(0.2, lr=0.5), run(0.1, lengths=(1, 22))]
+    scored = [run(0.3), run(0.4, seed=1), run(0.2, lr=0.5, dim=16), run(0.1, lengths=(1, 22))]
     logs = {x.result["run"]: [{"tokens": 1e6, "kl": x.result["kl"], "loss": 1}] for x in scored}
     drawn = []
     monkeypatch.setattr(plots, "lines", lambda *args, **options: drawn.extend(args))
-    curves.draw(sweep.pool(scored), logs, "curves.png")
+    ngram_kls = {"run0.3": 0.7, "run0.1": None}
+    curves.draw(sweep.pool(scored), logs, ngram_kls, "curves.png")
     _, title, panels = drawn
-    assert title.startswith("mini: lr 0.5 ends lowest, at a median KL of 0.2\n")
+    assert title.startswith("mini: lr 0.5 (and with it dim) ends lowest, at a median KL of 0.2\n")
     assert {name: list(lines) for name, lines in panels.items()} == {
-        "KL on mini": ["lr 0.1 (2 seeds)", "lr 0.5"],
+        "KL on mini": ["lr 0.1 (2 seeds)", "lr 0.5", "an n-gram model"],
         "loss on mini, lengths 1 to 22": ["rot"],
     }
     assert panels["KL on mini"]["lr 0.1 (2 seeds)"][1][::2] == [0.3, 0.4]
+    assert panels["KL on mini"]["an n-gram model"] == ([0, 1], [0.7, 0.7])
 
 
 def test_the_command_on_real_runs(tmp_path):
@@ -132,7 +142,12 @@ def test_the_command_on_real_runs(tmp_path):
     table = read((tmp_path / "evaluate.csv").read_text())
     assert [(line["pos"], line["seeds"]) for line in table] == [("rel", "1"), ("rot", "1")]
     assert float(table[0]["kl"]) == runs.read_json(tmp_path / "b/evaluate.json")["kl"]
-    assert (tmp_path / "against-pos.png").exists()
+    first = {path: path.read_bytes() for path in tmp_path.glob("evaluate*")}
+    assert tmp_path / "evaluate-against-pos.png" in first
+    for other_test in ("--checkpoint last", "--context 40"):
+        pins.call("evaluate", f"{folders} --samples 4 --against pos {other_test}")
+    assert {path: path.read_bytes() for path in first} == first
+    assert len(list(tmp_path.glob("evaluate*"))) == 3 * len(first)
     assert runs.out_of_date(tmp_path / "a", "evaluate", {"samples": 4, "against": None}) is None
 
 

@@ -119,7 +119,7 @@ def choose_string(page, n):
 
 def weights(page):
     """The attention on each key, from the dots' tooltips."""
-    found = (re.fullmatch(r"token (\d+): (\S+)", text) for text in texts(page, "circle title"))
+    found = (re.fullmatch(r"position (\d+): (\S+)", text) for text in texts(page, "circle title"))
     return {int(match[1]): float(match[2]) for match in found}
 
 
@@ -206,7 +206,7 @@ def test_attention_of_each_head_and_of_means_with_and_without_the_correction(bro
     pool = true_pool(model, LAYERED, samples=8)
     page = browse(shown.html)
     j = 7
-    page.click(f".token[title='token {j}']")
+    page.click(f".token[title='position {j}']")
 
     choices = {"layer 1, head 2": [1], "layer 2, head 1": [2], "layer 2": [2, 3]}
     for title, heads in (choices | {"all heads": [0, 1, 2, 3]}).items():
@@ -277,7 +277,7 @@ def test_the_page_opens_on_the_head_that_follows_the_tree(browse):
 def test_invalid_and_empty_strings(browse, layered):
     page = browse(layered[1].html)
     choose_string(page, 1)
-    assert page.get_attribute(".impossible.token", "title") == "token 4"
+    assert page.get_attribute(".impossible.token", "title") == "position 4"
     assert chosen(page) == 3 and next_tokens(page)["c"][1] == 0
     assert texts(page, ".node") == [] and "no tree" in page.text_content("#notes")
     page.press("body", "ArrowRight")
@@ -328,7 +328,7 @@ def test_users_text_stays_text_in_a_notebooks_frame(browse):
     page = browse("<meta charset=utf-8>" + shown._repr_html_())
     assert texts(page, ".token") == ["<bos>", *words, *words, "<eos>"]
     assert texts(page, ".node") == ["<script>", "</iframe>", "</iframe>"]
-    assert page.text_content("#grammar") == g.name
+    assert page.text_content("#grammar") == g.name and page.text_content("#rules") == g.to_text()
     page.click(".token >> nth=3")
     assert next_tokens(page)["ภาษาไทย"][1] == 1 and beliefs(page) == [{"</iframe>": 1}]
     assert page.evaluate("document.documentElement.scrollHeight <= innerHeight")

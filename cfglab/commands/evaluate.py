@@ -149,7 +149,7 @@ def _require_differing(setting: str, folders: list[str]) -> None:
     ]
     choices = sweep.columns(settings)
     if setting not in choices:
-        way_on = f"choose from {', '.join(choices)}" if choices else "these differ in none"
+        way_on = f"choose from {', '.join(choices)}" if choices else "these are seeds of one"
         raise InputError(
             f"--against takes a setting in which the runs differ, not {setting}; {way_on}"
         )
@@ -273,15 +273,18 @@ def _write_comparison(scored: list[sweep.Scored], config: EvaluateConfig) -> Non
     """Several runs get two CSV files and a figure. One run gets only what a flag asks for."""
     rows = sweep.pool(scored)
     folder = Path(config.out or Path(config.runs[0]).resolve().parent)
+    test = scored[0].record["analysis"]  # each test and each checkpoint has its own files
+    if config.checkpoint != "best":
+        test += f"-{config.checkpoint}"
     if len(scored) > 1 or config.csv:
-        pooled = Path(config.csv or folder / f"{scored[0].record['analysis']}.csv")
+        pooled = Path(config.csv or folder / f"{test}.csv")
         by_run = pooled.with_name(f"{pooled.stem}-runs.csv")
         tables = {pooled: sweeps.pooled_csv(rows), by_run: sweeps.runs_csv(rows)}
         files.write_together({path: text.encode() for path, text in tables.items()})
         notice(f"the table is {pooled}, and {by_run.name} has a line for each run")
 
     if config.against:
-        figure = Path(config.figure or folder / f"against-{config.against}.png")
+        figure = Path(config.figure or folder / f"{test}-against-{config.against}.png")
         sweeps.draw(rows, config.against, figure)
     elif len(scored) > 1 or config.figure:
         figure = Path(config.figure or folder / "curves.png")
@@ -290,11 +293,17 @@ def _write_comparison(scored: list[sweep.Scored], config: EvaluateConfig) -> Non
         if not logged:
             notice("there are no training curves to draw, since the runs' logs are gone")
             return
-        curves.draw(logged, logs, figure)
+        curves.draw(logged, logs, {name: _held_out_ngram_kl(name) for name in logs}, figure)
     else:
         return
     if plots.can_draw():
         notice(f"the figure is {figure}")
+
+
+def _held_out_ngram_kl(run: str) -> float | None:
+    """The baseline of a run's curve, which its training saves at the end."""
+    path = runs.folder_of(run) / "train.json"
+    return runs.read_json(path).get("ngram_kl") if path.exists() else None
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from cfglab import adapters, cli, evaluate, parse
+from cfglab import adapters, baselines, cli, evaluate, parse
 from cfglab.extras.spelling import Spelling
 from cfglab.generate import Setup, check_model
 from cfglab.grammar import InputError
@@ -46,12 +46,15 @@ def score(
 
     kl          nats per word, on `samples` sentences of the grammar
     kl_inside   the same, if the model could choose only among the grammar's tokens and the end
+    ngram_kl    the same for an n-gram model of the words, as a baseline
     outside     the probability that it gives to all other tokens, as a mean over the positions
     accuracy    the share of its own sentences that are valid, sampled with all of its tokens
     unfinished  how many of those ran on and on, and so count as invalid
 
-    The first four have 95% intervals, such as "kl_interval": over sentences, for these examples.
+    All but the last have 95% intervals, such as "kl_interval": over sentences, for these examples.
     """
+    if not isinstance(spelling, Spelling):
+        raise InputError("score needs the grammar in the model's tokens; pass spell(g, tokenizer)")
     if samples < 1:
         raise InputError(f"samples must be 1 or more, not {samples}")
     truth_rng, model_rng = np.random.default_rng(seed).spawn(2)
@@ -63,8 +66,10 @@ def score(
 
     words = np.array([len(x) + 1 for x in sentences])
     positions = np.array([len(spelling.spelled(x)) + 1 for x in sentences])
+    sums["ngram_kl"] = baselines.ngram_kl(spelling.words, sentences) * words
     result = written.summary()
-    for name, counts in [("kl", words), ("kl_inside", words), ("outside", positions)]:
+    divisors = {"kl": words, "kl_inside": words, "ngram_kl": words, "outside": positions}
+    for name, counts in divisors.items():
         result[name], result[f"{name}_interval"] = _ratio(sums[name], counts)
     return result
 

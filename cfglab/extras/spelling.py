@@ -57,6 +57,11 @@ def spell(g: Grammar, tokenizer: Any, end: str = ".") -> Spelling:
     g = g.finite
     if not g.terminals:
         raise InputError(f"{g.name} has no words to spell")
+    if end in g.terminals:
+        raise InputError(
+            f"{end!r} is both a word of {g.name} and the end token, which follows every sentence; "
+            "take it out of the rules, or pass another `end`"
+        )
     ids_of = [_word_ids(tokenizer, word) for word in g.terminals]
     end_id = _end_id(tokenizer, g, end)
     used = sorted({i for ids in ids_of for i in ids})
@@ -111,7 +116,9 @@ def _end_id(tokenizer: Any, g: Grammar, end: str) -> int:
         return tokenizer.eos_token_id
     ids = _ids_after(tokenizer, g.terminals[0], end)
     if ids is None or len(ids) != 1 or ids[0] == tokenizer.unk_token_id:
-        raise InputError(f"after a word, {end!r} is not one known token; pass another `end`")
+        raise InputError(
+            f"after {g.terminals[0]!r}, {end!r} is not one known token; pass another `end`"
+        )
     return ids[0]
 
 

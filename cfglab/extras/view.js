@@ -125,7 +125,7 @@ function drawTokens(row) {
   const tokens = words.map((text, i) => {
     const onclick = () => chooseToken(i);
     const token = html("div", { class: "token", style: place(row, i), onclick }, text);
-    token.title = `token ${i}`;
+    token.title = `position ${i}`;
     token.classList.toggle("special", i === 0 || i > state.string.length);
     token.classList.toggle("end", Boolean(subtreeEndingAt(i)));
     token.classList.toggle("impossible", i === impossible);
@@ -205,7 +205,7 @@ function drawAttention(links) {
   });
   const dots = links.map(({ i, weight }) => {
     const r = 10 * Math.sqrt(Math.abs(weight) / scale); // so that the area shows the weight
-    const title = svg("title", {}, `token ${i}: ${weight.toFixed(4)}`);
+    const title = svg("title", {}, `position ${i}: ${weight.toFixed(4)}`);
     return svg("circle", { cx: x[i], cy: DOTS_AT, r, class: weight < 0 ? "less" : "more" }, title);
   });
   $("links").replaceChildren(...arcs, ...dots, ...numbers);
@@ -250,7 +250,7 @@ function headsName() {
 function tokenInWords(i) {
   if (i === 0 || i > state.string.length) return [word(state.string.words[i])];
   const subtree = subtreeEndingAt(i);
-  return subtree ? [`token ${i} (end of `, word(subtree.symbol), ")"] : [`token ${i}`];
+  return subtree ? [`position ${i} (end of `, word(subtree.symbol), ")"] : [`position ${i}`];
 }
 
 function tellStory(links) {
@@ -285,6 +285,7 @@ function writeKey() {
     key.push(
       "KL is the error in the prediction made at a token, from 0.0001 to 1 nat on a log scale.",
     );
+  if (!$("map").classList.contains("hidden")) key.push("The lowest strip maps the whole string.");
   $("key").textContent = key.join(" ");
 }
 
@@ -294,7 +295,7 @@ function writeNotes() {
   const notes = [];
   if (impossible > length) notes.push("✗ This string ends too early, so it has no tree.");
   else if (impossible)
-    notes.push(`✗ Token ${impossible} cannot come there, so the string has no tree.`);
+    notes.push(`✗ The token at position ${impossible} is impossible, so the string has no tree.`);
   else if (!ended)
     notes.push("The context ran out before the model ended this string, so it has no tree.");
   if (ended && length >= DATA.context) {
@@ -392,8 +393,8 @@ function drawBeliefs() {
       beliefBar(symbols, ancestors[n + 1]?.symbol),
     ]);
     hint =
-      "The symbol above the next token, given the tokens so far. A split bar is ambiguity, " +
-      "which later tokens may resolve.";
+      "The symbol above the next token, given the tokens so far. Where a bar is split, " +
+      "they are ambiguous, and later tokens may decide.";
     if (ancestors.length) hint += " The best parse has a ✓.";
   }
   $("beliefs").replaceChildren(...content);
@@ -432,6 +433,7 @@ function drawHeads() {
   $("heads-hint").textContent =
     "The percentage of an end's attention that goes to other ends, beyond what distance explains. " +
     "The page opens on the best head, where such a link is strong and the next token is uncertain.";
+  if (DATA.heads[0].layer > 1) $("heads-hint").append(" The first layers have no attention.");
 }
 
 // Choosing
@@ -531,6 +533,7 @@ async function start() {
   document.title = `${DATA.title} · cfglab`;
   $("grammar").textContent = DATA.grammar;
   $("title").textContent = DATA.title;
+  $("rules").textContent = DATA.rules;
   state.bias = new Float32Array(await unpacked(DATA.bias));
   drawStrings();
   if (DATA.heads.length) drawHeads();

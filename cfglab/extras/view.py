@@ -33,6 +33,7 @@ from cfglab.trees import Tree
 SAMPLES = 50  # true strings for the position bias; the model writes as many
 _SCORED = 20  # of those true strings, on which the heads are scored
 _LISTED = 5  # tokens or symbols in one distribution; the page adds up the others
+_MANY_RULES = 1000  # beyond this, the page only counts them
 _MANY_WEIGHTS = 3_000_000  # in one string's attention; beyond this, a page has fewer strings
 
 
@@ -322,6 +323,7 @@ def _gather(
     return {
         "title": title,
         "grammar": g.name,
+        "rules": g.to_text() if len(g.rules) <= _MANY_RULES else f"It has {len(g.rules):,}.",
         "layered": g.levels is not None,
         "causal": reader.causal,
         "context": context,

@@ -12,14 +12,16 @@ import numpy as np
 
 from cfglab import plots
 from cfglab.reports.scores import ranges_in_words
-from cfglab.reports.sweeps import label
+from cfglab.reports.sweeps import and_with_it, label
 from cfglab.sweep import Row, columns, follows, grammar_name
 
 _Log = list[dict[str, Any]]  # the lines of a run's log.jsonl
 
 
-def draw(rows: Sequence[Row], logs: Mapping[str, _Log], path: Path) -> None:
-    """A panel for each set of held-out strings, with a line for each run. `logs` is by run."""
+def draw(
+    rows: Sequence[Row], logs: Mapping[str, _Log], ngram_kls: Mapping[str, float | None], path: Path
+) -> None:
+    """A panel for each set of held-out strings, with a line for each run. The maps are by run."""
     everyone = [run for row in rows for run in row.runs]
     by_held_out = defaultdict(list)
     for row in rows:
@@ -34,13 +36,20 @@ def draw(rows: Sequence[Row], logs: Mapping[str, _Log], path: Path) -> None:
         key, measure = ("kl", "KL") if has_kl else ("loss", "loss")
         lines = {}
         final = {}
-        for name, row in zip(_names(rivals), rivals, strict=True):
+        leaders, followers = _telling_settings(rivals)
+        for row in rivals:
+            name = _name(row, leaders)
             seeds_logs = [logs[run.result["run"]] for run in row.runs]
             lines[name] = _as_one_line(seeds_logs, key)
             final[name] = np.median([log[-1][key] for log in seeds_logs])
         lowest = min(final, key=lambda name: final[name])
         ends = "ends lowest, at" if len(rivals) > 1 else "ends at"
-        findings.append(f"{held_out}: {lowest} {ends} a median {measure} of {final[lowest]:.3g}")
+        winner = lowest + and_with_it(followers)
+        findings.append(f"{held_out}: {winner} {ends} a median {measure} of {final[lowest]:.3g}")
+        ngram_kl = ngram_kls[rivals[0].runs[0].result["run"]]
+        if ngram_kl is not None:
+            longest = max(np.nanmax(millions) for millions, _ in lines.values())
+            lines["an n-gram model"] = ([0, longest], [ngram_kl, ngram_kl])
         panels[f"{measure} on {held_out}"] = lines
 
     x = "training tokens, millions"
@@ -58,16 +67,19 @@ def _as_one_line(logs: list[_Log], key: str) -> tuple[list[float], list[float]]:
     return millions, values
 
 
-def _names(rows: Sequence[Row]) -> list[str]:
-    """The settings that tell these rows apart, without any that an earlier one decides."""
+def _telling_settings(rows: Sequence[Row]) -> tuple[list[str], list[str]]:
+    """The settings that tell these rows apart, and the others that differ, which those decide."""
     settings = [row.settings for row in rows]
-    shown: list[str] = []
+    leaders: list[str] = []
+    followers = []
     for name in columns(settings):
-        if not any(follows(settings, name, leader) for leader in shown):
-            shown.append(name)
+        if any(follows(settings, name, leader) for leader in leaders):
+            followers.append(name)
+        else:
+            leaders.append(name)
+    return leaders, followers
 
-    names = []
-    for row in rows:
-        name = label({key: row.settings[key] for key in shown}) or row.runs[0].result["pos"]
-        names.append(f"{name} ({len(row.runs)} seeds)" if len(row.runs) > 1 else name)
-    return names
+
+def _name(row: Row, shown: list[str]) -> str:
+    name = label({key: row.settings[key] for key in shown}) or row.runs[0].result["pos"]
+    return f"{name} ({len(row.runs)} seeds)" if len(row.runs) > 1 else name

@@ -77,7 +77,10 @@ def _notes(rows: Sequence[Row], scored: Sequence[Scored]) -> list[str]:
     if any(len(row.runs) == 1 for row in rows):
         notes.append("One seed shows ± its 95% interval over the strings.")
     if any("between" in run.result["baselines"] for run in pooled):
-        notes.append("`between` names two learners, by the highest level that each knows.")
+        notes.append(
+            "The KL lies `between` those of two learners. Each knows the grammar up to a level: "
+            "from the tokens' frequencies, through the NTs, to all of it."
+        )
 
     runs_by_remark = defaultdict(list)
     for run in pooled:
@@ -111,6 +114,13 @@ def label(settings: dict[str, Any]) -> str:
     return ", ".join(f"{name} {_shown(value)}" for name, value in settings.items())
 
 
+def and_with_it(followers: Sequence[str]) -> str:
+    """Follows a setting's name, so that it gets no credit for those that change along with it."""
+    if len(followers) > 3:
+        return f" (and with it {len(followers)} other settings)"
+    return f" (and with it {', '.join(followers)})" if followers else ""
+
+
 # CSV
 
 
@@ -125,6 +135,8 @@ def pooled_csv(rows: Sequence[Row]) -> str:
             record[name] = spread["median"]
             record[f"{name}_min"] = spread["low"]
             record[f"{name}_max"] = spread["high"]
+        if "between" in first.result["baselines"]:
+            record["between"] = _between(row)
         records.append(record)
     return _csv(records)
 
@@ -177,12 +189,12 @@ def draw(rows: Sequence[Row], against: str, path: Path) -> None:
     values = sorted({each[against] for each in settings}, key=in_order)
     is_number = all(type(value) in (int, float) for value in values)
     x_of = {value: value if is_number else place for place, value in enumerate(values)}
-    x_label = f"{against} (and with it {', '.join(followers)})" if followers else against
+    x_label = against + and_with_it(followers)
     best = min(rows, key=lambda row: row.spread("kl")["median"])
-    title = (
-        f"The KL is lowest, at {best.spread('kl')['median']:.3g}, with {label(best.settings)}\n"
-        "Lines are medians over the seeds, and bands their range"
-    )
+    its_own = {name: value for name, value in best.settings.items() if name not in followers}
+    finding = f"The KL is lowest, at {best.spread('kl')['median']:.3g}, with {label(its_own)}"
+    key = "Lines are medians over the seeds. A band is their range, or one seed's 95% interval"
+    title = "\n".join([finding, *scores.about_test(best.runs[0].result), key])
 
     with plots.new_figure(path, title, width=9.2, height=4.2) as figure:
         kl_axes, accuracy_axes = plots.add_panels(figure, 2, across=2)
@@ -222,10 +234,16 @@ def _draw_band(
     style: dict[str, str],
     scale: float = 1,
 ) -> Any:
-    spreads = [row.spread(measure) for row in rows]
-    low, median, high = (
-        scale * np.array([spread[key] for spread in spreads]) for key in ("low", "median", "high")
-    )
+    median = scale * np.array([row.spread(measure)["median"] for row in rows])
+    low, high = scale * np.array([_band(row, measure) for row in rows]).T
     axes.fill_between(xs, low, high, color=style["color"], alpha=0.2)
     (line,) = axes.plot(xs, median, marker="o", markersize=4, **style)
     return line
+
+
+def _band(row: Row, measure: str) -> tuple[float, float]:
+    interval = row.runs[0].measures[measure].interval
+    if len(row.runs) == 1 and interval:
+        return interval
+    spread = row.spread(measure)
+    return spread["low"], spread["high"]

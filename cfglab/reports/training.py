@@ -100,11 +100,11 @@ def draw_curve(
     config: TrainConfig,
     log: list[dict],
     ngram_kl: float | None,
-    accuracy: float | None = None,
+    result: dict[str, Any] | None = None,
 ) -> None:
     key, name = _measure(config)
-    if accuracy is not None:
-        finding = f"{accuracy:.2%} of the best model's strings are valid"
+    if result and "accuracy" in result:
+        finding = f"{result['accuracy']:.2%} of {result['samples']:,} strings are valid"
     else:
         best = min(line[key] for line in log)
         finding = f"by step {log[-1]['step']:,}, the best {name} is {best:.4f}"
