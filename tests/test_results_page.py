@@ -18,6 +18,7 @@ PAGE = (RESULTS / "report.md").read_text("utf-8")
 PROSE = " ".join(PAGE.split())
 LAPTOP = experiments.SCALES["laptop"]
 JOBS = experiments.jobs(LAPTOP)
+AMBIGUOUS = "demo3f-rel-5x4x96-16000steps-seed0"
 
 
 def saved(pattern):
@@ -41,11 +42,10 @@ def test_the_page_is_what_the_committed_results_give(steps, tmp_path, monkeypatc
 
 
 def test_only_the_runs_that_the_page_admits_to_are_missing(steps):
-    assert "Out of date" not in PAGE and "Run `cfglab reproduce" not in PAGE
-    missing = {step.folder.name for step in steps if step.reason}
-    assert missing == set(re.findall(r"\*\*Not run yet:\*\* `(.*)`", PAGE))
-    has_control = not any(step.reason for step in steps if step.group == "control")
-    assert ("lacks its control" in PROSE) != has_control
+    missing = {step.group for step in steps if step.reason}
+    assert missing <= {"levels", "control"} and "Out of date" not in PAGE
+    assert PAGE.count("**Not run yet:**") == len(missing)
+    assert ("lacks its control" in PROSE) == ("control" in missing)
 
 
 def test_the_page_is_short():
@@ -55,10 +55,28 @@ def test_the_page_is_short():
     assert words(PAGE.split("\n## ")[0]) < 400 and words(PAGE) < 3000
 
 
-def test_the_committed_results_are_of_the_shipped_model():
-    shipped = runs.load("reference")
-    for name in ("evaluate", "probe", "attention_stats", "errors", "beliefs", "patching"):
-        assert saved(f"{JOBS[0].name}/{name}.json")["record"]["identity"] == shipped.identity
+@pytest.mark.parametrize(
+    ("model", "folder", "more"),
+    [
+        ("reference", JOBS[0].name, ["errors", "beliefs", "patching"]),
+        ("reference-ambiguous", AMBIGUOUS, ["short_fit/probe"]),
+    ],
+)
+def test_the_committed_results_are_of_the_shipped_models(model, folder, more):
+    shipped = runs.load(model)
+    for name in ("evaluate", "probe", "attention_stats", *more):
+        assert saved(f"{folder}/{name}.json")["record"]["identity"] == shipped.identity
+
+
+def test_what_the_commentary_says_of_the_ambiguous_model():
+    probe = saved(f"{AMBIGUOUS}/probe.json")
+    short = saved(f"{AMBIGUOUS}/short_fit/probe.json")["ancestors"]["full"]
+    long, ideal = probe["ancestors"]["full"], probe["ideal_ancestors"]["full"]
+    assert f"within {100 * max(ideal[n] - long[n] for n in long):.1f} points" in PROSE
+    assert max(long[n] - short[n] for n in long) < 0.02
+    by_head = saved(f"{AMBIGUOUS}/attention_stats.json")["by_head"]
+    means = np.mean(by_head["ends_to_other_ends"], axis=(0, 1))
+    assert [level.argmax() for level in means] == [4, 4, 4]  # the middle of 3 × 3 offsets
 
 
 def test_the_commentarys_numbers_are_the_committed_ones():

@@ -78,7 +78,8 @@ def robustness(found: Found, figures: Path) -> list[Part]:
         "A share γ of the training strings has changed tokens (t) or lowest nonterminals (nt). "
         "These are the valid endings of corrupted prompts, at temperature τ=0.1."
     ]
-    controls = [read(folder, "robust") for folder in found["control"]]
+    results = [read(folder, "robust") for folder in found["control"]]
+    controls = {result["data"]: result for result in results}
     panels = {}
     gains = []
     for name, models in _by_grammar(found["robust"]).items():
@@ -91,30 +92,32 @@ def robustness(found: Found, figures: Path) -> list[Part]:
         clean = f"Trained on clean data: {_cell(models.clean, 'corrupted', '0.1')}"
         if models.has_papers_grammar:
             clean += f" (paper: {_PAPERS_CLEAN_MODEL})"
-        for control in controls:
-            if control["data"] == name:
-                clean += f", and {_cell(control, 'corrupted', '0.1')} when trained as long"
+        if name in controls:
+            clean += f", and {_cell(controls[name], 'corrupted', '0.1')} when trained as long"
         parts.append(f"{clean}.")
 
         panels[name] = {
             _MEANINGS[kind]: _by_gamma([models.clean, *results], "corrupted", "0.1")
             for kind, results in models.perturbed.items()
         }
-        gains += [y - ys[0] for _, ys in panels[name].values() for y in ys[1:]]
+        _, (rival,) = _by_gamma([controls.get(name, models.clean)], "corrupted", "0.1")
+        gains += [y - rival for _, ys in panels[name].values() for y in ys[1:]]
+        if name in controls:
+            panels[name]["clean, trained as long"] = ([0, 1], [rival, rival])
 
     configs = [runs.read_config(folder) for folder in found["robust"]]
     more_steps = [config.steps for config in configs if config.init_from]
     training = tables.training_text(found["robust"])
     title = (
         f"After a prompt with mistakes, models that trained on mistakes score {min(gains):+.0f} to "
-        f"{max(gains):+.0f} points against the clean one (γ = 0)"
+        f"{max(gains):+.0f} points against a clean one"
     )
     if more_steps:
         training += (
             f" The perturbed models start from the clean one, and take {min(more_steps):,} to "
             f"{max(more_steps):,} more steps."
         )
-        title += ". They also trained for longer"
+        title += " that trained as long" if controls else ". They also trained for longer"
     figure = figures / "robustness.png"
     plots.lines(figure, title, panels, x=_GAMMA, y="valid endings at temperature 0.1, %")
     return [*parts, training, figure]
