@@ -74,8 +74,8 @@ def test_what_the_commentary_says_of_the_ambiguous_model():
     long, ideal = probe["ancestors"]["full"], probe["ideal_ancestors"]["full"]
     assert f"within {100 * max(ideal[n] - long[n] for n in long):.1f} points" in PROSE
     assert max(long[n] - short[n] for n in long) < 0.02
-    by_head = saved(f"{AMBIGUOUS}/attention_stats.json")["by_head"]
-    means = np.mean(by_head["ends_to_other_ends"], axis=(0, 1))
+    stats = saved(f"{AMBIGUOUS}/attention_stats.json")
+    means = np.mean(stats["ends_to_other_ends"], axis=(0, 1))
     assert [level.argmax() for level in means] == [4, 4, 4]  # the middle of 3 × 3 offsets
 
 
@@ -91,6 +91,7 @@ def test_the_commentarys_numbers_are_the_committed_ones():
     rows = saved("dyck/dyck_generalisation.json")["rows"]
     by_distance = {(r["split"], r["hidden"]): r for r in rows if r["measure"] == "distance"}
     far = by_distance["extrapolation", 50]
+    deep = {(r["measure"], r["split"], r["hidden"]): r for r in rows}["depth", "extrapolation", 50]
     gaps = by_distance["regular", 10]
     for phrase in (
         f"our KL is {reference['kl'] / 0.00009:.0f} times",
@@ -99,7 +100,8 @@ def test_the_commentarys_numbers_are_the_committed_ones():
         f"(R² {growth['power_law']:.2f}), not exponentially ({growth['exponential']:.2f})",
         f"miss {far['out_of_sample']['median']:.0%} of the longer",
         f"a control's {far['control']['median']:.1%}",
-        f"error by {gaps['ratio']['median']:.1f}, not",
+        f"errs {gaps['ratio']['median']:.1f} times as often",
+        f"only {deep['out_of_sample']['median']:.1%} against {deep['control']['median']:.1%}",
     ):
         assert phrase in PROSE
     assert gaps["control"]["median"] >= gaps["out_of_sample"]["median"]
@@ -107,6 +109,17 @@ def test_the_commentarys_numbers_are_the_committed_ones():
     assert [fit["power_law"] > fit["exponential"] for fit in by_seed] == [True] * 3
     for path in RUNS.glob("*/evaluate.json"):
         assert json.loads(path.read_text())["parameters"] < 86e6 / 100
+
+
+def test_the_count_of_result_9_with_a_tokens_attention_to_itself():
+    counts = []
+    for folder in (JOBS[0].name, AMBIGUOUS):
+        pairs = saved(f"{folder}/attention_stats.json")["adjacent_ends"]
+        rows = [list(row.values()) for by_key in pairs.values() for row in by_key.values()]
+        rows = [[value for value in row if value is not None] for row in rows]
+        hits = [row[0] == max(row) for row in rows if len(row) > 1]
+        counts.append(f"{sum(hits)}/{len(hits)}")
+    assert f"gives {' and '.join(counts)}" in PROSE
 
 
 def test_the_chance_that_a_clean_prompt_is_of_a_clean_string():

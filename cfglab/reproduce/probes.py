@@ -164,6 +164,6 @@ def _papers_row(
     name = tables.papers_grammar(result["data"])
     if (metric, name) not in paper:
         return []
-    label = "paper" if name == result["data"] else f"paper, lowest of {name}"
+    label = "paper" if name == result["data"] else f"paper, rot, {name}'s lowest levels"
     lowest = paper[metric, name][-len(_levels(result)) :]
     return [[label, *map(str, lowest)]]

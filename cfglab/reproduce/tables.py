@@ -58,7 +58,8 @@ def training_text(folders: list[Path]) -> str:
     blocks = every(config.block + "+Canon" * config.canon for config in configs)
     windows = every(config.windows for config in configs)
     targets = every(config.targets for config in configs)
-    return f"Training: {blocks} block, {windows} windows, {targets} targets."
+    penalty = every("with" if config.invalid_penalty else "without" for config in configs)
+    return f"Training: {blocks} block, {windows} windows, {targets} targets, {penalty} a penalty."
 
 
 def kl_curve(folder: Path) -> tuple[list[float], list[float]]:
