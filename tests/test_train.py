@@ -156,7 +156,9 @@ def test_ctrl_c_saves_and_a_second_trainer_is_refused(unbroken, tmp_path):
 def test_a_closed_terminal_saves_and_workers_change_nothing(unbroken, tmp_path):
     window, terminal = os.openpty()
     line = command("train", LONG, "--eval_every 3 --workers 1 --out", tmp_path)
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
     process = subprocess.Popen(line, stdout=terminal, stderr=terminal, start_new_session=True)
+    signal.signal(signal.SIGHUP, before)
     os.close(terminal)
     while not (tmp_path / "best.pt").exists():
         assert process.poll() is None
