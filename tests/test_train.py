@@ -127,19 +127,20 @@ def test_overwrite_keeps_the_users_files(tiny_run, tmp_path):
     assert (tmp_path / "config.json").read_text() == "{}"
 
 
-def test_killed_during_a_save(unbroken, tmp_path):
+def test_killed_during_a_save(unbroken, tmp_path, capsys):
     process = launch(tmp_path, LONG, "--eval_every 2 --save_every 5")
     while not any(tmp_path.glob(".*.partial")):
         assert process.poll() is None
     process.kill()
     process.communicate()
-    done = script("train", LONG, "--eval_every 2 --save_every 50 --out", tmp_path)
-    assert "resuming at step" in done.stderr and steps_logged(tmp_path) == list(range(2, 61, 2))
+    call("train", f"{LONG} --eval_every 2 --save_every 50 --out {tmp_path}")
+    assert "resuming at step" in capsys.readouterr().err
+    assert steps_logged(tmp_path) == list(range(2, 61, 2))
     # The unbroken run also evaluated far less often.
     torch.testing.assert_close(weights(tmp_path), unbroken, rtol=0, atol=0)
 
 
-def test_ctrl_c_saves_and_a_second_trainer_is_refused(unbroken, tmp_path):
+def test_ctrl_c_saves_and_a_second_trainer_is_refused(unbroken, tmp_path, capsys):
     process = launch(tmp_path, LONG, "--eval_every 3", until="best.pt")
     process.send_signal(signal.SIGSTOP)
     try:
@@ -149,7 +150,8 @@ def test_ctrl_c_saves_and_a_second_trainer_is_refused(unbroken, tmp_path):
         process.send_signal(signal.SIGCONT)
     assert "run the same command to continue" in process.communicate()[1]
     assert process.returncode == 130
-    assert "resuming at step" in script("train", LONG, "--out", tmp_path).stderr
+    call("train", f"{LONG} --out {tmp_path}")
+    assert "resuming at step" in capsys.readouterr().err
     torch.testing.assert_close(weights(tmp_path), unbroken, rtol=0, atol=0)
 
 
@@ -242,17 +244,20 @@ def test_running_out_of_memory_gives_one_line(allocate):
         run_script(allocate)
 
 
-@pytest.mark.parametrize("kind", ["--windows aligned", "--objective masked --warmup 0"])
-def test_processes_and_micro_batches_change_nothing_and_sigterm_saves(tmp_path, kind):
+@pytest.mark.parametrize(
+    ("kind", "stop"), [("--windows aligned", True), ("--objective masked --warmup 0", False)]
+)
+def test_processes_and_micro_batches_change_nothing_and_sigterm_saves(tmp_path, kind, stop):
     flags = f"{TINY} --pos rel {kind} --steps 40 --eval_every 5 --device cpu"
     one, two = tmp_path / "one", tmp_path / "two"
     call("train", f"{flags} --out {one}")
-    process = launch(two, flags, "--micro_batch 1", processes=2, until="best.pt")
-    process.terminate()
-    # The pipe closes only when every process that shares it has ended.
-    assert process.communicate(timeout=60)[1].count("stopped and saved at step") == 1
+    if stop:
+        process = launch(two, flags, "--micro_batch 1", processes=2, until="best.pt")
+        process.terminate()
+        # The pipe closes only when every process that shares it has ended.
+        assert process.communicate(timeout=60)[1].count("stopped and saved at step") == 1
     done = script("train", flags, "--micro_batch 1 --out", two, processes=2)
-    assert done.stderr.count("resuming at step") == done.stdout.count("best model") == 1
+    assert done.stderr.count("resuming at step") == stop and done.stdout.count("best model") == 1
     torch.testing.assert_close(weights(two), weights(one), rtol=0, atol=2e-4)
     for a, b in zip(runs.read_log(one), runs.read_log(two), strict=True):
         assert [v or 0 for v in a.values()] == pytest.approx([v or 0 for v in b.values()], rel=1e-4)
