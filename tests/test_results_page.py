@@ -43,9 +43,8 @@ def test_the_page_is_what_the_committed_results_give(steps, tmp_path, monkeypatc
 
 def test_only_the_runs_that_the_page_admits_to_are_missing(steps):
     missing = {step.group for step in steps if step.reason}
-    assert missing <= {"levels", "control"} and "Out of date" not in PAGE
+    assert missing <= {"levels"} and "Out of date" not in PAGE
     assert PAGE.count("**Not run yet:**") == len(missing)
-    assert ("lacks its control" in PROSE) == ("control" in missing)
 
 
 def test_the_page_is_short():
@@ -95,6 +94,7 @@ def test_the_commentarys_numbers_are_the_committed_ones():
     gaps = by_distance["regular", 10]
     for phrase in (
         f"our KL is {reference['kl'] / 0.00009:.0f} times",
+        f"control reaches {1000 * saved('*-10000steps-seed1/train.json')['kl']:.3f}",
         f"saw {30_000 * 60 // (probe['steps'] * probe['batch_size'])} times fewer",
         f"ours {clean[0]:.0%} and {clean[1]:.0%}",
         f"(R² {growth['power_law']:.2f}), not exponentially ({growth['exponential']:.2f})",
