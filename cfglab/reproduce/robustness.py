@@ -103,7 +103,7 @@ def robustness(found: Found, figures: Path) -> list[Part]:
         _, (rival,) = _by_gamma([controls.get(name, models.clean)], "corrupted", "0.1")
         gains += [y - rival for _, ys in panels[name].values() for y in ys[1:]]
         if name in controls:
-            panels[name]["clean, trained as long"] = ([0, 1], [rival, rival])
+            panels[name]["clean, trained as long"] = ([0], [rival])
 
     configs = [runs.read_config(folder) for folder in found["robust"]]
     more_steps = [config.steps for config in configs if config.init_from]
