@@ -293,7 +293,8 @@ def _write_comparison(scored: list[sweep.Scored], config: EvaluateConfig) -> Non
         if not logged:
             notice("there are no training curves to draw, since the runs' logs are gone")
             return
-        curves.draw(logged, logs, {name: _held_out_ngram_kl(name) for name in logs}, figure)
+        ngram_kls = {name: _held_out_ngram_kl(name) for name in logs}
+        curves.draw(logged, logs, ngram_kls, figure)
     else:
         return
     if plots.can_draw():

@@ -46,9 +46,9 @@ def score(
 
     kl          nats per word, on `samples` sentences of the grammar
     kl_inside   the same, if the model could choose only among the grammar's tokens and the end
-    ngram_kl    the same for an n-gram model of the words, as a baseline
     outside     the probability that it gives to all other tokens, as a mean over the positions
-    accuracy    the share of its own sentences that are valid, sampled with all of its tokens
+    ngram_kl    a baseline: the kl of an n-gram model of the words, on the same sentences
+    accuracy    the share of the model's own sentences that are valid, sampled from all tokens
     unfinished  how many of those ran on and on, and so count as invalid
 
     All but the last have 95% intervals, such as "kl_interval": over sentences, for these examples.

@@ -78,8 +78,8 @@ def robustness(found: Found, figures: Path) -> list[Part]:
         "A share γ of the training strings has changed tokens (t) or lowest nonterminals (nt). "
         "These are the valid endings of corrupted prompts, at temperature τ=0.1."
     ]
-    results = [read(folder, "robust") for folder in found["control"]]
-    controls = {result["data"]: result for result in results}
+    control_results = [read(folder, "robust") for folder in found["control"]]
+    controls = {result["data"]: result for result in control_results}
     panels = {}
     gains = []
     for name, models in _by_grammar(found["robust"]).items():
@@ -100,10 +100,11 @@ def robustness(found: Found, figures: Path) -> list[Part]:
             _MEANINGS[kind]: _by_gamma([models.clean, *results], "corrupted", "0.1")
             for kind, results in models.perturbed.items()
         }
-        _, (rival,) = _by_gamma([controls.get(name, models.clean)], "corrupted", "0.1")
-        gains += [y - rival for _, ys in panels[name].values() for y in ys[1:]]
+        baseline = controls.get(name, models.clean)
+        clean_percent = 100 * baseline["accuracy"]["corrupted"]["0.1"]
+        gains += [y - clean_percent for _, ys in panels[name].values() for y in ys[1:]]
         if name in controls:
-            panels[name]["clean, trained as long"] = ([0], [rival])
+            panels[name]["clean, trained as long"] = ([0], [clean_percent])
 
     configs = [runs.read_config(folder) for folder in found["robust"]]
     more_steps = [config.steps for config in configs if config.init_from]
