@@ -17,6 +17,7 @@ from cfglab.reproduce.tables import Found, Part, read, table
 
 _TARGETS = (0.5, 0.9)  # accuracies
 _ALL_LEVELS = 7  # of cfg3f
+_FURTHEST = 5  # how far a line through two trials is followed, in units of the gap between them
 
 
 class Cost(NamedTuple):
@@ -30,23 +31,39 @@ class Trial(NamedTuple):
 
 
 def cost_of(target: float, trials: list[Trial]) -> Cost | None:
-    """The cost at which the accuracy crosses the target; None if no two trials lie around it.
-
-    Between those two, the log odds of a valid string are taken to be linear in the log of the cost.
-    """
+    """The cost at which the accuracy crosses the target; None if no two trials lie around it."""
     for below, above in itertools.pairwise(sorted(trials)):
         if below.accuracy < target <= above.accuracy:
-            low, wanted, high = map(_log_odds, (below.accuracy, target, above.accuracy))
-            return _along(below.cost, above.cost, share=(wanted - low) / (high - low))
+            return _along(below.cost, above.cost, _share(target, below, above))
     return None
 
 
+def cost_beyond(target: float, trials: list[Trial]) -> Cost | None:
+    """An estimate for a target that no trial reached, if the two longest are heading for it."""
+    if len(trials) < 2:
+        return None
+    shorter, longest = sorted(trials)[-2:]
+    if not _log_odds(shorter.accuracy) < _log_odds(longest.accuracy) < _log_odds(target):
+        return None
+    share = _share(target, shorter, longest)
+    return _along(shorter.cost, longest.cost, share) if share <= _FURTHEST else None
+
+
 def extended(costs: dict[int, Cost], levels: int) -> Cost | None:
-    """The cost of so many levels, if each multiplies it as the last measured one did."""
+    """The cost of so many levels, if each multiplies it as the last known one did."""
     if len(costs) < 2:
         return None
     lower, upper = sorted(costs)[-2:]
     return _along(costs[lower], costs[upper], share=(levels - lower) / (upper - lower))
+
+
+def _share(target: float, first: Trial, second: Trial) -> float:
+    """Where the target lies, with the first trial at 0 and the second at 1.
+
+    The log odds of a valid string are taken to be linear in the log of the cost.
+    """
+    low, wanted, high = map(_log_odds, (first.accuracy, target, second.accuracy))
+    return (wanted - low) / (high - low)
 
 
 def _log_odds(accuracy: float) -> float:
@@ -66,32 +83,36 @@ def level_cost(found: Found, figures: Path) -> list[Part]:
         levels = len(runs.read_grammar(folder).require_levels())
         by_size[f"{config.layers}×{config.dim}"][levels].append(folder)
     measured_levels = sorted({levels for size in by_size.values() for levels in size})
+    columns = [*measured_levels, _ALL_LEVELS]
 
     rows = []
     panels: dict[str, dict] = {"tokens, millions": {}, "minutes of one core": {}}
     for (size, folders), target in itertools.product(by_size.items(), _TARGETS):
         trials = {levels: [_trial(folder) for folder in its] for levels, its in folders.items()}
-        costs = {n: cost for n in trials if (cost := cost_of(target, trials[n]))}
-        estimate = extended(costs, _ALL_LEVELS)
+        measured, estimated = _costs(target, trials)
         label = f"{size}, {target:.0%}"
-        cells = [_cell(target, trials.get(levels, [])) for levels in measured_levels]
-        rows.append([label, *cells, _cost_text(estimate) if estimate else ""])
-        if estimate:
-            ends = {max(costs): costs[max(costs)], _ALL_LEVELS: estimate}
+        cells = {n: _bound_text(target, trials[n]) for n in trials}
+        cells |= {n: _cost_text(cost) for n, cost in measured.items()}
+        cells |= {n: f"≈{_cost_text(cost)}" for n, cost in estimated.items()}
+        rows.append([label, *(cells.get(n, "") for n in columns)])
+        if measured and estimated:
+            last = max(measured)
+            dashed = {last: measured[last]} | estimated
             for unit, curves in enumerate(panels.values()):
-                curves[label] = (list(costs), [cost[unit] for cost in costs.values()])
-                curves[f"{label}, estimate"] = (list(ends), [cost[unit] for cost in ends.values()])
+                curves[label] = _curve(measured, unit)
+                curves[f"{label}, estimate"] = _curve(dashed, unit)
 
-    head = ["layers×width, accuracy", *map(str, measured_levels), f"{_ALL_LEVELS}, estimate"]
+    head = ["layers×width, accuracy", *(f"{n} levels" for n in columns)]
     parts: list[Part] = [
-        "Millions of tokens (core minutes) to reach an accuracy, by cfg3f's levels.",
+        "Millions of tokens (core minutes) to reach an accuracy, on cfg3f cut to fewer levels. "
+        "≈ marks an estimate, which continues the two longest runs, or the two levels before.",
         table(head, rows),
     ]
     if panels["tokens, millions"]:
         figure = figures / "level_cost.png"
         title = (
             "What it costs to write valid strings of cfg3f, cut to fewer levels, by the model's "
-            "layers×width. Dashed lines extend the last measured step, and are only estimates"
+            "layers×width. Dashed lines are only estimates"
         )
         plots.lines(figure, title, panels, x="levels", y="cost", log_y=True, paired=True)
         parts.append(figure)
@@ -106,12 +127,27 @@ def _trial(folder: Path) -> Trial:
     return Trial(Cost(tokens / 1e6, seconds / 60), read(folder, "train")["accuracy"])
 
 
-def _cell(target: float, trials: list[Trial]) -> str:
-    cost = cost_of(target, trials)
-    if cost:
-        return _cost_text(cost)
-    if not trials:
-        return ""
+def _costs(
+    target: float, trials: dict[int, list[Trial]]
+) -> tuple[dict[int, Cost], dict[int, Cost]]:
+    """By the number of levels, the costs that were measured, and those that are estimates."""
+    measured = {}
+    estimated = {}
+    for levels in sorted(trials):
+        if cost := cost_of(target, trials[levels]):
+            measured[levels] = cost
+        elif cost := cost_beyond(target, trials[levels]):
+            estimated[levels] = cost
+    if cost := extended(measured | estimated, _ALL_LEVELS):
+        estimated[_ALL_LEVELS] = cost
+    return measured, estimated
+
+
+def _curve(costs: dict[int, Cost], unit: int) -> tuple[list[int], list[float]]:
+    return list(costs), [cost[unit] for cost in costs.values()]
+
+
+def _bound_text(target: float, trials: list[Trial]) -> str:
     if min(trials).accuracy >= target:
         return f"under {_cost_text(min(trials).cost)}"
     return f"over {_cost_text(max(trials).cost)}"
