@@ -94,17 +94,22 @@ def test_the_commentarys_numbers_are_the_committed_ones():
     gaps = by_distance["regular", 10]
     for phrase in (
         f"our KL is {reference['kl'] / 0.00009:.0f} times",
-        f"control reaches {1000 * saved('*-10000steps-seed1/train.json')['kl']:.3f}",
+        f"control reaches {saved('*-10000steps-seed1/train.json')['kl']:.6f} nats",
         f"saw {30_000 * 60 // (probe['steps'] * probe['batch_size'])} times fewer",
         f"ours {clean[0]:.0%} and {clean[1]:.0%}",
         f"(R² {growth['power_law']:.2f}), not exponentially ({growth['exponential']:.2f})",
         f"miss {far['out_of_sample']['median']:.0%} of the longer",
         f"a control's {far['control']['median']:.1%}",
         f"errs {gaps['ratio']['median']:.1f} times as often",
-        f"only {deep['out_of_sample']['median']:.1%} against {deep['control']['median']:.1%}",
+        f"is {deep['out_of_sample']['median']:.1%} against {deep['control']['median']:.1%}",
     ):
         assert phrase in PROSE
-    assert gaps["control"]["median"] >= gaps["out_of_sample"]["median"]
+    control_is_better = {
+        hidden: row["control"]["median"] < row["out_of_sample"]["median"]
+        for (split, hidden), row in by_distance.items()
+        if split == "regular"
+    }
+    assert control_is_better == {4: True, 10: False, 20: True, 50: True}
     by_seed = sizes["growth_by_seed_with_distance"]
     assert [fit["power_law"] > fit["exponential"] for fit in by_seed] == [True] * 3
     for path in RUNS.glob("*/evaluate.json"):
@@ -159,6 +164,15 @@ def test_a_cost_is_read_off_a_straight_line_of_log_odds():
     assert levels.cost_of(0.5, trials) == pytest.approx((1, 2))
     assert levels.cost_of(0.9, trials) == pytest.approx((9, 18))
     assert levels.cost_of(0.99, trials) is None and levels.cost_of(0.1, trials) is None
+
+
+def test_the_line_is_followed_past_the_longest_run_but_not_far():
+    trials = [levels.Trial(levels.Cost(n, 2 * n), n / (1 + n)) for n in (1, 3)]
+    assert levels.cost_beyond(0.9, trials) == pytest.approx((9, 18))
+    assert levels.cost_beyond(0.6, trials) is None  # which they reached
+    assert levels.cost_beyond(0.999, trials) is None
+    stuck = [trial._replace(accuracy=0.0) for trial in trials]
+    assert levels.cost_beyond(0.5, stuck) is None
 
 
 def test_an_estimate_repeats_the_last_measured_factor():

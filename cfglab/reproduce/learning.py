@@ -136,7 +136,9 @@ def diversity(found: Found, figures: Path) -> list[Part]:
         if "diversity" in result and folder in drawn.values():  # it needs some valid strings
             panels[model_name(folder)] = _expansions_grid(result["diversity"])
 
-    parts: list[Part] = [table(["entropy, bits", "paper", "ours", "grammar"], rows)]
+    parts: list[Part] = [
+        table(["entropy, bits", "paper's grammar", "our model", "our grammar"], rows)
+    ]
     if panels:
         figure = figures / "diversity.png"
         least = min(np.nanmin(grid.values) for grid in panels.values())

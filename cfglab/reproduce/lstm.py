@@ -31,6 +31,7 @@ def study(found: Found, figures: Path) -> list[Part]:
         "A split leaves some distances or depths out of training: every other one (regular), a "
         "random half, or the highest (extrapolation). The control trains on all.",
         _ratio_table(generalisation),
+        _extrapolation_table(generalisation),
         splits_figure,
         _transformer_text(transformer),
         _decoder_table(read(folder, "dyck_decoders")["rows"][-1]),
@@ -91,6 +92,18 @@ def _ratio_table(generalisation: Result) -> str:
             ratios = [with_range(row["ratio"]), with_range(row["ratio_to_control"])]
             rows.append([f"{key[0]}, {key[1]} units", _PAPERS_RATIO.get(key, ""), *ratios])
     return table(["regular split, error", "paper, out/in", "ours, out/in", "out/control"], rows)
+
+
+def _extrapolation_table(generalisation: Result) -> str:
+    """Errors and not ratios, since a model hardly ever errs on the short distances."""
+    columns = ("in_sample", "out_of_sample", "control")
+    largest = max(row["hidden"] for row in generalisation["rows"])
+    rows = [
+        [row["measure"], *(with_range(row[column], ".2f", scale=100) for column in columns)]
+        for row in generalisation["rows"]
+        if (row["split"], row["hidden"]) == ("extrapolation", largest)
+    ]
+    return table([f"extrapolation, {largest} units, error, %", "in", "out", "control"], rows)
 
 
 def _transformer_text(transformer: Result) -> str:

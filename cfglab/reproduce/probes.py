@@ -135,6 +135,7 @@ def masked_lm(found: Found, figures: Path) -> list[Part]:
         for metric, mask in (("ancestors", "full"), ("ancestors_at_ends", "diagonal")):
             rows.append(_row(mask, result, metric, mask))
             rows += _papers_row(_PAPERS_MASKED_LM, result, metric)
+            rows.append(_row("untrained", result, f"untrained_{metric}", mask))
         parts.append(_level_table(folder, result, rows))
     return parts
 

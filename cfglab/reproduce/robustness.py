@@ -140,6 +140,11 @@ def mode_switch(found: Found, figures: Path) -> list[Part]:
                 ]
                 rows.append([f"{label}, {kind}", *cells])
         parts.append(table([f"{name}, %", *models.columns], rows))
+        prompted = _cell(models.clean, "clean", "1")
+        unprompted = _cell(models.clean, "none", "1")
+        parts.append(
+            f"Trained on clean data: {prompted} after a clean prompt, {unprompted} without."
+        )
 
         for kind, results in models.perturbed.items():
             panels[f"{name}, ours"][_MEANINGS[kind]] = _by_gamma(results, "clean", "1")
