@@ -62,9 +62,9 @@ _FIVE = f"{_CUT} --data demo3f --context 96"
 _SIX = f"{_CUT} --data six3f --context 256"
 _LARGER = "--layers 6 --heads 4 --dim 128"
 _LEVEL_COST = {
-    _SIX: [900, 2700, 8100],
-    f"{_SIX} {_LARGER}": [900, 2700],
-    _FIVE: [900, 2700],
+    _SIX: [900, 2700, 8100, 24_300],
+    f"{_SIX} {_LARGER}": [900, 2700, 8100, 24_300],
+    _FIVE: [900, 2700, 8100],
     f"{_FIVE} {_LARGER}": [900, 2700],
     _FOUR: [100, 300, 900],
     f"{_FOUR} {_LARGER}": [100, 300, 900],
