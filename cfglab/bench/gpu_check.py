@@ -345,8 +345,9 @@ def _seconds_per_step(
 
 # Learning: five minutes of cfg3f.
 
-_FIRST_GUESS_FOR_AN_H100 = (
-    "--layers 8 --dim 384 --heads 6 --context 512 --batch_size 64 --lr 0.002 --warmup 200 "
+# Sized by what a level costs on a CPU; docs/reproducing.md has the reckoning.
+_FOR_AN_H100 = (
+    "--layers 8 --dim 256 --heads 4 --context 512 --batch_size 64 --lr 0.004 --warmup 200 "
     "--soap_refresh 50 --compile --workers 4"
 )
 _TINY = "--layers 1 --dim 16 --heads 2 --context 64 --batch_size 2 --held_out 2 --no-compile"
@@ -359,8 +360,8 @@ def _learn(stage: Stage) -> Findings:
     began = time.time()
     folder = stage.out / "cfg3f"
     (folder / "last.pt").unlink(missing_ok=True)  # or an earlier check's model might be scored
-    size = _FIRST_GUESS_FOR_AN_H100 if stage.on_gpu else _TINY
-    flags = f"--preset hard --data cfg3f --pos rel --windows random {size}".split()
+    size = _FOR_AN_H100 if stage.on_gpu else _TINY
+    flags = f"--preset hard --data cfg3f --pos rel {size}".split()
     seconds_per_step = _pace(stage, train_config(read_flags(TrainConfig, None, flags)))
 
     # The learning rate falls to zero at the last step, so the steps must be known beforehand.
