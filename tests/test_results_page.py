@@ -41,10 +41,9 @@ def test_the_page_is_what_the_committed_results_give(steps, tmp_path, monkeypatc
     assert drawn == set(re.findall(r"\(figures/(.*)\)", PAGE))
 
 
-def test_only_the_runs_that_the_page_admits_to_are_missing(steps):
-    missing = {step.group for step in steps if step.reason}
-    assert missing <= {"levels"} and "Out of date" not in PAGE
-    assert PAGE.count("**Not run yet:**") == len(missing)
+def test_no_run_is_missing_or_out_of_date(steps):
+    assert [step.reason for step in steps if step.reason] == []
+    assert "Out of date" not in PAGE and "Not run yet" not in PAGE
 
 
 def test_the_page_is_short():
@@ -114,6 +113,28 @@ def test_the_commentarys_numbers_are_the_committed_ones():
     assert [fit["power_law"] > fit["exponential"] for fit in by_seed] == [True] * 3
     for path in RUNS.glob("*/evaluate.json"):
         assert json.loads(path.read_text())["parameters"] < 86e6 / 100
+
+
+def test_what_the_commentary_says_of_a_levels_cost():
+    def costs(size, target):
+        trials = {
+            n: [levels._trial(folder) for folder in RUNS.glob(f"{data}-rel-{size}-*")]
+            for n, data in ((4, "mini3f"), (5, "demo3f"), (6, "six3f"))
+        }
+        measured, estimated = levels._costs(target, trials)
+        return measured | estimated
+
+    small, large = costs("4x3x96", 0.5), costs("6x4x128", 0.5)
+    assert f"on {1 - large[6].tokens / small[6].tokens:.0%} fewer tokens" in PROSE
+    assert large[6].minutes >= small[6].minutes
+    savings = [small[n].tokens / large[n].tokens for n in (4, 5, 6)]
+    assert savings == sorted(savings)
+    assert round(49 / small[7].tokens, 1) == 0.1
+    curves = [small, large, costs("4x3x96", 0.9), costs("6x4x128", 0.9)]
+    factors = [curve[n + 1].tokens / curve[n].tokens for curve in curves for n in (4, 5)]
+    assert f"by {min(factors):.0f} to {max(factors):.0f}," in PROSE
+    manual = (ROOT / "docs/reproducing.md").read_text("utf-8")
+    assert f"estimated {round(large[7].tokens, -1):.0f}M tokens" in manual
 
 
 def test_the_count_of_result_9_with_a_tokens_attention_to_itself():

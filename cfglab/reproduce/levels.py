@@ -111,8 +111,8 @@ def level_cost(found: Found, figures: Path) -> list[Part]:
     if panels["tokens, millions"]:
         figure = figures / "level_cost.png"
         title = (
-            "What it costs to write valid strings of cfg3f, cut to fewer levels, by the model's "
-            "layers×width. Dashed lines are only estimates"
+            "The training that a model of so many layers×width needs until 50% or 90% of its "
+            "strings are valid, on cfg3f cut to fewer levels. Dashed lines are only estimates"
         )
         plots.lines(figure, title, panels, x="levels", y="cost", log_y=True, paired=True)
         parts.append(figure)
