@@ -94,7 +94,7 @@ def test_the_clean_control_trains_as_long_as_any_perturbed_model():
 
 
 def test_the_short_fit_has_a_folder_of_its_own(tmp_path):
-    jobs = [job for job in experiments.jobs(LAPTOP) if job.group in ("ambiguous", "short_fit")]
+    jobs = [job for job in experiments.jobs(LAPTOP) if job.flags == "--preset reference-ambiguous"]
     (chain,) = chains(jobs, LAPTOP, tmp_path).values()
     long, short = (plan.config_of(words) for words in chain if words[0] == "probe")
     assert (short.steps, long.steps) == LAPTOP.probe_steps

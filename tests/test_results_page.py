@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -57,21 +58,33 @@ def test_the_page_is_short():
     ("model", "folder", "more"),
     [
         ("reference", JOBS[0].name, ["errors", "beliefs", "patching"]),
-        ("reference-ambiguous", AMBIGUOUS, ["short_fit/probe"]),
+        ("reference-ambiguous", AMBIGUOUS, []),
     ],
 )
 def test_the_committed_results_are_of_the_shipped_models(model, folder, more):
     shipped = runs.load(model)
-    for name in ("evaluate", "probe", "attention_stats", *more):
+    for name in ("evaluate", "probe", "short_fit/probe", "attention_stats", *more):
         assert saved(f"{folder}/{name}.json")["record"]["identity"] == shipped.identity
 
 
-def test_what_the_commentary_says_of_the_ambiguous_model():
-    probe = saved(f"{AMBIGUOUS}/probe.json")
-    short = saved(f"{AMBIGUOUS}/short_fit/probe.json")["ancestors"]["full"]
-    long, ideal = probe["ancestors"]["full"], probe["ideal_ancestors"]["full"]
-    assert f"within {100 * max(ideal[n] - long[n] for n in long):.1f} points" in PROSE
-    assert max(long[n] - short[n] for n in long) < 0.02
+def test_what_the_commentary_says_of_the_probes_fits():
+    def lead(better, worse):
+        return 100 * max(better[level] - worse[level] for level in better)
+
+    gains, gains_at_ends, gaps = [], [], []
+    for folder in (JOBS[0].name, AMBIGUOUS):
+        long, short = saved(f"{folder}/probe.json"), saved(f"{folder}/short_fit/probe.json")
+        gains.append(lead(long["ancestors"]["full"], short["ancestors"]["full"]))
+        gaps.append(lead(long["ideal_ancestors"]["full"], long["ancestors"]["full"]))
+        for mask, scores in long["ancestors_at_ends"].items():
+            gains_at_ends.append(lead(scores, short["ancestors_at_ends"][mask]))
+    assert f"at most {max(gains):.1f} points here, and {max(gains_at_ends):.1f} at" in PROSE
+    assert f"within {gaps[0]:.1f} points of them on cfg3b, and {gaps[1]:.1f} on" in PROSE
+    masked = saved("*-masked-*/probe.json")["settings"]
+    assert f"took only {masked['steps']:,} steps" in PROSE
+
+
+def test_an_end_of_the_ambiguous_model_attends_to_other_ends():
     stats = saved(f"{AMBIGUOUS}/attention_stats.json")
     means = np.mean(stats["ends_to_other_ends"], axis=(0, 1))
     assert [level.argmax() for level in means] == [4, 4, 4]  # the middle of 3 × 3 offsets
@@ -121,20 +134,19 @@ def test_what_the_commentary_says_of_a_levels_cost():
             n: [levels._trial(folder) for folder in RUNS.glob(f"{data}-rel-{size}-*")]
             for n, data in ((4, "mini3f"), (5, "demo3f"), (6, "six3f"))
         }
-        measured, estimated = levels._costs(target, trials)
-        return measured | estimated
+        return levels._costs(target, trials)
 
-    small, large = costs("4x3x96", 0.5), costs("6x4x128", 0.5)
+    (small, small_estimate), (large, large_estimate) = costs("4x3x96", 0.5), costs("6x4x128", 0.5)
     assert f"on {1 - large[6].tokens / small[6].tokens:.0%} fewer tokens" in PROSE
     assert large[6].minutes >= small[6].minutes
     savings = [small[n].tokens / large[n].tokens for n in (4, 5, 6)]
     assert savings == sorted(savings)
-    assert round(49 / small[7].tokens, 1) == 0.1
-    curves = [small, large, costs("4x3x96", 0.9), costs("6x4x128", 0.9)]
-    factors = [curve[n + 1].tokens / curve[n].tokens for curve in curves for n in (4, 5)]
-    assert f"by {min(factors):.0f} to {max(factors):.0f}," in PROSE
+    assert round(49 / small_estimate[7].tokens, 1) == 0.1
+    curves = [small, large, costs("4x3x96", 0.9)[0], costs("6x4x128", 0.9)[0]]
+    factors = [b.tokens / a.tokens for curve in curves for a, b in pairwise(curve.values())]
+    assert f"by {min(factors):.0f} to {max(factors):.0f}." in PROSE
     manual = (ROOT / "docs/reproducing.md").read_text("utf-8")
-    assert f"estimated {round(large[7].tokens, -1):.0f}M tokens" in manual
+    assert f"estimated {round(large_estimate[7].tokens, -1):.0f}M tokens" in manual
 
 
 def test_the_count_of_result_9_with_a_tokens_attention_to_itself():

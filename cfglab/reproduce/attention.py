@@ -21,7 +21,7 @@ _PAIR_OFFSETS = (-1, 0, 1)  # Result 8's
 
 def by_distance(found: Found, figures: Path) -> list[Part]:
     """Result 6: the heads differ in how far they look."""
-    folders = tables.probed_runs(found) + found["absolute"]
+    folders = found["inside"] + found["absolute"]
     rows = []
     for folder in folders:
         result = read(folder, "attention_stats")
@@ -127,7 +127,7 @@ def _peaks(grid: Grid, peak: object) -> tuple[int, int]:
 
 def _peaks_table(found: Found, name: str, view: _View, peak: object, corner: str) -> str:
     rows = []
-    for folder in tables.probed_runs(found):
+    for folder in found["inside"]:
         result = read(folder, "attention_stats")
         hits, count = _peaks(view(_mean_over_heads(result["by_head"], name)), peak)
         ideal_hits, ideal_count = _peaks(view(_mean_over_heads(result["ideal"], name)), peak)
@@ -141,7 +141,7 @@ def _draw(
     found: Found, name: str, view: _View, figure: Path, subject: str, peak: object, x: str, y: str
 ) -> None:
     panels = {}
-    for model, folder in tables.first_of_each_grammar(tables.probed_runs(found)).items():
+    for model, folder in tables.first_of_each_grammar(found["inside"]).items():
         grid = view(1000 * _mean_over_heads(read(folder, "attention_stats")["by_head"], name))
         hits, count = _peaks(grid, peak)
         panels[f"{model}: highest at {peak} in {hits} of {count} rows"] = grid

@@ -35,8 +35,7 @@ class Scale:
     """The runs of one preset. A string holds flags of train.py, unless its comment says not."""
 
     inside: list[str]  # the GPTs of Results 1 to 9
-    ambiguous: list[str]  # the same, for a small ambiguous grammar
-    probe_steps: tuple[int, int]  # of the latter's two fits, which show if its probes still improve
+    probe_steps: tuple[int, int] | None  # of two fits, which show if their probes still improve
     masked: list[str]  # the masked LMs of Results 4 and 5
     compared: str  # what the runs of Figure 4, Appendix H and the sweeps of sizes share
     grammars: list[str]  # the names of Figure 4's grammars: the easiest first, the hardest last
@@ -82,8 +81,7 @@ _PAPER = Scale(
         *(f"--data {name} --pos {pos} {_SNAPSHOTS}" for name in _CFG3 for pos in _ROT_FIRST),
         *(f"--data cfg9{letter} --pos rot --held_out 50" for letter in "abcde"),
     ],
-    ambiguous=[],  # most of the grammars above are
-    probe_steps=(0, 0),
+    probe_steps=None,  # one fit, as long as the paper's
     masked=[f"--data {name} --objective masked" for name in _CFG3],
     compared="",
     grammars=_CFG3,
@@ -117,14 +115,13 @@ _PAPER = Scale(
     },
 )
 
-# A few hours on two cores. The manual says how this departs from the paper.
+# Many hours on two cores. The manual says how this departs from the paper.
 
 _SMALL = "--preset gpt2_demo --samples 500"
 _FAMILY = "--preset hard --pos rel --context 256 --held_out 50 --samples 20"
 _RISING_PENALTY = "--invalid_penalty 2 --penalty_growth 12"
 _LAPTOP = Scale(
-    inside=["--preset reference"],
-    ambiguous=["--preset reference-ambiguous"],
+    inside=["--preset reference", "--preset reference-ambiguous"],
     probe_steps=(4000, 16000),
     masked=["--preset reference --objective masked"],
     compared=_SMALL,
@@ -176,8 +173,7 @@ _LAPTOP = Scale(
 
 _TINY = "--preset gpt2_demo --layers 1 --dim 32 --steps 20 --held_out 4 --samples 4"
 _SMOKE = Scale(
-    inside=[f"{_TINY} --block modern --canon --steps 150"],
-    ambiguous=[f"{_TINY} --data mini3f --pos rel"],
+    inside=[f"{_TINY} --block modern --canon --steps 150", f"{_TINY} --data mini3f --pos rel"],
     probe_steps=(2, 4),
     masked=[f"{_TINY} --objective masked"],
     compared=_TINY,
@@ -256,7 +252,6 @@ def jobs(s: Scale, treebank: str | None = None) -> list[Job]:
     """Every model of the scale `s`, the slowest first."""
     return [
         *_inside_jobs(s),
-        *_ambiguous_jobs(s),
         Job("beyond", s.inside[0], scripts=("errors", "beliefs", "patching")),
         *_masked_jobs(s),
         *_robust_jobs(s),
@@ -276,18 +271,22 @@ def _inside_jobs(scale: Scale) -> Iterator[Job]:
         # Appendix G.2 may share this run, and its one evaluate.json must suit both.
         is_family = any(word in _FAMILIES for word in flags.split())
         evaluate = _EVALUATE_FAMILY if is_family else "evaluate"
-        yield Job("inside", flags, scripts=(evaluate, "probe", "attention_stats"))
+        yield Job("inside", flags, scripts=(evaluate, "attention_stats"))
+        yield from _probe_jobs(scale, flags)
 
 
-def _ambiguous_jobs(scale: Scale) -> Iterator[Job]:
-    """The long fit has the last layer and the controls, and the short one every layer."""
-    probe = f"probe {scale.script_flags.get('probe', '')} --no-all_snapshots"
+def _probe_jobs(scale: Scale, flags: str) -> list[Job]:
+    """Of two fits, the long one has the last layer and the controls, and the short every layer."""
+    if scale.probe_steps is None:
+        return [Job("inside", flags, scripts=("probe",))]
+    probe = f"probe {scale.script_flags.get('probe', '')}"
     short, long = scale.probe_steps
-    long_fit = f"{probe} --steps {long} --no-all_layers"
+    long_fit = f"{probe} --steps {long} --no-all_layers --no-all_snapshots"
     short_fit = f"{probe} --steps {short} --no-ideal"
-    for flags in scale.ambiguous:
-        yield Job("ambiguous", flags, scripts=("evaluate", "attention_stats", long_fit))
-        yield Job("short_fit", flags, scripts=(short_fit,), subfolder=SHORT_FIT)
+    return [
+        Job("inside", flags, scripts=(long_fit,)),
+        Job("short_fit", flags, scripts=(short_fit,), subfolder=SHORT_FIT),
+    ]
 
 
 def _masked_jobs(scale: Scale) -> Iterator[Job]:

@@ -57,7 +57,7 @@ def _papers_cell(figure: dict[str, list[float]], result: tables.Result) -> str:
 
 def accuracy(found: Found, figures: Path) -> list[Part]:
     """Result 1: a GPT writes valid strings, also after a prompt that it has never seen."""
-    folders = tables.probed_runs(found)
+    folders = found["inside"]
     rows = []
     for folder in folders:
         result = read(folder, "evaluate")
@@ -124,7 +124,7 @@ def _median_kl_curve(folders: list[Path]) -> tuple[list[float], np.ndarray]:
 
 def diversity(found: Found, figures: Path) -> list[Part]:
     """Result 2: the model's strings are as varied as the grammar's."""
-    folders = tables.probed_runs(found)
+    folders = found["inside"]
     drawn = tables.first_of_each_grammar(folders)
     rows = []
     panels = {}
@@ -169,7 +169,7 @@ def _expansions_grid(cells: list[tables.Result]) -> plots.Grid:
 
 def distribution(found: Found, figures: Path) -> list[Part]:
     """Result 3: the KL, and the marginals p(a, i)."""
-    folders = tables.probed_runs(found)
+    folders = found["inside"]
     drawn = tables.first_of_each_grammar(folders)
     rows = []
     panels: dict[str, dict] = defaultdict(dict)

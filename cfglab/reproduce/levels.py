@@ -104,8 +104,9 @@ def level_cost(found: Found, figures: Path) -> list[Part]:
 
     head = ["layers×width, accuracy", *(f"{n} levels" for n in columns)]
     parts: list[Part] = [
-        "Millions of tokens (core minutes) to reach an accuracy, on cfg3f cut to fewer levels. "
-        "≈ marks an estimate, which continues the two longest runs, or the two levels before.",
+        "Millions of tokens (core minutes) to reach an accuracy, on the lowest of cfg3f's seven "
+        "levels. ≈ is extrapolated: from the two longest runs, or at seven levels from the two "
+        "levels before.",
         table(head, rows),
     ]
     if panels["tokens, millions"]:
@@ -167,4 +168,5 @@ def _sizes_table(levels: int, by_size: dict[str, list[Path]]) -> str:
     }
     columns = sorted({tokens for row in accuracies.values() for tokens in row})
     rows = [[size, *(row.get(n, "") for n in columns)] for size, row in accuracies.items()]
-    return table([f"{levels} levels, accuracy after", *(f"{n:.2g}M" for n in columns)], rows)
+    head = [f"{levels} levels, accuracy, %", *(f"{n:.2g}M tokens" for n in columns)]
+    return table(head, rows)

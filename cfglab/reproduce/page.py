@@ -30,7 +30,7 @@ class Section(NamedTuple):
         return step.group in self.groups and step.command[0] in ("train", self.script)
 
 
-_GPTS = ("inside", "ambiguous")
+_GPTS = ("inside",)
 _PROBED = (*_GPTS, "short_fit")
 _STATS = "attention_stats"
 SECTIONS = {
@@ -84,7 +84,8 @@ _HOW_TO_READ = """\
   from the grammar, in nats.
 - An *NT* is a nonterminal, and an *NT end* its last token. NT2 is the level below the root.
 - Attention is absolute (abs), relative (rel), rotary (rot), positional (pos) or uniform (uni).
-- demo and mini are five and four levels of cfg3b; demo3f and mini3f, of cfg3f."""
+- mini and demo are four and five levels of cfg3b; mini3f, demo3f and six3f, four to six
+  of cfg3f."""
 _MOST_LISTED = 3  # of a group's results that cannot be shown
 
 

@@ -38,7 +38,7 @@ def full_probe(found: Found, figures: Path) -> list[Part]:
         "A linear probe reads all the last layer's states, and names each token's ancestors and "
         "the NT ends. Ideal states are the parser's own beliefs."
     ]
-    for folder in tables.probed_runs(found):
+    for folder in found["inside"]:
         result = read(folder, "probe")
         fits = [result]
         if folder in found["short_fit"]:
@@ -53,7 +53,7 @@ def full_probe(found: Found, figures: Path) -> list[Part]:
         ]
         parts.append(_level_table(folder, result, rows))
 
-    drawn = tables.first_of_each_grammar(tables.probed_runs(found))
+    drawn = tables.first_of_each_grammar(found["inside"])
     results = {}
     for name, folder in drawn.items():
         result = read(folder / SHORT_FIT if folder in found["short_fit"] else folder, "probe")
@@ -92,7 +92,7 @@ def local_probe(found: Found, figures: Path) -> list[Part]:
         "At an NT end, a probe names the NT from that state (diagonal, as in the paper's row), or "
         "with its two neighbours (tridiagonal). The ceiling is the best guess from the prefix."
     ]
-    for folder in tables.probed_runs(found):
+    for folder in found["inside"]:
         result = read(folder, "probe")
         rows = _papers_row(_PAPERS_GPT, result, metric)
         rows.append(_row("diagonal", result, metric, "diagonal"))
@@ -107,7 +107,7 @@ def local_probe(found: Found, figures: Path) -> list[Part]:
         parts.append(_level_table(folder, result, rows))
 
     panels = {}
-    for name, folder in tables.first_of_each_grammar(tables.probed_runs(found)).items():
+    for name, folder in tables.first_of_each_grammar(found["inside"]).items():
         result = read(folder, "probe")
         scores = {
             "trained": result[metric]["tridiagonal"],

@@ -24,11 +24,6 @@ def read(folder: Path, script: str) -> Result:
     return runs.read_json(folder / f"{script}.json")
 
 
-def probed_runs(found: Found) -> list[Path]:
-    """The GPTs of Results 1 to 9."""
-    return found["inside"] + found["ambiguous"]
-
-
 def papers_grammar(name: str) -> str:
     return _CUT_FROM.get(name, name)
 
