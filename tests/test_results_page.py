@@ -136,13 +136,16 @@ def test_what_the_commentary_says_of_a_levels_cost():
         }
         return levels._costs(target, trials)
 
-    (small, small_estimate), (large, large_estimate) = costs("4x3x96", 0.5), costs("6x4x128", 0.5)
+    small, small_estimate = costs("4x3x96", target=0.5)
+    large, large_estimate = costs("6x4x128", target=0.5)
+    small_to_90, _ = costs("4x3x96", target=0.9)
+    large_to_90, _ = costs("6x4x128", target=0.9)
     assert f"on {1 - large[6].tokens / small[6].tokens:.0%} fewer tokens" in PROSE
     assert large[6].minutes >= small[6].minutes
     savings = [small[n].tokens / large[n].tokens for n in (4, 5, 6)]
     assert savings == sorted(savings)
     assert round(49 / small_estimate[7].tokens, 1) == 0.1
-    curves = [small, large, costs("4x3x96", 0.9)[0], costs("6x4x128", 0.9)[0]]
+    curves = [small, large, small_to_90, large_to_90]
     factors = [b.tokens / a.tokens for curve in curves for a, b in pairwise(curve.values())]
     assert f"by {min(factors):.0f} to {max(factors):.0f}." in PROSE
     manual = (ROOT / "docs/reproducing.md").read_text("utf-8")

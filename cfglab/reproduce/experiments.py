@@ -35,7 +35,8 @@ class Scale:
     """The runs of one preset. A string holds flags of train.py, unless its comment says not."""
 
     inside: list[str]  # the GPTs of Results 1 to 9
-    probe_steps: tuple[int, int] | None  # of two fits, which show if their probes still improve
+    # The steps of a short and a long fit of their probes, to show whether those still improve:
+    probe_steps: tuple[int, int] | None
     masked: list[str]  # the masked LMs of Results 4 and 5
     compared: str  # what the runs of Figure 4, Appendix H and the sweeps of sizes share
     grammars: list[str]  # the names of Figure 4's grammars: the easiest first, the hardest last
@@ -164,6 +165,7 @@ _LAPTOP = Scale(
     dyck_sweeps="--long --seed 100",  # seeds 0 to 9 shaped the method
     script_flags={
         "evaluate": "--samples 1000",
+        # These steps are the masked LM's. The GPTs take probe_steps.
         "probe": "--steps 1500 --one_sided --ideal --no-all_snapshots",
         "attention_stats": "--ideal",
     },
@@ -276,7 +278,7 @@ def _inside_jobs(scale: Scale) -> Iterator[Job]:
 
 
 def _probe_jobs(scale: Scale, flags: str) -> list[Job]:
-    """Of two fits, the long one has the last layer and the controls, and the short every layer."""
+    """The long fit probes the last layer and the ideal states, and the short one every layer."""
     if scale.probe_steps is None:
         return [Job("inside", flags, scripts=("probe",))]
     probe = f"probe {scale.script_flags.get('probe', '')}"

@@ -104,9 +104,9 @@ def level_cost(found: Found, figures: Path) -> list[Part]:
 
     head = ["layers×width, accuracy", *(f"{n} levels" for n in columns)]
     parts: list[Part] = [
-        "Millions of tokens (core minutes) to reach an accuracy, on the lowest of cfg3f's seven "
-        "levels. ≈ is extrapolated: from the two longest runs, or at seven levels from the two "
-        "levels before.",
+        "Millions of tokens (core minutes) to reach an accuracy, on cuts of cfg3f, which has "
+        "seven levels. ≈ is extrapolated: from the two longest runs, or at seven levels from "
+        "the two levels before.",
         table(head, rows),
     ]
     if panels["tokens, millions"]:

@@ -30,25 +30,24 @@ class Section(NamedTuple):
         return step.group in self.groups and step.command[0] in ("train", self.script)
 
 
-_GPTS = ("inside",)
-_PROBED = (*_GPTS, "short_fit")
+_PROBED = ("inside", "short_fit")
 _STATS = "attention_stats"
 SECTIONS = {
-    "1": Section("Result 1: accuracy", learning.accuracy, "evaluate", _GPTS),
+    "1": Section("Result 1: accuracy", learning.accuracy, "evaluate", ("inside",)),
     "figure4": Section(
         "Figure 4: attention types", learning.attention_types, "evaluate", ("kinds", "finite")
     ),
-    "2": Section("Result 2: diversity", learning.diversity, "evaluate", _GPTS),
-    "3": Section("Result 3: the distribution", learning.distribution, "evaluate", _GPTS),
+    "2": Section("Result 2: diversity", learning.diversity, "evaluate", ("inside",)),
+    "3": Section("Result 3: the distribution", learning.distribution, "evaluate", ("inside",)),
     "4": Section("Result 4: the tree in the last layer", probes.full_probe, "probe", _PROBED),
     "5": Section("Result 5: ancestors at NT ends", probes.local_probe, "probe", _PROBED),
     "masked": Section("Results 4 and 5: a masked LM", probes.masked_lm, "probe", ("masked",)),
     "6": Section(
-        "Result 6: attention by distance", attention.by_distance, _STATS, (*_GPTS, "absolute")
+        "Result 6: attention by distance", attention.by_distance, _STATS, ("inside", "absolute")
     ),
-    "7": Section("Result 7: attention to NT ends", attention.to_ends, _STATS, _GPTS),
-    "8": Section("Result 8: from NT ends to NT ends", attention.ends_to_ends, _STATS, _GPTS),
-    "9": Section("Result 9: adjacent NT ends", attention.adjacent_ends, _STATS, _GPTS),
+    "7": Section("Result 7: attention to NT ends", attention.to_ends, _STATS, ("inside",)),
+    "8": Section("Result 8: from NT ends to NT ends", attention.ends_to_ends, _STATS, ("inside",)),
+    "9": Section("Result 9: adjacent NT ends", attention.adjacent_ends, _STATS, ("inside",)),
     "10": Section("Result 10: implicit grammars", learning.implicit, "evaluate", ("implicit",)),
     "11": Section(
         "Result 11: perturbed data and robustness",
